@@ -1,0 +1,20 @@
+"""K-means as a PyTorch Lightning module."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kmeans_lit.data.datamodule import KMeansDataModule
+    from kmeans_lit.estimator import KMeans
+    from kmeans_lit.module import KMeansModule
+
+__all__ = ["KMeans", "KMeansDataModule", "KMeansModule"]
+
+_HOMES = {"KMeans": "estimator", "KMeansDataModule": "data.datamodule", "KMeansModule": "module"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lightning takes seconds to import, which `--help` and a misspelt option should not wait for.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""K-means as functions on tensors. Nothing here knows Lightning."""

@@ -1,0 +1,66 @@
+"""The typed options of the two commands. Hydra composes them; docs/options.md explains them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class DataConfig:
+    name: str = "blobs"  # the built-in set, used while `path` is unset
+    path: str | None = None
+    columns: Any = None  # a list of names or positions
+    label: Any = None  # a name, a position or a .npy file
+    weight: Any = None  # likewise
+    holdout: float = 0.0
+    split_seed: int | None = None  # the run's seed when unset
+    scale: str = "none"
+    missing: str = "error"
+    batch_size: int | None = None
+    workers: int = 0
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    sheet: Any = None  # a name or a position
+    cache_dir: str | None = None
+    cache_gb: float = 50.0
+
+
+@dataclass
+class ModelConfig:
+    algorithm: str = "minibatch"
+    init: str = "k-means++"
+    distance: str = "euclidean"
+    tol: float | None = None
+    kernel: str = "auto"
+    sample_size: int | None = None
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int | None = None
+    every_seconds: float = 60.0
+
+
+@dataclass
+class TrainConfig:
+    k: int = 4
+    seed: int = 0
+    out: str | None = None
+    resume: bool = False
+    score: str = "calinski_harabasz"  # what a sweep ranks by, and what the task function returns
+    logger: str = "csv"  # csv, tensorboard or none
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    trainer: dict[str, Any] = field(default_factory=dict)  # keyword arguments of lightning.Trainer
+
+
+@dataclass
+class PredictConfig:
+    ckpt: str | None = None
+    out: str | None = None
+    kernel: str = "auto"
+    data: DataConfig = field(default_factory=DataConfig)
+    trainer: dict[str, Any] = field(default_factory=dict)

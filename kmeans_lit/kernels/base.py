@@ -1,0 +1,46 @@
+"""The one signature that every kernel has."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# A row of totals holds the D weighted sums of a cluster's rows, and then these three.
+WEIGHT = -3  # the sum of the weights
+ERROR = -2  # the weighted sum of squared distances to the center
+UTILITY = -1  # what ERROR would grow by if the rows went to their second-nearest centers; 0 when K is 1
+EXTRAS = 3
+
+
+class Assignment(NamedTuple):
+    labels: Tensor  # N, int32: the nearest center, and the first of several that tie
+    distances: Tensor  # N, float32: squared, from differences, so that a row on its center has exactly 0
+    totals: Tensor  # K x sides x (D + EXTRAS), float64, on `totals_device`
+
+
+class Kernel(Protocol):
+    def __call__(
+        self, rows: Tensor, centers: Tensor, weights: Tensor | None = None, axes: Tensor | None = None, tally: bool = True
+    ) -> Assignment:
+        """Give each row to its nearest center, and total the rows of each cluster, without ever holding N x K.
+
+        Args:
+            rows: N x D, contiguous float32, float16 or bfloat16. N may be 0. A row that is not finite gets some
+                valid label and a distance that is not finite.
+            centers: K x D, contiguous float32.
+            weights: N, float64 on `totals_device`; all 1 when None.
+            axes: K x D, float32. With axes each cluster is totalled in two sides: side 1 has the rows for which
+                (row - center) . axis > 0. Without them there is one side.
+            tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
+        """
+        ...
+
+
+def totals_device(device: torch.device) -> torch.device:
+    """Return where float64 lives for work on `device`: Apple's MPS has none."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def rounding_slack(width: int) -> float:
+    """Return the share of |row|^2 + |center|^2 within which float32 products cannot rank two centers."""
+    return 2.0**-22 * (2 + width**0.5)

@@ -1,0 +1,1 @@
+"""A whole job: the Trainer, its checkpoints, and the files that a run leaves."""
