@@ -1,0 +1,81 @@
+"""The picture of one run: points by cluster, with centers and representatives marked."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
+
+from kmeans_lit.report.figures import colors, literal, png
+from kmeans_lit.report.snapshot import Snapshot
+from kmeans_lit.report.text import counted, printable
+from kmeans_lit.report.view import RunView
+
+_MAX_NUMBERED = 50
+_MAX_NAMED = 12
+_CENTER: dict[str, Any] = {"marker": "X", "color": "black", "markeredgecolor": "white", "linestyle": ""}
+_REPRESENTATIVE: dict[str, Any] = {"marker": "o", "color": "black", "markerfacecolor": "none", "linestyle": ""}
+
+
+def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> None:
+    """Write clusters.png, and the snapshot that a sweep's report is made from."""
+    snapshot = Snapshot.of(view, summary["sizes"])
+    snapshot.save(out)
+    (out / "clusters.png").write_bytes(png(clusters_figure(snapshot, summary)))
+
+
+def clusters_figure(snapshot: Snapshot, summary: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(7.5, 5.4))
+    axes = figure.add_axes((0.1, 0.1, 0.68, 0.83))  # fixed, because a layout engine would double the time
+    _draw(axes, snapshot, scale=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    across, up = snapshot.axis_names
+    axes.set_xlabel(across, **literal(across))
+    axes.set_ylabel(up, **literal(up))
+    if not up:
+        axes.set_yticks([])  # the height is only jitter
+    axes.set_title(_title(snapshot, summary), fontsize=10)
+
+    entries = {"center": Line2D([], [], markersize=8, **_CENTER), "representative": Line2D([], [], **_REPRESENTATIVE)}
+    if summary.get("cluster_names") and summary["k"] <= _MAX_NAMED:
+        for cluster, color in zip(snapshot.clusters, colors(snapshot.clusters), strict=True):
+            name = printable(summary["cluster_names"][cluster], 16)
+            entries[f"{cluster}: {name}"] = Line2D([], [], marker="o", color=color, linestyle="")
+    legend = axes.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    for text in legend.get_texts():
+        text.set(**literal(entries))
+    return figure
+
+
+def thumbnail(snapshot: Snapshot) -> Figure:
+    figure = Figure(figsize=(3.2, 2.8))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    _draw(axes, snapshot, scale=0.6)
+    return figure
+
+
+def _draw(axes: Axes, snapshot: Snapshot, scale: float) -> None:
+    """Markers shrink as they multiply, so that they never bury the points."""
+    dot = scale * np.clip(200 / len(snapshot.points) ** 0.5, 2.5, 5.5)
+    axes.scatter(*snapshot.points.T, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
+    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 2, 10)
+    axes.plot(*snapshot.representative_points.T, markersize=mark, markeredgewidth=mark / 12, **_REPRESENTATIVE)
+    axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark / 15, **_CENTER)
+    if len(snapshot.clusters) <= _MAX_NUMBERED * scale**2:
+        style: dict[str, Any] = {"fontsize": 8, "path_effects": [withStroke(linewidth=2, foreground="white")]}
+        for cluster, point in zip(snapshot.clusters, snapshot.center_points, strict=True):
+            axes.annotate(str(cluster), point, (mark / 2, mark / 2), textcoords="offset points", **style)
+
+
+def _title(snapshot: Snapshot, summary: dict[str, Any]) -> str:
+    title = f"{counted(summary['k'], 'cluster')} of {counted(summary['rows'], 'row')}"
+    if len(snapshot.points) < summary["rows"]:
+        title += f", {len(snapshot.points):,} shown"
+    if len(snapshot.clusters) < np.count_nonzero(summary["sizes"]):
+        title += f"; the {len(snapshot.clusters):,} largest marked"
+    return title

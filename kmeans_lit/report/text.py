@@ -1,0 +1,28 @@
+"""Users' names and our numbers, made fit to show in a terminal, a plot or a page."""
+
+import unicodedata
+
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and Indic scripts
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def printable(value: object, limit: int | None = None) -> str:
+    """Return `value` on one line of at most `limit` characters, with control characters spelt out."""
+    text = "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE and char not in _JOINERS else char
+        for char in str(value)
+    )
+    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def number(value: float | None, digits: int = 6) -> str:
+    """Format to `digits` significant digits, keeping whole parts up to the size of a timestamp intact."""
+    if value is None:
+        return "-"
+    if isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e11:
+        return f"{value:,.0f}"
+    return f"{value:,.{digits}g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from kmeans_lit.report.view import RunView
+
+
+@pytest.fixture
+def make_run():
+    """Return a function that makes the view and the summary of a run, with no training."""
+
+    def make(k=3, width=2, rows=200, columns=None, standardized=False, cosine=False, **scores):
+        rng = np.random.default_rng(0)
+        centers = rng.normal(scale=4, size=(k, width))
+        labels = np.arange(rows) % k
+        sample = centers[labels] + rng.normal(size=(rows, width))
+        sizes = np.bincount(labels, minlength=k)
+        representatives = np.full((k, width), np.nan)
+        representatives[:rows] = sample[:k]
+        view = RunView(
+            columns=columns,
+            sample=sample[:10_000],
+            sample_labels=labels[:10_000],
+            centers=centers,
+            representatives=representatives,
+            mean=sample.mean(axis=0),
+            deviation=sample.std(axis=0),
+            standardized=standardized,
+            cosine=cosine,
+        )
+        summary = {
+            "k": k,
+            "seed": 0,
+            "rows": rows,
+            "rows_dropped": 0,
+            "rows_held_out": 0,
+            "columns": columns,
+            "width": width,
+            "left_out": {},
+            "notes": [],
+            "inertia": 100.0 / k,
+            "sizes": sizes.tolist(),
+            "representatives": [cluster if size else None for cluster, size in enumerate(sizes)],
+            "calinski_harabasz": 10.0,
+            "davies_bouldin": 0.5,
+            "silhouette": 0.6,
+            "silhouette_rows": rows,
+            "epochs": 3,
+            "stopped": "converged",
+            "seconds": 0.25,
+            "basis": {"data": "blobs", "scale": "none"},
+        }
+        return view, summary | scores
+
+    return make
