@@ -1,21 +1,57 @@
 """Rows and centers in, labels and totals out: three kernels behind one signature."""
 
+from functools import partial
+from importlib.util import find_spec
+
 import torch
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import Kernel
 from kmeans_lit.kernels.tiled import tiled_kernel
 
-KERNELS = ("auto", "torch", "numba", "triton")
+KERNELS = ("auto", "torch", "numba", "triton", "triton-tf32")
 TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba has loaded
+# "auto" picks Triton on these compute capabilities. Add one, such as (9, 0), once scripts/benchmarks/gpu.py has
+# passed on such a card and timed Triton ahead of torch.
+TRITON_VERIFIED: tuple[tuple[int, int], ...] = ()
 
 
 def choose_kernel(name: str, device: torch.device, work: int) -> Kernel:
     """Return the kernel called `name`. `work` is the job's rows x K, which guides "auto"."""
-    if name == "numba" or (name == "auto" and device.type == "cpu" and work > TINY_WORK):
+    if name not in KERNELS:
+        raise UserError(f"There is no kernel called {name!r}. Set model.kernel to one of {', '.join(KERNELS)}.")
+    if name == "auto":
+        name = _fastest(device, work)
+    if name == "torch":
+        return tiled_kernel
+    if name == "numba":
         if device.type != "cpu":
             raise UserError(f"model.kernel=numba runs on the CPU, not on {device.type}. Use model.kernel=auto.")
         from kmeans_lit.kernels.fused import fused_kernel
 
         return fused_kernel
-    return tiled_kernel
+    if obstacle := _triton_obstacle(device):
+        raise UserError(f"model.kernel={name} {obstacle}, or use model.kernel=auto.")
+    from kmeans_lit.kernels.triton_kernel import triton_kernel
+
+    return partial(triton_kernel, exact=name == "triton")
+
+
+def _fastest(device: torch.device, work: int) -> str:
+    if device.type == "cpu":
+        return "numba" if work > TINY_WORK else "torch"
+    verified = device.type == "cuda" and any(torch.cuda.get_device_capability(device) == c for c in TRITON_VERIFIED)
+    return "triton" if verified and not _triton_obstacle(device) else "torch"
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    """Return why Triton cannot run on `device`, and the mend; None if it can."""
+    if find_spec("triton") is None:
+        return "needs Triton, which is not installed. Run `pip install triton` (Linux only)"
+    from kmeans_lit.kernels.triton_launch import INTERPRETED
+
+    if device.type == "cpu":
+        return None if INTERPRETED else "runs on an NVIDIA GPU, not on the CPU. Set trainer.accelerator=gpu"
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "needs an NVIDIA GPU of compute capability 8.0 or later. Run it on one"
+    return None

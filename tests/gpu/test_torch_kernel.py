@@ -1,0 +1,70 @@
+"""The torch kernel's CUDA branch, with no GPU: its values on the CPU, its devices on fake tensors."""
+
+import pytest
+import torch
+
+from kmeans_lit.kernels import tiled
+from kmeans_lit.kernels.runs import SHORTEST_PIECE, sort_into_runs
+from kmeans_lit.kernels.tiled import tiled_kernel
+from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, gaussian
+from tests.gpu.fake_cuda import fake_cuda
+
+
+class ClaimsCuda(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cuda, is_cpu = True, False
+
+
+def cuda_branch(rows, *rest):
+    return tiled_kernel(rows.as_subclass(ClaimsCuda), *rest)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cuda_branch_matches_float64(name, monkeypatch):
+    monkeypatch.setattr(tiled, "GPU_TILE_CELLS", 2**13)
+    monkeypatch.delattr(tiled, "_add_in_row_order")
+    assert_matches_float64(CASES[name], cuda_branch(*CASES[name]))
+
+
+def test_cuda_branch_keeps_bad_rows_apart():
+    assert_bad_rows_stay_apart(cuda_branch)
+
+
+@pytest.mark.parametrize("kernel", [tiled_kernel, cuda_branch])
+def test_global_precision_changes_nothing(kernel, matmul_precision):
+    case = gaussian(2000, 64, 100, offset=10.0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assignment = kernel(*case)
+    assert_matches_float64(case, assignment)
+
+
+def test_pieces_stay_short_when_one_slot_has_every_row():
+    runs = sort_into_runs(torch.full([5000], 2), 4)
+    assert runs.cuts.diff().max() == SHORTEST_PIECE
+    assert runs.cuts[runs.first_pieces].tolist() == [0, 0, 0, 5000, 5000]
+
+
+@pytest.mark.parametrize("name", ["one center", "no rows", "wide", "bfloat16", "repeated centers"])
+def test_stays_on_the_device_and_never_waits(name):
+    with fake_cuda() as device:
+        case = [torch.empty_like(part, device=device) if torch.is_tensor(part) else part for part in CASES[name]]
+        assert {part.device for part in tiled_kernel(*case)} == {device}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x.cpu(),
+        lambda x: x.copy_(torch.ones(3)),
+        lambda x: x.index_add_(0, x.long(), x),
+    ],
+)
+def test_fake_tensors_catch(mistake):
+    with (
+        fake_cuda() as device,
+        pytest.raises((RuntimeError, AssertionError), match=r"two different devices|aten\.|waits"),
+    ):
+        mistake(torch.ones(3, device=device))
