@@ -62,7 +62,8 @@ def thumbnail(snapshot: Snapshot) -> Figure:
 def _draw(axes: Axes, snapshot: Snapshot, scale: float) -> None:
     """Markers shrink as they multiply, so that they never bury the points."""
     dot = scale * np.clip(200 / len(snapshot.points) ** 0.5, 2.5, 5.5)
-    axes.scatter(*snapshot.points.T, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
+    x, y = snapshot.points.T
+    axes.scatter(x, y, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
     mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 2, 10)
     axes.plot(*snapshot.representative_points.T, markersize=mark, markeredgewidth=mark / 12, **_REPRESENTATIVE)
     axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark / 15, **_CENTER)

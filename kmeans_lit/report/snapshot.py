@@ -38,7 +38,7 @@ class Snapshot:
         width = len(view.mean)
         names = np.array([printable(name, 60) for name in view.columns or [f"column {i}" for i in range(width)]])
         counts = np.array(sizes)
-        clusters = _largest(counts, min(MAX_CLUSTERS, np.count_nonzero(counts)))
+        clusters = _largest(counts, min(MAX_CLUSTERS, len(sizes) - sizes.count(0)))
         centers, representatives = view.centers[clusters], view.representatives[clusters]
         stride = -(-view.sample.size // _MAX_SAMPLE_CELLS)
         sample = view.sample[::stride]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from kmeans_lit.report.ranking import Job
 from kmeans_lit.report.view import RunView
 
 
@@ -50,5 +51,16 @@ def make_run():
             "basis": {"data": "blobs", "scale": "none"},
         }
         return view, summary | scores
+
+    return make
+
+
+@pytest.fixture
+def make_job(make_run):
+    """Return a function that makes a finished job of a sweep, with the given scores."""
+
+    def make(k, seed=0, options=None, **scores):
+        name = "_".join(map(str, [f"k-{k}", seed, *(options or {}).values()]))
+        return Job(name, k, seed, options or {}, make_run(k=k, **scores)[1])
 
     return make

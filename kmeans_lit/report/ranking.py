@@ -1,0 +1,167 @@
+"""From a sweep's jobs to the chosen K, and the doubts that go with it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple, TypeVar
+
+from kmeans_lit.report.text import printable
+
+T = TypeVar("T")
+
+
+class Score(NamedTuple):
+    title: str
+    sign: int  # 1 where higher is better, -1 where lower is
+
+
+SCORES = {
+    "inertia": Score("Inertia", -1),
+    "calinski_harabasz": Score("Calinski-Harabasz", 1),
+    "davies_bouldin": Score("Davies-Bouldin", -1),
+    "silhouette": Score("Silhouette", 1),
+    "accuracy": Score("Accuracy", 1),
+    "adjusted_rand": Score("Adjusted Rand", 1),
+}
+_FAVOR_LARGE_K = {"inertia", "accuracy"}  # smaller clusters are tighter and purer, whatever the true K
+
+
+@dataclass(frozen=True)
+class Job:
+    """One job of a sweep. It has a summary if it finished, and an error if not."""
+
+    name: str  # of its folder, inside the sweep's
+    k: int
+    seed: int
+    options: dict[str, Any]  # the swept options other than k and seed
+    summary: dict[str, Any]
+    error: str | None = None
+
+    @property
+    def variant(self) -> str:
+        return _spelt(self.options)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Finished jobs that differ in nothing but their seeds."""
+
+    jobs: list[Job]
+
+    @property
+    def k(self) -> int:
+        return self.jobs[0].k
+
+    @property
+    def variant(self) -> str:
+        return self.jobs[0].variant
+
+    @property
+    def label(self) -> str:
+        return f"K={self.k} {self.variant}".strip()
+
+    def spread(self, score: str) -> dict[str, float] | None:
+        values = [job.summary[score] for job in self.jobs if job.summary.get(score) is not None]
+        return {"min": min(values), "median": median(values), "max": max(values)} if values else None
+
+    def best_job(self, score: str) -> Job:
+        scored = [job for job in self.jobs if job.summary.get(score) is not None]
+        return max(scored, key=lambda job: SCORES[score].sign * job.summary[score], default=self.jobs[0])
+
+
+@dataclass(frozen=True)
+class Group:
+    """Settings whose scores can be compared, in the order of K."""
+
+    label: str  # what sets it apart from the other groups; empty if there are none
+    settings: list[Setting]
+
+    def best(self, score: str) -> Setting | None:
+        """Return the setting with the best median over seeds; a tie goes to the smaller K."""
+        sign = SCORES[score].sign
+        merits = {i: sign * spread["median"] for i, one in enumerate(self.settings) if (spread := one.spread(score))}
+        return self.settings[max(merits, key=merits.__getitem__)] if merits else None
+
+    def doubts(self, score: str) -> list[str]:
+        title, best = SCORES[score].title, self.best(score)
+        if best is None:
+            return [f"No job has a value for {title}, so no K is chosen. Choose another with score=."]
+        tried = sorted({setting.k for setting in self.settings if setting.spread(score)})
+        if len(tried) == 1:
+            return [f"Only K={best.k} was scored, so there is no other K to compare it with."]
+        doubts = []
+        if score in _FAVOR_LARGE_K:
+            doubts.append(f"{title} tends to improve with K whatever the data, so it is a poor guide to K.")
+        if best.k == tried[-1]:
+            doubts.append(f"K={best.k} is at the upper edge of the range: a larger K may score better.")
+        if best.k == tried[0]:
+            beyond = "a smaller K may score better" if best.k > 2 else "no score can tell it from one single cluster"
+            doubts.append(f"K={best.k} is at the lower edge of the range: {beyond}.")
+        dissent = [
+            f"{SCORES[other].title} prefers K={choice.k}"
+            for other in SCORES
+            if other not in _FAVOR_LARGE_K and (choice := self.best(other)) and choice.k != best.k
+        ]
+        return [*doubts, f"The scores disagree: {', '.join(dissent)}."] if dissent else doubts
+
+
+class Ranking:
+    """A sweep's jobs, of which at least one finished, ranked by `score` wherever they can be compared."""
+
+    def __init__(self, jobs: list[Job], score: str) -> None:
+        self.score = score
+        self.jobs = sorted(jobs, key=lambda job: (job.k, job.variant, job.seed))
+        self.failed = [job for job in self.jobs if job.error]
+        self.finished = [job for job in self.jobs if not job.error]
+        self.scores = [name for name in SCORES if any(job.summary.get(name) is not None for job in self.finished)]
+
+        bases = [job.summary["basis"] for job in self.finished]
+        self.differences = [key for key in bases[0] if any(basis.get(key) != bases[0][key] for basis in bases)]
+        self.groups = [
+            Group(
+                label=_shared_options(members) if self.differences else "",
+                settings=[Setting(seeds) for seeds in grouped(members, lambda job: (job.k, job.variant))],
+            )
+            for members in grouped(self.finished, lambda job: str(sorted(job.summary["basis"].items())))
+        ]
+        self.settings = [setting for group in self.groups for setting in group.settings]
+        self.best = None if self.differences else self.groups[0].best(score)
+        self.winners = [best for group in self.groups if (best := group.best(score))]
+
+    @property
+    def has_seeds(self) -> bool:
+        return any(len(setting.jobs) > 1 for setting in self.settings)
+
+    @property
+    def verdict(self) -> str:
+        if self.best is None:
+            return "No single best K"
+        detail = f" with {self.best.variant}" if self.best.variant else ""
+        return f"Best K by {SCORES[self.score].title}: {self.best.k}{detail}"
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.differences:
+            return self.groups[0].doubts(self.score)
+        notes = [f"The jobs differ in {' and '.join(self.differences)}, so they are ranked only among their like."]
+        for group in self.groups:
+            best = group.best(self.score)
+            choice = [f"Best K by {SCORES[self.score].title}: {best.k}."] if best else []
+            notes.append(" ".join([f"{group.label}:", *choice, *group.doubts(self.score)]))
+        return notes
+
+
+def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    groups: dict[object, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _shared_options(jobs: list[Job]) -> str:
+    shared = {key: value for key, value in jobs[0].options.items() if all(job.options[key] == value for job in jobs)}
+    return _spelt(shared) or jobs[0].name
+
+
+def _spelt(options: dict[str, Any]) -> str:
+    return " ".join(f"{key}={printable(value)}" for key, value in options.items())
