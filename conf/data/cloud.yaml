@@ -1,0 +1,2 @@
+# 10,000 points around (0.5, 0.5), with standard deviation 1/6.
+name: cloud

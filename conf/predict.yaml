@@ -1,0 +1,5 @@
+defaults:
+  - predict_schema
+  - common
+  - data: blobs
+  - _self_

@@ -1,0 +1,6 @@
+defaults:
+  - train_schema
+  - common
+  - data: blobs
+  - _self_
+  - experiment: null

@@ -1,0 +1,5 @@
+"""The `kmeans-lit` command."""
+
+from kmeans_lit.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,85 @@
+"""From a command line to one job or a sweep, in the right folder."""
+
+import os
+import re
+import secrets
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from hydra.core.utils import env_override
+from hydra.types import RunMode
+
+from kmeans_lit.cli import ranks
+from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, to_options
+from kmeans_lit.cli.quoting import quote, quote_override
+from kmeans_lit.cli.sweep import run_sweep
+from kmeans_lit.config import PredictConfig, TrainConfig
+from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.report.ranking import SCORES
+from kmeans_lit.report.terminal import run_text
+
+
+def run_command(arguments: Namespace) -> None:
+    command = arguments.command
+    # Hydra's own guide to experiments writes the plus, which a group in the defaults list would refuse.
+    overrides = [quote_override(re.sub(r"^\+(?=experiment=)", "", override)) for override in arguments.overrides]
+    if arguments.config_dir:
+        overrides.append(f"hydra.searchpath=[{quote(Path(arguments.config_dir).absolute().as_posix())}]")
+    with hydra_for(command) as hydra:
+        if arguments.cfg:
+            hydra.show_cfg(arguments.config_name, overrides, arguments.cfg, package=None)
+            return
+        config = hydra.compose_config(arguments.config_name, overrides, RunMode.MULTIRUN)
+        sweeping = command == "train" and (arguments.multirun or config.hydra.mode == RunMode.MULTIRUN)
+        if not sweeping:
+            refuse_sweeps(arguments.overrides, command)
+        options = to_options(config, command)
+        options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
+        _check(options)
+        with _folder(options) as out:
+            if sweeping:
+                run_sweep(hydra, config, options, out)
+            else:
+                _run_once(options, out)
+
+
+def _check(options: TrainConfig | PredictConfig) -> None:
+    if isinstance(options, PredictConfig):
+        if not options.ckpt:
+            raise UserError("predict needs a trained model. Add ckpt=FOLDER/model.ckpt.")
+    elif options.resume and not options.out:
+        raise UserError("resume=true needs the folder to go on in. Add out=FOLDER.")
+    elif options.score not in SCORES:
+        raise UserError(f"There is no score={options.score}. Choose from: {', '.join(SCORES)}.")
+
+
+@contextmanager
+def _folder(options: TrainConfig | PredictConfig) -> Iterator[Path]:
+    """Yield the command's folder, the same on all ranks. Nothing is created."""
+    if ranks.is_child():
+        out = os.environ[ranks.OUT_VARIABLE]
+    else:
+        fresh = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"  # two may start in one second
+        out = options.out or ranks.agree_on_folder(fresh, options.trainer)
+    try:
+        with env_override({ranks.OUT_VARIABLE: out}):
+            yield Path(out)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        if isinstance(options, TrainConfig):
+            stop.add_note(f"To go on, run the same command with out={shlex.quote(out)} resume=true")
+        raise
+
+
+def _run_once(options: TrainConfig | PredictConfig, out: Path) -> None:
+    if (out / "sweep.json").exists():
+        raise UserError(f"{out} holds a sweep. Choose another out=, or go on with the sweep: -m ... resume=true.")
+    from kmeans_lit.training.job import predict, train  # takes seconds, so all that can be refused comes first
+
+    options.out = str(out)
+    summary = train(options) if isinstance(options, TrainConfig) else predict(options)
+    if ranks.is_main():
+        print(f"\n{run_text(out, summary)}")

@@ -1,0 +1,67 @@
+"""This process' place among those of a run, read from the environment so that torch need not be imported."""
+
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from kmeans_lit.errors import UserError
+
+OUT_VARIABLE = "KMEANS_LIT_OUT"  # set while a command runs, so that the processes it starts inherit its folder
+
+
+def _first_set(*names: str) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def is_first_on_node() -> bool:
+    return _first_set("LOCAL_RANK", "SLURM_LOCALID") == 0
+
+
+def is_main() -> bool:
+    return is_first_on_node() and _first_set("RANK", "SLURM_PROCID", "NODE_RANK") == 0
+
+
+def is_child() -> bool:
+    """Whether Lightning started this process, to replay the command line of its parent."""
+    return OUT_VARIABLE in os.environ and not is_first_on_node()
+
+
+def joined() -> bool:
+    """Whether this process belongs to a process group by now."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()
+
+
+def are_several(trainer: dict[str, Any]) -> bool:
+    """Whether these Trainer options may take more than one process."""
+    devices = trainer.get("devices", "auto")
+    if devices == "auto" and trainer.get("accelerator") == "cpu":
+        devices = 1
+    count = len(devices) if isinstance(devices, list) else devices
+    return str(count) != "1" or str(trainer.get("num_nodes", 1)) != "1"
+
+
+def agree_on_folder(proposal: str, trainer: dict[str, Any]) -> str:
+    """Return the same one of their proposals to all processes that were started independently."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        from torch.distributed import TCPStore
+
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return store.compare_set(OUT_VARIABLE, "", proposal).decode()  # the first to arrive wins
+    if are_several(trainer) and (trainer.get("num_nodes", 1) != 1 or _first_set("WORLD_SIZE", "SLURM_NTASKS") > 1):
+        raise UserError("Processes that are started one by one need a folder to share. Add out=FOLDER.")
+    return proposal
+
+
+def follow_parent() -> None:
+    """End a child when its parent dies. Lightning watches only the other way, and an orphan would wait for long."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if is_child():
+        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()

@@ -1,0 +1,80 @@
+"""How a sweep names, shares and survives its jobs, with the job itself replaced by a recorder."""
+
+import errno
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hydra.experimental.callback import Callback
+
+from kmeans_lit.errors import Interrupted, UserError
+
+
+def folders(calls):
+    return [Path(options.out).name for options in calls]
+
+
+def test_folders_depend_on_the_swept_values_alone(cli, recorded):
+    cli("train", "-m", "k=2,3", "seed=0,1", "out=a")
+    cli("train", "seed=1,0", "-m", "trainer.max_epochs=9", "k=3", "out=a", "resume=true")
+    assert folders(recorded[:4]) == ["k-2_seed-0", "k-2_seed-1", "k-3_seed-0", "k-3_seed-1"]
+    assert folders(recorded[4:]) == ["k-3_seed-1", "k-3_seed-0"]
+
+
+def test_swept_paths_get_distinct_folders_inside_the_sweep(cli, recorded):
+    paths = ["../a b.csv", "../A b.csv", "数据.csv", "表格.csv"]
+    cli("train", "-m", f"data.path={','.join(paths)}", "out=a")
+    assert [options.data.path for options in recorded] == paths
+    assert {Path(options.out).parent for options in recorded} == {Path("a")}
+    assert len({name.lower() for name in folders(recorded)}) == 4
+
+
+@pytest.mark.parametrize(("seeds", "splits"), [("seed=5,6", [0, 0]), ("seed=5", [5])])
+def test_all_jobs_share_one_split(cli, recorded, seeds, splits):
+    cli("train", "-m", seeds)
+    assert [options.data.split_seed for options in recorded] == splits
+
+
+def test_the_task_function_returns_the_score(cli, recorded, failures, monkeypatch):
+    returned = []
+    monkeypatch.setattr(Callback, "on_job_end", lambda _, config, job_return: returned.append(job_return.return_value))
+    failures[3] = UserError("no")
+    cli("train", "-m", "k=2,3", "+hydra.callbacks.spy._target_=hydra.experimental.callback.Callback")
+    assert returned == pytest.approx([20, math.nan], nan_ok=True)
+
+
+def test_jobs_that_fail_in_any_way_are_listed_and_the_rest_summarized(cli, recorded, failures):
+    failures.update({2: UserError("too few"), 3: OSError(errno.ENOSPC, "No space left"), 4: KeyError("bug")})
+    result = cli("train", "-m", "k=2,3,4,5", "out=a")
+    document = json.loads(Path("a/sweep.json").read_text())
+    assert (result.status, document["best_k"]) == (1, 5)
+    assert all(f"k-{job['k']}: {job['error']}" in result.err for job in document["jobs"][:3])
+
+
+def test_a_cause_that_all_jobs_share_is_given_once_and_nothing_is_created(cli, recorded, failures):
+    failures.update(dict.fromkeys([2, 3], UserError("no such file")))
+    result = cli("train", "-m", "k=2,3")
+    assert (result.status, result.err.count("no such file")) == (1, 1)
+    assert not list(Path().iterdir())
+
+
+def test_an_interruption_ends_the_sweep_and_its_folder_then_needs_resume(cli, recorded, failures):
+    failures[3] = Interrupted()
+    result = cli("train", "-m", "k=2,3,4", "out=my sweep")
+    assert result.status == 130
+    assert "out='my sweep' resume=true" in result.err
+    assert "holds a sweep" in cli("train", "-m", "k=5,6", "out=my sweep").err
+    assert folders(recorded) == ["k-2", "k-3"]
+
+
+def test_a_single_run_stays_out_of_a_sweeps_folder(cli, recorded):
+    cli("train", "-m", "k=2", "out=a")
+    assert "holds a sweep" in cli("train", "out=a").err
+    assert len(recorded) == 1
+
+
+def test_a_full_disk_is_a_message(cli, recorded, failures):
+    failures[4] = OSError(errno.ENOSPC, "No space left on device", "a/labels.npy")
+    result = cli("train", "out=a")
+    assert (result.status, result.err) == (1, "Error: No space left on device: a/labels.npy\n")
