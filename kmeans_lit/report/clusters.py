@@ -64,9 +64,9 @@ def _draw(axes: Axes, snapshot: Snapshot, scale: float) -> None:
     dot = scale * np.clip(200 / len(snapshot.points) ** 0.5, 2.5, 5.5)
     x, y = snapshot.points.T
     axes.scatter(x, y, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
-    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 2, 10)
-    axes.plot(*snapshot.representative_points.T, markersize=mark, markeredgewidth=mark / 12, **_REPRESENTATIVE)
-    axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark / 15, **_CENTER)
+    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 3.5, 10)
+    axes.plot(*snapshot.representative_points.T, markersize=mark, markeredgewidth=mark**2 / 120, **_REPRESENTATIVE)
+    axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark**2 / 150, **_CENTER)
     if len(snapshot.clusters) <= _MAX_NUMBERED * scale**2:
         style: dict[str, Any] = {"fontsize": 8, "path_effects": [withStroke(linewidth=2, foreground="white")]}
         for cluster, point in zip(snapshot.clusters, snapshot.center_points, strict=True):

@@ -1,4 +1,7 @@
-"""Each score against K: the median over seeds as a line, and the seeds' range as a bar."""
+"""Each score against K: the median over seeds as a line, and the seeds' range as a bar.
+
+Groups that cannot be compared get panels of their own, since their scores need not even share a magnitude.
+"""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,59 +11,60 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from kmeans_lit.report.figures import colors, literal
-from kmeans_lit.report.ranking import SCORES, Ranking, Setting, grouped
+from kmeans_lit.report.ranking import SCORES, Group, Ranking
 from kmeans_lit.report.text import printable
 
+MAX_GROUPS = 8
 _PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.9  # inches
 _MAX_TICKS = 10
+_DASHES = ["-", "--", "-.", ":"]  # variants often reach the same optimum, and would hide each other
 
 
 def curves_figure(ranking: Ranking) -> Figure:
-    """Return all scores in one figure, under the verdict."""
+    """Return all scores in one figure."""
+    groups = ranking.groups[:MAX_GROUPS]
     across = 2 if len(ranking.scores) == 4 else min(3, len(ranking.scores))
     down = -(-len(ranking.scores) // across)
-    series = legend(ranking)
-    height = _PANEL_HEIGHT * down + 0.4 + 0.2 * len(series)
-    figure = Figure(figsize=(_PANEL_WIDTH * across, height), layout="constrained")
-    for position, score in enumerate(ranking.scores, 1):
-        _draw(figure.add_subplot(down, across, position), ranking, score)
-    figure.suptitle(printable(ranking.verdict, 45 * across), **literal(ranking.verdict))
-    if series:
-        handles = [Line2D([], [], marker="o", color=color) for color in series.values()]
-        names = [printable(name, 50 * across) for name in series]
-        for text in figure.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
-            text.set(**literal(series))
+    heights = [_PANEL_HEIGHT * down + 0.4 + 0.2 * len(variant_colors(group)) for group in groups]
+    figure = Figure(figsize=(_PANEL_WIDTH * across, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(groups), squeeze=False, height_ratios=heights)
+    for group, part in zip(groups, parts.flat, strict=True):
+        for position, score in enumerate(ranking.scores, 1):
+            _draw(part.add_subplot(down, across, position), group, score, ranking.score)
+        title = printable(group.verdict(ranking.score), 45 * across)
+        part.suptitle(title, **literal(title))
+        if len(variants := variant_colors(group)) > 1:
+            handles = [Line2D([], [], marker="o", color=color) for color in variants.values()]
+            names = [printable(variant, 50 * across) for variant in variants]
+            for text in part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
+                text.set(**literal(names))
     return figure
 
 
-def curve_figure(ranking: Ranking, score: str) -> Figure:
+def curve_figure(group: Group, score: str, ranked_by: str) -> Figure:
     """Return one score on its own, for a page that arranges the panels to suit the screen."""
     figure = Figure(figsize=(_PANEL_WIDTH, _PANEL_HEIGHT))
-    _draw(figure.add_axes((0.17, 0.15, 0.8, 0.73)), ranking, score)
+    _draw(figure.add_axes((0.17, 0.15, 0.8, 0.73)), group, score, ranked_by)
     return figure
 
 
-def legend(ranking: Ranking) -> dict[str, str]:
-    """Return the color of each variant, or nothing where only K and the seed vary."""
-    return {settings[0].variant: color for settings, color in _series(ranking) if settings[0].variant}
+def variant_colors(group: Group) -> dict[str, str]:
+    variants = sorted({setting.variant for setting in group.settings})
+    return dict(zip(variants, map(to_hex, colors(np.arange(len(variants)))), strict=True))
 
 
-def _series(ranking: Ranking) -> list[tuple[list[Setting], str]]:
-    series = grouped(ranking.settings, lambda setting: setting.variant)
-    return list(zip(series, map(to_hex, colors(np.arange(len(series)))), strict=True))
-
-
-def _draw(axes: Axes, ranking: Ranking, score: str) -> None:
-    for settings, color in _series(ranking):
+def _draw(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
+    for position, (variant, color) in enumerate(variant_colors(group).items()):
+        settings = [setting for setting in group.settings if setting.variant == variant]
         points = [(setting.k, *spread.values()) for setting in settings if (spread := setting.spread(score))]
         ks, low, middle, high = np.reshape(points, (-1, 4)).T
-        axes.plot(ks, middle, color=color, marker="o", markersize=4 if len(ks) < 40 else 2)
+        dashes = _DASHES[position % len(_DASHES)]
+        axes.plot(ks, middle, color=color, linestyle=dashes, marker="o", markersize=4 if len(ks) < 40 else 2)
         axes.vlines(ks, low, high, color=color, alpha=0.4, linewidth=4)
-    for group in ranking.groups if score != "inertia" else []:
-        if (best := group.best(score)) and (spread := best.spread(score)):
-            axes.plot(best.k, spread["median"], "ko", markersize=10, markerfacecolor="none")
-    if ranking.best:
-        axes.axvline(ranking.best.k, color="0.5", linestyle=":", zorder=0)
+    if score != "inertia" and (favorite := group.best(score)) and (spread := favorite.spread(score)):
+        axes.plot(favorite.k, spread["median"], "ko", markersize=10, markerfacecolor="none")
+    if chosen := group.best(ranked_by):
+        axes.axvline(chosen.k, color="0.5", linestyle=":", zorder=0)
 
     title, sign = SCORES[score]
     hint = "look for an elbow" if score == "inertia" else f"{'higher' if sign > 0 else 'lower'} is better"
@@ -70,7 +74,7 @@ def _draw(axes: Axes, ranking: Ranking, score: str) -> None:
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.yaxis.get_offset_text().set_fontsize(8)
     axes.spines[["top", "right"]].set_visible(False)
-    _mark_ks(axes, sorted({setting.k for setting in ranking.settings}))
+    _mark_ks(axes, sorted({setting.k for setting in group.settings}))
 
 
 def _mark_ks(axes: Axes, ks: list[int]) -> None:

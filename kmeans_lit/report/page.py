@@ -11,9 +11,9 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from kmeans_lit.report.clusters import clusters_figure, thumbnail
-from kmeans_lit.report.curves import curve_figure, legend
+from kmeans_lit.report.curves import MAX_GROUPS, curve_figure, variant_colors
 from kmeans_lit.report.figures import colors, png
-from kmeans_lit.report.ranking import SCORES, Job, Ranking, Setting
+from kmeans_lit.report.ranking import SCORES, Group, Job, Ranking, Setting
 from kmeans_lit.report.scoreboard import scoreboard
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.report.text import counted, number, printable
@@ -31,20 +31,24 @@ def render_page(out: Path, ranking: Ranking) -> str:
     pictured = [one for i, one in enumerate(ranking.settings) if i % step == 0 or one in ranking.winners]
     return environment.get_template("page.html").render(
         ranking=ranking,
-        curves={SCORES[score].title: _embedded(curve_figure(ranking, score)) for score in ranking.scores},
-        legend=legend(ranking),
+        curves=[_curves(ranking, group) for group in ranking.groups[:MAX_GROUPS]],
         scoreboard=scoreboard(ranking),
         thumbnails=[
             (setting, _embedded(thumbnail(snapshot)))
             for setting in pictured
             if (snapshot := _snapshot(out, setting.best_job(ranking.score)))
         ],
-        profiles=[profile for winner in ranking.winners if (profile := _profile(out, winner, ranking.score))],
+        profiles=[profile for best in ranking.winners[:MAX_GROUPS] if (profile := _profile(out, best, ranking.score))],
     )
 
 
 def _embedded(figure: Figure) -> str:
     return "data:image/png;base64," + b64encode(png(figure)).decode()
+
+
+def _curves(ranking: Ranking, group: Group) -> dict[str, Any]:
+    panels = {SCORES[score].title: _embedded(curve_figure(group, score, ranking.score)) for score in ranking.scores}
+    return {"panels": panels, "legend": variant_colors(group)}
 
 
 def _snapshot(out: Path, job: Job) -> Snapshot | None:

@@ -39,7 +39,7 @@ class Job:
 
     @property
     def variant(self) -> str:
-        return _spelt(self.options)
+        return " ".join(f"{key}={printable(value)}" for key, value in self.options.items())
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,6 @@ class Setting:
 class Group:
     """Settings whose scores can be compared, in the order of K."""
 
-    label: str  # what sets it apart from the other groups; empty if there are none
     settings: list[Setting]
 
     def best(self, score: str) -> Setting | None:
@@ -81,6 +80,11 @@ class Group:
         sign = SCORES[score].sign
         merits = {i: sign * spread["median"] for i, one in enumerate(self.settings) if (spread := one.spread(score))}
         return self.settings[max(merits, key=merits.__getitem__)] if merits else None
+
+    def verdict(self, score: str) -> str:
+        best = self.best(score)
+        variant = (best or self.settings[0]).variant
+        return f"Best K by {SCORES[score].title}: {best.k if best else 'none'}{variant and f' with {variant}'}"
 
     def doubts(self, score: str) -> list[str]:
         title, best = SCORES[score].title, self.best(score)
@@ -95,7 +99,11 @@ class Group:
         if best.k == tried[-1]:
             doubts.append(f"K={best.k} is at the upper edge of the range: a larger K may score better.")
         if best.k == tried[0]:
-            beyond = "a smaller K may score better" if best.k > 2 else "no score can tell it from one single cluster"
+            beyond = (
+                "a smaller K may score better"
+                if best.k > 2
+                else "the data may as well be one cluster, which these scores cannot judge"
+            )
             doubts.append(f"K={best.k} is at the lower edge of the range: {beyond}.")
         dissent = [
             f"{SCORES[other].title} prefers K={choice.k}"
@@ -118,10 +126,7 @@ class Ranking:
         bases = [job.summary["basis"] for job in self.finished]
         self.differences = [key for key in bases[0] if any(basis.get(key) != bases[0][key] for basis in bases)]
         self.groups = [
-            Group(
-                label=_shared_options(members) if self.differences else "",
-                settings=[Setting(seeds) for seeds in grouped(members, lambda job: (job.k, job.variant))],
-            )
+            Group([Setting(seeds) for seeds in grouped(members, lambda job: (job.k, job.variant))])
             for members in grouped(self.finished, lambda job: str(sorted(job.summary["basis"].items())))
         ]
         self.settings = [setting for group in self.groups for setting in group.settings]
@@ -134,21 +139,16 @@ class Ranking:
 
     @property
     def verdict(self) -> str:
-        if self.best is None:
-            return "No single best K"
-        detail = f" with {self.best.variant}" if self.best.variant else ""
-        return f"Best K by {SCORES[self.score].title}: {self.best.k}{detail}"
+        return "No single best K" if self.differences else self.groups[0].verdict(self.score)
 
     @property
     def notes(self) -> list[str]:
         if not self.differences:
             return self.groups[0].doubts(self.score)
-        notes = [f"The jobs differ in {' and '.join(self.differences)}, so they are ranked only among their like."]
-        for group in self.groups:
-            best = group.best(self.score)
-            choice = [f"Best K by {SCORES[self.score].title}: {best.k}."] if best else []
-            notes.append(" ".join([f"{group.label}:", *choice, *group.doubts(self.score)]))
-        return notes
+        return [
+            f"The jobs differ in {' and '.join(self.differences)}, so they are ranked only among their like.",
+            *(" ".join([f"{group.verdict(self.score)}.", *group.doubts(self.score)]) for group in self.groups),
+        ]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
@@ -156,12 +156,3 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
-
-
-def _shared_options(jobs: list[Job]) -> str:
-    shared = {key: value for key, value in jobs[0].options.items() if all(job.options[key] == value for job in jobs)}
-    return _spelt(shared) or jobs[0].name
-
-
-def _spelt(options: dict[str, Any]) -> str:
-    return " ".join(f"{key}={printable(value)}" for key, value in options.items())

@@ -49,7 +49,7 @@ def _clusters(summary: dict[str, Any]) -> str:
         columns.append(["Representative row", *(number(representatives[i]) for i in shown)])
     lines = _aligned([list(row) for row in zip(*columns, strict=True)])
     if hidden:
-        lines.append(f"... and {len(hidden):,} more, of {sizes[hidden[-1]]:,} to {sizes[hidden[0]]:,} rows")
+        lines.append(f"... and {len(hidden):,} more, of at most {counted(sizes[hidden[0]], 'row')} each")
     return "\n".join(lines)
 
 

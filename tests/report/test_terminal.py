@@ -27,7 +27,7 @@ def test_a_large_k_lists_only_the_largest_clusters(make_run):
     _, summary = make_run(k=1000, rows=1500)
     text = run_text(Path("out"), summary)
     assert len(text.splitlines()) < 35
-    assert "980 more, of 1 to 2 rows" in text
+    assert "980 more, of at most 2 rows" in text
 
 
 def test_a_sweep_shows_the_seeds_range_the_sample_size_and_the_checkpoint(make_job):
