@@ -20,7 +20,12 @@ class Assignment(NamedTuple):
 
 class Kernel(Protocol):
     def __call__(
-        self, rows: Tensor, centers: Tensor, weights: Tensor | None = None, axes: Tensor | None = None, tally: bool = True
+        self,
+        rows: Tensor,
+        centers: Tensor,
+        weights: Tensor | None = None,
+        axes: Tensor | None = None,
+        tally: bool = True,
     ) -> Assignment:
         """Give each row to its nearest center, and total the rows of each cluster, without ever holding N x K.
 
