@@ -1,0 +1,179 @@
+"""The state of a fit, and how a step and the end of a pass change it. docs/algorithm.md tells the whole story."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.algorithm.relocation import plan_moves
+from kmeans_lit.algorithm.strays import farthest_of, find_strays, no_strays, refill
+from kmeans_lit.algorithm.totals import means, squared_shifts
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Kernel, totals_device
+from kmeans_lit.team import Team
+
+MEMORY = 0.5  # of a pass: how long it takes for a batch's pull on the centers to fade by a factor of e
+BOLDNESS, COOLING = 3.0, 0.7  # after pass n, moves may cost up to 1 + BOLDNESS x COOLING^n times their gain
+EXPLORING_TOL = 10  # times `tol`: the gain per pass below which exact passes take over
+
+
+class Phase(StrEnum):
+    EXPLORE = "explore"  # every batch moves the centers
+    FINISH = "finish"  # exact passes
+    LLOYD = "lloyd"  # exact passes and nothing else: the textbook algorithm
+
+
+@dataclass
+class Fit:
+    """The same in every process after every step, so that any one of them can save it."""
+
+    centers: Tensor  # K x D, float32
+    phase: Phase
+    cosine: bool
+    seed: int
+    searched: bool = False  # a search on the sample has already tried the bold moves
+    axes: Tensor | None = None  # K x D: across which each cluster would be split
+    memory: Tensor | None = None  # fading totals of the recent batches
+    seen: Tensor | float = 0.0  # the weight of all that `memory` has taken in
+    totals: Tensor | None = None  # of this pass so far
+    strays: Tensor | None = None  # likewise
+    passes: int = 0
+    steps: int = 0  # into this pass
+    pass_weight: float = math.inf
+    last_inertia: float = math.inf  # of the pass before, in this phase
+    stopped: str | None = None
+
+    def __post_init__(self) -> None:
+        self.phase = Phase(self.phase)
+        if self.axes is None and self.phase != Phase.LLOYD:
+            self.axes = self._random_axes(len(self.centers))
+
+    def state(self) -> dict[str, Any]:
+        fields = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in vars(self).items()}
+        return fields | {"phase": self.phase.value}
+
+    def to(self, device: torch.device) -> "Fit":
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(self, name, value.to(totals_device(device) if value.dtype == torch.float64 else device))
+        return self
+
+    def reopen(self) -> None:
+        """Get ready for other data, keeping the centers and what they remember."""
+        self.totals = self.strays = self.stopped = None
+        self.passes, self.steps, self.last_inertia = 0, 0, math.inf
+        self.phase = Phase.LLOYD if self.phase == Phase.LLOYD else Phase.EXPLORE
+
+    def step(self, points: Tensor, weights: Tensor | None, kernel: Kernel, team: Team, flags: Tensor) -> Tensor:
+        """Take in this process's share of a batch. `flags` ride in the one all-reduce, and their sum is returned."""
+        assignment = kernel(points, self.centers, weights, self.axes)
+        totals = assignment.totals
+        if self.totals is None or self.strays is None:
+            self.totals, self.strays = torch.zeros_like(totals), no_strays(totals)
+        strays = totals.new_zeros(team.size, *self.strays.shape)
+        # Strays matter only while some cluster has no row. On a GPU, finding that out costs more than they do.
+        if totals.device.type != "cpu" or not (self.totals[..., WEIGHT] + totals[..., WEIGHT]).sum(1).all():
+            strays[team.rank] = find_strays(points, weights, assignment)
+        totals, strays, flags = team.add_up(totals, strays, flags)
+        self.totals = self.totals + totals
+        self.strays = farthest_of(self.strays, strays.flatten(0, 1))
+        self.steps += 1
+        if self.phase == Phase.EXPLORE:
+            self.remember(totals)
+        return flags
+
+    def is_finite(self) -> bool:
+        return self.totals is None or bool(self.totals[..., ERROR].sum().isfinite())
+
+    def remember(self, totals: Tensor) -> None:
+        """Move the centers to the means of a memory in which `totals` are the newest part."""
+        weight = totals[..., WEIGHT].sum()
+        self.seen = self.seen + weight
+        span = MEMORY * self.seen.clamp(min=1e-300, max=self.pass_weight)
+        self.memory = totals.clone() if self.memory is None else totals.addcmul(self.memory, (-weight / span).exp())
+        if self.phase == Phase.EXPLORE:
+            self.centers = means(self.memory.sum(1), self.centers, self.cosine)
+        self._turn_axes(self.memory)
+
+    def end_pass(self, tol: float, passes_left: float) -> float:
+        """Update from the whole pass, mend what it shows to be wrong, and decide whether to go on.
+
+        Returns the inertia that the pass met on its way.
+        """
+        halves, strays = self.totals, self.strays
+        assert halves is not None and strays is not None
+        self.totals, self.strays, self.steps = None, None, 0
+        self.pass_weight, inertia = float(halves[..., WEIGHT].sum()), float(halves[..., ERROR].sum())
+        empty = (halves[..., WEIGHT].sum(1) == 0).nonzero()[:, 0].tolist()
+        if self.phase == Phase.LLOYD:
+            self._end_lloyd_pass(halves[:, 0], strays, empty, tol)
+        else:
+            self._end_minibatch_pass(halves, strays, empty, inertia, tol, passes_left)
+        self.passes += 1
+        return inertia
+
+    def _end_lloyd_pass(self, totals: Tensor, strays: Tensor, empty: list[int], tol: float) -> None:
+        before, variance = self.centers, _variance(totals, self.centers)
+        refill(totals, empty, strays, self.cosine)
+        self.centers = means(totals, before, self.cosine)
+        shift = float(squared_shifts(before, self.centers, totals).sum())
+        # The same assignments give the same sums, so centers that stand still tell what N labels would.
+        if not empty and shift <= tol * variance:
+            self.stopped = "centers moved less than tol" if shift else "assignments unchanged"
+
+    def _end_minibatch_pass(
+        self, halves: Tensor, strays: Tensor, empty: list[int], inertia: float, tol: float, passes_left: float
+    ) -> None:
+        totals, before, explored = halves.sum(1), self.centers, self.phase == Phase.EXPLORE
+        progress, self.last_inertia = self.last_inertia - inertia, inertia
+        # Bold moves take a few passes to pay off.
+        daring = (explored and not self.searched) * COOLING**self.passes * min(1, max(0, passes_left - 2) / 4)
+        half_means = means(halves, before[:, None], self.cosine)
+        given_up, split, saved = plan_moves(before, half_means, halves, 1 + BOLDNESS * daring)
+
+        stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (split and daring > 0.1)
+        if explored and self.passes and (stalled or passes_left <= 1):
+            self.phase, self.last_inertia = Phase.FINISH, math.inf
+        if self.phase == Phase.FINISH:
+            self.centers, self.memory = means(totals, before, self.cosine), halves
+            self._turn_axes(halves)
+            # Reassigning the rows gains about as much again as moving the centers did.
+            gain = 2 * float(totals[:, WEIGHT] @ squared_shifts(before, self.centers, totals)) + abs(saved)
+            if not empty and (gain <= tol * inertia or (progress <= 0 and not explored)):
+                self.stopped = "a pass gains less than tol" if gain else "assignments unchanged"
+                return
+
+        filled = refill(totals, sorted(set(empty) - set(given_up)), strays, self.cosine)
+        places = [half_means[split, 0], half_means[split, 1], means(totals[filled], before[filled], self.cosine)]
+        self._place(given_up + split + filled, torch.cat(places))
+
+    def _place(self, moved: list[int], places: Tensor) -> None:
+        """Put centers in new places, where they start with no memory."""
+        assert self.axes is not None and self.memory is not None
+        self.centers = self.centers.clone()
+        self.centers[moved], self.axes[moved], self.memory[moved] = places, self._random_axes(len(moved)), 0
+
+    def _turn_axes(self, halves: Tensor) -> None:
+        """Point each axis from one half's mean to the other's: a step of 2-means inside every cluster."""
+        assert self.axes is not None
+        weights = halves[..., WEIGHT, None]
+        half_means = halves[..., :-EXTRAS] / weights
+        axes = (half_means[:, 1] - half_means[:, 0]).float().to(self.axes.device)
+        self.axes = torch.where((weights > 1e-290).all(1).to(axes.device), axes, self.axes)
+
+    def _random_axes(self, count: int) -> Tensor:
+        rng = np.random.default_rng([self.seed, 2, self.passes])
+        return torch.from_numpy(rng.standard_normal((count, self.centers.shape[1]), np.float32)).to(self.centers.device)
+
+
+def _variance(totals: Tensor, centers: Tensor) -> float:
+    """Return the rows' variance, averaged over the columns, from totals that were measured against `centers`."""
+    weights, sums = totals[:, WEIGHT, None], totals[:, :-EXTRAS]
+    centers = centers.to(totals.device).double()
+    offsets = centers - sums.sum(0) / weights.sum()
+    # |row - mean|^2 = |row - center|^2 + 2 (row - center) . offset + |offset|^2
+    spread = totals[:, ERROR].sum() + ((2 * (sums - weights * centers) + weights * offsets) * offsets).sum()
+    return float(spread / weights.sum() / centers.shape[1])
