@@ -48,6 +48,8 @@ class ArrayMatrix:
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if len(starts) == 1:
             return self.array[starts[0] : stops[0]]
+        if self.array.flags.c_contiguous:  # `take` is much faster on narrow rows, but copies any other array whole
+            return self.array.take(positions(starts, stops), axis=0)
         return self.array[positions(starts, stops)]
 
 

@@ -1,0 +1,41 @@
+"""A sample from a user's own loader, which may be an endless stream or one that can be read only once."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.data.batch import Batch
+from kmeans_lit.data.moments import Moments
+from kmeans_lit.errors import UserError
+from kmeans_lit.team import Team
+
+
+class FirstBatches:
+    """Holds batches back until there are enough rows to choose starting centers from."""
+
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self.count = 0  # rows, in all processes
+
+    def add(self, batch: Batch, team: Team) -> int:
+        # A copy, since the loader may fill the same memory again.
+        self.batches.append(Batch(batch.rows.to("cpu", copy=True), batch.weights))
+        self.count += sum(team.gather(len(batch.rows)))
+        return self.count
+
+    def sample(self, team: Team, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return all processes' rows and weights in random order, and the columns' mean and deviation."""
+        mine = [
+            (
+                batch.rows,
+                torch.ones(len(batch.rows), dtype=torch.float64) if batch.weights is None else batch.weights.cpu(),
+            )
+            for batch in self.batches
+        ]
+        rows, weights = map(torch.cat, zip(*(part for parts in team.gather(mine) for part in parts), strict=True))
+        moments = Moments.of(rows)
+        if not moments.squares.isfinite().all():
+            column = int(moments.squares.isfinite().byte().argmin())
+            raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
+        order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
+        return rows[order], weights[order], moments.mean, moments.deviation(len(rows))

@@ -1,0 +1,52 @@
+"""The data that the benchmarks share. All of it is float32."""
+
+from collections.abc import Callable
+
+import numpy as np
+from sklearn.datasets import load_sample_images
+
+
+def pixels() -> np.ndarray:
+    """The RGB values of scikit-learn's two sample photos."""
+    return np.stack(load_sample_images().images).reshape(-1, 3).astype(np.float32) / 255
+
+
+def patches() -> np.ndarray:
+    """Every second 6 x 6 patch of the same photos."""
+    photos = np.stack(load_sample_images().images).astype(np.float32) / 255
+    windows = np.lib.stride_tricks.sliding_window_view(photos, (6, 6), axis=(1, 2))
+    return windows.reshape(-1, 108)[::2].copy()
+
+
+def tokens() -> np.ndarray:
+    """GPT-2's token embeddings."""
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    with safe_open(hf_hub_download("openai-community/gpt2", "model.safetensors"), "np") as weights:
+        return weights.get_tensor("wte.weight").astype(np.float32)
+
+
+def mixture(rows: int, width: int, groups: int, seed: int = 0) -> np.ndarray:
+    """Overlapping Gaussians of unequal sizes and spreads."""
+    rng = np.random.default_rng(seed)
+    means = rng.standard_normal((groups, width), np.float32)
+    spreads = rng.uniform(0.5, 1.5, (groups, 1)).astype(np.float32)
+    group = rng.choice(groups, rows, p=rng.dirichlet(np.full(groups, 2.0)))
+    return means[group] + spreads[group] * rng.standard_normal((rows, width), np.float32)
+
+
+def exact_inertia(rows: np.ndarray, centers: np.ndarray) -> float:
+    """Inertia in float64 over all rows, with no code of the library under test."""
+    centers = centers.astype(np.float64)
+    norms, total = (centers**2).sum(1), 0.0
+    for tile in np.array_split(rows, max(1, len(rows) * len(centers) // 2**21)):
+        total += ((tile - centers[(norms - 2 * (tile @ centers.T)).argmin(1)]) ** 2).sum()
+    return float(total)
+
+
+WORKLOADS: dict[str, tuple[Callable[[], np.ndarray], int]] = {
+    "pixels": (pixels, 64),
+    "patches": (patches, 256),
+    "tokens": (tokens, 1024),
+}
