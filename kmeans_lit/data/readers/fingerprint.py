@@ -1,0 +1,35 @@
+"""Cheap ways to tell whether files have changed."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+SAMPLE_BYTES = 16 << 20
+PIECE_BYTES = 64 << 10
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    """Hash the sizes and evenly spread pieces of the files, which is all of a small input."""
+    pieces = max(3, SAMPLE_BYTES // PIECE_BYTES // len(files))
+    content = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        content.update(size.to_bytes(8))
+        starts = np.linspace(0, max(0, size - PIECE_BYTES), min(pieces, size // PIECE_BYTES + 1), dtype=np.int64)
+        with file.open("rb") as stream:
+            for start in starts.tolist():
+                stream.seek(start)
+                content.update(stream.read(PIECE_BYTES))
+    return content.hexdigest()
+
+
+def stamp(file: Path) -> tuple[int, ...]:
+    """Return what any write changes, even one that restores the size and the modification time."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
