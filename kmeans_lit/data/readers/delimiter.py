@@ -60,6 +60,7 @@ def _cells(rows: list[Row]) -> list[str]:
 
 
 def _spaces_fit_better(rival: str, by_rival: list[Row], by_spaces: list[Row]) -> bool:
+    """Judge by the later rows, which are past any title. Spaces in a column of text must not win."""
     rival_cells, cells = _cells(by_rival[len(by_rival) // 2 :]), _cells(by_spaces[len(by_spaces) // 2 :])
     if not by_rival:
         return True
@@ -70,7 +71,7 @@ def _spaces_fit_better(rival: str, by_rival: list[Row], by_spaces: list[Row]) ->
     if not any(map(is_number_like, rival_cells)):
         return True
     if all(is_number_like(cell) or not cell.strip() for cell in rival_cells):
-        return rival == "\t" and len(by_spaces) > len(by_rival) and all(map(is_number_like, cells[-1:]))
+        return rival == "\t" and len(by_spaces) > len(by_rival)  # columns lined up by runs of tabs
     return all(is_number_like(cell) for cell in cells if rival in cell or rival == "\t")
 
 

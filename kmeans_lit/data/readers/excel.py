@@ -51,7 +51,7 @@ class SheetTable(Table):
             while block := [_padded(row, width) for row in islice(rows, 1 + CELLS_PER_BLOCK // width)]:
                 if wide := next((row for row in block if len(row.cells) > width), None):
                     raise UserError(f"{self.locate(wide.line)} has a cell to the right of the table. Remove it.")
-                cells = {column: pa.array([row.cells[column] for row in block]) for column in columns}
+                cells = {column: pa.array([row.cells[column] for row in block]) for column in range(width)}
                 yield Block(cells, np.array([row.line for row in block]))
 
     @contextmanager

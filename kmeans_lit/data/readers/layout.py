@@ -139,8 +139,9 @@ class _Head:
 
     def _is_title(self, row: Row) -> bool:
         if len(row.cells) != self.width:
-            # A row that is a cell or two short is broken data, to be reported as such.
-            return 2 * sum(map(is_number_like, row.cells)) <= len(row.cells) or len(row.cells) < 3
+            # A row of numbers that is a cell or two short is broken data, to be reported as such.
+            is_detail = len(row.cells) == 2 and is_word(row.cells[0])  # such as "Rows:,200"
+            return is_detail or 2 * sum(map(is_number_like, row.cells)) < len(row.cells)
         return self.width > 1 and is_word(row.cells[0]) and 0 in self.numeric and not "".join(row.cells[1:]).strip()
 
     def _may_be_header(self, row: Row) -> bool:

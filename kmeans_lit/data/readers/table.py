@@ -44,7 +44,7 @@ class Table:
     may_end_in_totals = False
 
     def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
-        """Yield every row of data, with at least the given columns."""
+        """Yield every row of data, with at least the given columns: all of them if it may end in totals."""
         raise NotImplementedError
 
     def locate(self, place: int, column: int | None = None) -> str:

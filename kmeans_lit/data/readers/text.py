@@ -135,7 +135,7 @@ class TextTable(Table):
                     rows = pc.ascii_split_whitespace(texts)
                 widths = pc.list_value_length(rows).to_numpy()
                 if len(wrong := np.flatnonzero(widths != width)):
-                    raise self._ragged(lines[wrong[0]], widths[wrong[0]])
+                    raise self._ragged(lines[wrong[0]], int(widths[wrong[0]]))
                 cells, firsts = rows.flatten(), np.arange(len(rows)) * width
                 yield Block({column: cells.take(firsts + column) for column in range(width)}, lines)
 
