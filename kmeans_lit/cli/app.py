@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import time
 import traceback
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from kmeans_lit.errors import Interrupted, UserError
 from kmeans_lit.report.text import printable
 
 _INTERRUPTED = 128 + signal.SIGINT
+_GRACE_SECONDS = 15
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -26,9 +28,9 @@ def main(argv: list[str] | None = None) -> int:
 
         run_command(arguments)
     except UserError as error:
-        return _leave_together(f"Error: {error}", 1)
+        return _leave(f"Error: {error}", 1)
     except (Interrupted, KeyboardInterrupt) as stop:
-        return _leave_together(" ".join(["Interrupted.", *getattr(stop, "__notes__", [])]), _INTERRUPTED)
+        return _leave(" ".join(["Interrupted.", *getattr(stop, "__notes__", [])]), _INTERRUPTED)
     except OSError as error:
         _say(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
         return _abort() if ranks.joined() else 1
@@ -42,13 +44,16 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _leave_together(message: str, status: int) -> int:
-    """End on something that befell all ranks: the first process of each node speaks for the node.
+def _leave(message: str, status: int) -> int:
+    """Say once per node what has most likely befallen all ranks.
 
-    The others leave with 0, since a launcher kills the speaker as soon as any process fails.
+    A launcher kills every process as soon as one fails, so the others give the node's first the time to speak and
+    fail. One that is still alive after that was alone with its trouble.
     """
     if not ranks.is_first_on_node():
-        return 0
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        time.sleep(_GRACE_SECONDS)
     _say(message)
     return status
 

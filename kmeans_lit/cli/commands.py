@@ -18,7 +18,7 @@ from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, to_options
 from kmeans_lit.cli.quoting import quote, quote_override
 from kmeans_lit.cli.sweep import run_sweep
 from kmeans_lit.config import PredictConfig, TrainConfig
-from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.errors import Interrupted, UserError, require_choice
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
 
@@ -39,7 +39,8 @@ def run_command(arguments: Namespace) -> None:
             refuse_sweeps(arguments.overrides, command)
         options = to_options(config, command)
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
-        _check(options)
+        if isinstance(options, TrainConfig):
+            _check(options)
         with _folder(options) as out:
             if sweeping:
                 run_sweep(hydra, config, options, out)
@@ -47,14 +48,10 @@ def run_command(arguments: Namespace) -> None:
                 _run_once(options, out)
 
 
-def _check(options: TrainConfig | PredictConfig) -> None:
-    if isinstance(options, PredictConfig):
-        if not options.ckpt:
-            raise UserError("predict needs a trained model. Add ckpt=FOLDER/model.ckpt.")
-    elif options.resume and not options.out:
+def _check(options: TrainConfig) -> None:
+    require_choice("score", options.score, SCORES)
+    if options.resume and not options.out:
         raise UserError("resume=true needs the folder to go on in. Add out=FOLDER.")
-    elif options.score not in SCORES:
-        raise UserError(f"There is no score={options.score}. Choose from: {', '.join(SCORES)}.")
 
 
 @contextmanager
@@ -76,7 +73,7 @@ def _folder(options: TrainConfig | PredictConfig) -> Iterator[Path]:
 
 def _run_once(options: TrainConfig | PredictConfig, out: Path) -> None:
     if (out / "sweep.json").exists():
-        raise UserError(f"{out} holds a sweep. Choose another out=, or go on with the sweep: -m ... resume=true.")
+        raise UserError(f"{out} holds a sweep. Add -m and resume=true to go on with it, or choose another out.")
     from kmeans_lit.training.job import predict, train  # takes seconds, so all that can be refused comes first
 
     options.out = str(out)

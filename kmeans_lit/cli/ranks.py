@@ -60,7 +60,7 @@ def follow_parent() -> None:
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:
-            time.sleep(0.5)
+            time.sleep(0.2)
         os._exit(1)
 
     if is_child():

@@ -7,6 +7,7 @@ leaves its outcome in a scratch folder, which also takes the folders and files t
 import hashlib
 import json
 import math
+import os
 import re
 import sys
 import traceback
@@ -45,6 +46,7 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
     latest = {override.key_or_group: override for override in parser.parse_overrides(preset + overrides)}
     swept = {key: latest[key] for key in sorted(latest) if latest[key].is_sweep_override()}
     _refuse_impossible(config, options, swept)
+    _refuse_unwritable(out)
     if not (options.resume or ranks.is_child()):  # a child starts late, and may see its own sweep's first files
         _refuse_occupied(out)
 
@@ -143,9 +145,16 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 
+def _refuse_unwritable(out: Path) -> None:
+    """Each job would otherwise find this out for itself."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot write to {out}: {nearest} is not a writable folder. Choose another out.")
+
+
 def _refuse_occupied(out: Path) -> None:
     if any(any(out.glob(pattern)) for pattern in ("sweep.json", *(f"k-*/{name}" for name in _RUN_FILES))):
-        raise UserError(f"{out} holds a sweep. Choose another out=, or add resume=true to go on with it.")
+        raise UserError(f"{out} holds a sweep. Add resume=true to go on with it, or choose another out.")
 
 
 def _conclude(out: Path, jobs: list[Job], score: str) -> None:
