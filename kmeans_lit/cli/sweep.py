@@ -40,7 +40,8 @@ class _Abandoned(BaseException):
 
 def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path) -> None:
     """`config` and `options` hold the defaults in place of the swept values."""
-    overrides = list(config.hydra.overrides.task)
+    # The first option varies slowest, so the jobs on one input follow each other and it is opened once.
+    overrides = sorted(config.hydra.overrides.task, key=lambda override: not override.startswith("data"))
     preset = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     parser = OverridesParser.create(hydra.config_loader)
     latest = {override.key_or_group: override for override in parser.parse_overrides(preset + overrides)}

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patheffects import withStroke
 
 from kmeans_lit.report.figures import colors, literal, png
 from kmeans_lit.report.snapshot import Snapshot
@@ -18,6 +17,11 @@ _MAX_NUMBERED = 50
 _MAX_NAMED = 12
 _CENTER: dict[str, Any] = {"marker": "X", "color": "black", "markeredgecolor": "white", "linestyle": ""}
 _REPRESENTATIVE: dict[str, Any] = {"marker": "o", "color": "black", "markerfacecolor": "none", "linestyle": ""}
+_NUMBER: dict[str, Any] = {
+    "textcoords": "offset points",
+    "fontsize": 8,
+    "bbox": {"boxstyle": "round,pad=0.1", "facecolor": "white", "alpha": 0.8, "linewidth": 0},
+}
 
 
 def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> None:
@@ -64,13 +68,14 @@ def _draw(axes: Axes, snapshot: Snapshot, scale: float) -> None:
     dot = scale * np.clip(200 / len(snapshot.points) ** 0.5, 2.5, 5.5)
     x, y = snapshot.points.T
     axes.scatter(x, y, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
-    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 3.5, 10)
-    axes.plot(*snapshot.representative_points.T, markersize=mark, markeredgewidth=mark**2 / 120, **_REPRESENTATIVE)
+    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 3, 10)
+    axes.plot(
+        *snapshot.representative_points.T, markersize=1.3 * mark, markeredgewidth=mark**2 / 120, **_REPRESENTATIVE
+    )
     axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark**2 / 150, **_CENTER)
     if len(snapshot.clusters) <= _MAX_NUMBERED * scale**2:
-        style: dict[str, Any] = {"fontsize": 8, "path_effects": [withStroke(linewidth=2, foreground="white")]}
         for cluster, point in zip(snapshot.clusters, snapshot.center_points, strict=True):
-            axes.annotate(str(cluster), point, (mark / 2, mark / 2), textcoords="offset points", **style)
+            axes.annotate(str(cluster), point, (0.7 * mark, 0.5 * mark), **_NUMBER)
 
 
 def _title(snapshot: Snapshot, summary: dict[str, Any]) -> str:

@@ -30,6 +30,11 @@ def test_swept_paths_get_distinct_folders_inside_the_sweep(cli, recorded):
     assert len({name.lower() for name in folders(recorded)}) == 4
 
 
+def test_jobs_on_one_input_follow_each_other(cli, recorded):
+    cli("train", "-m", "k=2,3", "data=iris,cloud")
+    assert folders(recorded) == ["k-2_data-iris", "k-3_data-iris", "k-2_data-cloud", "k-3_data-cloud"]
+
+
 @pytest.mark.parametrize(("seeds", "splits"), [("seed=5,6", [0, 0]), ("seed=5", [5])])
 def test_all_jobs_share_one_split(cli, recorded, seeds, splits):
     cli("train", "-m", seeds)
