@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Cluster
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from kmeans_lit.data.batch import Batch, as_tensor
 from kmeans_lit.data.datamodule import KMeansDataModule
@@ -78,7 +79,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             raise UserError("partial_fit needs algorithm='minibatch': Lloyd's algorithm updates once per whole pass.")
         rows, weights = self._validate(X, sample_weight, reset=first)
         module = self._new_module(rows) if first else self.module_
-        self._train(module, [Batch(as_tensor(rows), None if weights is None else as_tensor(weights), last=False)], 1, 1)
+        batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights), last=False)
+        self._train(module, DataLoader([batch], batch_size=None, generator=torch.Generator()), 1, 1)  # type: ignore[arg-type]
         self.n_iter_ = 1 if first else self.n_iter_ + 1
         return self._describe(module, rows, weights)
 

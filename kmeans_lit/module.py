@@ -43,7 +43,7 @@ class KMeansModule(lightning.LightningModule):
     ) -> None:
         super().__init__()
         self.settings = Settings.check(k, algorithm, init, distance, tol, kernel, seed, sample_size)
-        self.save_hyperparameters(dict(vars(self.settings)), logger=False)
+        self.hparams.update(vars(self.settings))
         # DDP and the optimizer need a parameter. The centers stay out of their hands, and out of reach of casts.
         self.anchor = torch.nn.Parameter(torch.zeros(()))
         self._model: Model | None = None
@@ -74,10 +74,7 @@ class KMeansModule(lightning.LightningModule):
         return self.model.label(Batch.of(self.model.in_fitted_order(rows)).to(self.device).rows).labels.long()
 
     def setup(self, stage: str) -> None:
-        if self.trainer.precision in ("16-true", "bf16-true"):
-            raise UserError(f"precision={self.trainer.precision} rounds the data before clustering it. Use 32-true.")
-        if self.trainer.accumulate_grad_batches != 1:
-            raise UserError("K-means has no gradients to accumulate. Raise data.batch_size instead.")
+        check_trainer(self.trainer)
 
     def on_fit_start(self) -> None:
         settings, data = self.settings, getattr(self.trainer, "datamodule", None)
@@ -98,13 +95,13 @@ class KMeansModule(lightning.LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         last = self.trainer.is_last_batch if batch.last is None else batch.last
-        if self._model is not None:
-            self._learn(batch, last)
-        elif (
-            self._first_batches.add(batch, Team.of(self.trainer)) >= self.settings.sample_rows(batch.rows.shape[1])
-            or last
-        ):
-            self._start_from_first_batches(last)
+        with torch.autocast(self.device.type, enabled=False):
+            if self._model is not None:
+                self._learn(batch, last)
+            else:
+                held = self._first_batches.add(batch, Team.of(self.trainer))
+                if last or held >= self.settings.sample_rows(batch.rows.shape[1]):
+                    self._start_from_first_batches(last)
         return self.anchor.detach()
 
     def on_train_epoch_end(self) -> None:
@@ -191,19 +188,25 @@ class KMeansModule(lightning.LightningModule):
         flags = torch.zeros(len(REQUESTS), dtype=torch.float64, device=totals_device(self.device))
         for request in self.requested:
             flags[REQUESTS.index(request)].fill_(1)
-        with torch.autocast(self.device.type, enabled=False):
-            flags = model.step(batch.rows, batch.weights, Team.of(trainer), flags)
-            self.granted = set()
-            if last or flags.device.type == "cpu" or model.fit.steps % GPU_STEPS_PER_LOOK == 0:
-                if not model.fit.is_finite():
-                    raise UserError(f"Batch {model.fit.steps - 1}, or one just before it, holds NaN or an infinity.")
-                self.granted = {request for request, flag in zip(REQUESTS, flags.tolist(), strict=True) if flag}
-                self.requested -= self.granted
-            if last:
-                limit = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
-                inertia = model.fit.end_pass(self.settings.tol, passes_left=limit - trainer.current_epoch - 1)
-                self._pass_inertia = inertia * model.space.unit**2
-                trainer.should_stop |= model.fit.stopped is not None
+        flags = model.step(batch.rows, batch.weights, Team.of(trainer), flags)
+        self.granted = set()
+        if last or flags.device.type == "cpu" or model.fit.steps % GPU_STEPS_PER_LOOK == 0:
+            if not model.fit.is_finite():
+                raise UserError(f"Batch {model.fit.steps - 1}, or one just before it, holds NaN or an infinity.")
+            self.granted = {request for request, flag in zip(REQUESTS, flags.tolist(), strict=True) if flag}
+            self.requested -= self.granted
+        if last:
+            limit = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+            inertia = model.fit.end_pass(self.settings.tol, passes_left=limit - trainer.current_epoch - 1)
+            self._pass_inertia = inertia * model.space.unit**2
+            trainer.should_stop |= model.fit.stopped is not None
+
+
+def check_trainer(trainer: lightning.Trainer) -> None:
+    if trainer.precision in ("16-true", "bf16-true"):
+        raise UserError(f"precision={trainer.precision} rounds the data before clustering it. Use 32-true.")
+    if trainer.accumulate_grad_batches != 1:
+        raise UserError("K-means has no gradients to accumulate. Raise data.batch_size instead.")
 
 
 class _CountingOptimizer(torch.optim.Optimizer):

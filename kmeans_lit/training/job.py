@@ -15,7 +15,7 @@ from kmeans_lit.data.datamodule import KMeansDataModule
 from kmeans_lit.data.stamps import input_stamps
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.kernels import choose_kernel
-from kmeans_lit.module import KMeansModule
+from kmeans_lit.module import KMeansModule, check_trainer
 from kmeans_lit.report.clusters import write_clusters
 from kmeans_lit.report.inputs import describe_input
 from kmeans_lit.report.tables import write_centers_csv, write_labels_csv
@@ -46,6 +46,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
         config = replace(config, data=replace(config.data, split_seed=config.seed))
     checkpointer = Checkpointer(out, config.checkpoint)
     trainer, limits = _fitting_trainer(config, out, checkpointer)
+    check_trainer(trainer)
     choose_kernel(config.model.kernel, trainer.strategy.root_device, work=0)
 
     data = _open(config.data, trainer)
@@ -162,7 +163,7 @@ def _labelling_trainer(options: dict[str, Any]) -> lightning.Trainer:
 def _limit_reached(trainer: lightning.Trainer, passes: int, limits: dict[str, float | None]) -> str:
     if trainer.global_step >= (limits["max_steps"] or math.inf):
         return "max_steps"
-    return "max_epochs" if passes >= (limits["max_epochs"] or math.inf) or not limits["max_time"] else "max_time"
+    return "max_epochs" if passes >= (limits["max_epochs"] or math.inf) or limits["max_time"] is None else "max_time"
 
 
 _opened: dict[str, KMeansDataModule] = {}

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ def finished_summary(out: Path, options: dict[str, Any], limits: dict[str, float
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{out / SUMMARY} is not the summary of a training run. Choose another out.") from None
     _require_same(before, options, out)
-    rose = reason in limits and (limits[reason] or math.inf) > (old_limits[reason] or math.inf)
+    rose = reason in limits and (limits[reason] is None or limits[reason] > old_limits[reason])
     return None if rose else summary
 
 
