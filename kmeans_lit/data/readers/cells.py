@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,10 +49,8 @@ class Notation:
     def parse(self, cells: pa.Array) -> np.ndarray:
         """Return the numbers, with NaN for a missing one. Raise `BadCell` for anything else."""
         if self.decimal == ".":
-            try:
+            with suppress(pa.ArrowInvalid):
                 return _to_floats(cells)
-            except pa.ArrowInvalid:
-                pass
         cells = self._standardize(cells)
         try:
             return _to_floats(cells)
@@ -60,6 +59,8 @@ class Notation:
 
     def parse_leniently(self, cells: pa.Array) -> np.ndarray:
         """Return the numbers, with NaN for any other cell."""
+        with suppress(BadCell):
+            return self.parse(cells)
         cells = self._standardize(cells)
         return _to_floats(pc.if_else(_matches(cells, NUMBER), cells, None))
 
@@ -76,6 +77,9 @@ class Notation:
 
 
 def count_numbers_and_words(cells: pa.Array) -> tuple[int, int]:
+    with suppress(pa.ArrowInvalid):  # plain numbers need no pattern, which is slow to compile for each of many columns
+        _to_floats(cells[:8])  # text fails here, and cheaply
+        return int(np.count_nonzero(~np.isnan(_to_floats(cells)))), 0
     counted = pc.value_counts(cells)  # text columns mostly repeat a few values
     values, counts = _present(counted.field("values")), counted.field("counts")
     numeric = _matches(values, NUMBER_LIKE)

@@ -70,6 +70,8 @@ def _spaces_fit_better(rival: str, by_rival: list[Row], by_spaces: list[Row]) ->
             return False
     if not any(map(is_number_like, rival_cells)):
         return True
+    if len(by_spaces) < len(by_rival):
+        return False
     if all(is_number_like(cell) or not cell.strip() for cell in rival_cells):
         return rival == "\t" and len(by_spaces) > len(by_rival)  # columns lined up by runs of tabs
     return all(is_number_like(cell) for cell in cells if rival in cell or rival == "\t")

@@ -91,6 +91,7 @@ class _Head:
             header = max(candidates, key=lambda index: self._rank(rows[index]))
             if config.header is None:
                 self._refuse_if_half_numbers(rows[header])
+                self._refuse_years_below_groups(header)
             return header
         first = 0 if config.skip_rows is not None else self.count_titles()
         row = self.rows[first]
@@ -118,8 +119,13 @@ class _Head:
             return names[1:]
         names[0] = names[0].removeprefix("# ")
         if len(names) == self.width - 1:
-            ends_in_delimiter = not any(row.cells[-1].strip() for row in self.body)
-            return [*names, ""] if ends_in_delimiter else ["", *names]  # R gives its row names no heading
+            if not any(row.cells[-1].strip() for row in self.body):
+                return [*names, ""]  # the other rows end in a delimiter
+            firsts = [row.cells[0].strip() for row in self.body]
+            are_row_names = 0 not in self.numeric or (
+                all(map(str.isdecimal, firsts)) and len(set(firsts)) == len(firsts)
+            )
+            return ["", *names] if are_row_names else None  # R gives them no heading
         return names[: self.width] if len(names) >= self.width and not any(names[self.width :]) else None
 
     def is_units(self, row: Row) -> bool:
@@ -148,7 +154,8 @@ class _Head:
         names = self.names_in(row)
         if names is None or 2 * sum(map(bool, names)) < min(self.width, 2 * len(self.numeric)):
             return False
-        return self._count(names)[1] > 0 or not self.numeric
+        words = [names[column] for column in self.numeric if is_word(names[column])]
+        return not self.numeric or any(re.search(r"\w", word) for word in words)  # "?" and "-" stand for values
 
     def _rank(self, row: Row) -> tuple[bool, int, bool]:
         names = self.names_in(row) or []
@@ -168,6 +175,16 @@ class _Head:
             numbered = self._is_series(row) and 2 * sum(map(self._is_series, others)) < len(others)
         if numbered:
             raise self._doubt(row, "may be data, or a header of numbers such as positions or years")
+
+    def _refuse_years_below_groups(self, header: int) -> None:
+        names = self.names_in(self.rows[header]) or []
+        has_groups = len({names[column] for column in self.numeric} - {""}) < len(self.numeric)
+        for row in self.rows[header + 1 : header + 2]:
+            if has_groups and len(row.cells) == self.width and self._is_series(row):
+                raise UserError(
+                    f"{self.name}, {row} may be the real header. If so, set data.skip_rows={row.line - 1} "
+                    "data.header=true; if it is data, set only data.header=true."
+                )
 
     def _is_series(self, row: Row) -> bool:
         cells = [row.cells[column].strip() for column in self.numeric]

@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from kmeans_lit.data.readers.cells import infer_notation, is_number_like, stated
 from kmeans_lit.data.readers.delimiter import SPACES, Lines, find_delimiter, split_head
 from kmeans_lit.data.readers.layout import HEAD_ROWS, find_layout
 from kmeans_lit.data.readers.limits import MAX_LINE_BYTES
+from kmeans_lit.data.readers.records import TextFile
 from kmeans_lit.data.readers.table import Block, Table
 from kmeans_lit.errors import UserError
 
@@ -31,10 +31,9 @@ class TextTable(Table):
     may_end_in_totals = True
 
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path = str(path), path.absolute()
-        self.encoding = _codec(config.encoding)
+        self.name = str(path)
         with path.open("rb") as file:
-            self.gzipped = file.read(2) == b"\x1f\x8b"
+            self.file = TextFile(path.absolute(), _codec(config.encoding), gzipped=file.read(2) == b"\x1f\x8b")
         lines = self._read_head(config.skip_rows or 0)
         self.delimiter = find_delimiter(self.name, lines, config)
         rows = split_head(lines, self.delimiter)
@@ -57,9 +56,12 @@ class TextTable(Table):
 
     def _read_head(self, skip: int) -> Lines:
         lines: Lines = []
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        encoding = "utf-8-sig" if self.file.encoding == "utf-8" else self.file.encoding
         characters = filled = 0
-        with self._reporting(), (gzip.open if self.gzipped else open)(self.path, "rt", encoding=encoding) as file:
+        with (
+            self._reporting(),
+            (gzip.open if self.file.gzipped else open)(self.file.path, "rt", encoding=encoding) as file,
+        ):
             for line, text in islice(enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1), skip, None):
                 if len(text) > MAX_LINE_BYTES:
                     raise self._too_long()
@@ -70,22 +72,6 @@ class TextTable(Table):
                 if filled >= HEAD_ROWS or (filled >= 10 and characters > HEAD_CHARACTERS):
                     break
         return lines
-
-    @contextmanager
-    def _batches(self, width: int, options: csv.ParseOptions) -> Iterator[Iterator[pa.RecordBatch]]:
-        names = [str(column) for column in range(width)]
-        read = csv.ReadOptions(
-            use_threads=False,  # Arrow numbers the rows only when it reads them in order
-            block_size=MAX_LINE_BYTES,
-            skip_rows=self.first_line - 1,
-            column_names=names,
-            encoding=self.encoding,
-        )
-        convert = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-        # Arrow closes the file once it has stopped reading ahead.
-        stream = pa.input_stream(pa.OSFile(os.fsencode(self.path)), compression="gzip" if self.gzipped else None)
-        with csv.open_csv(stream, read, options, convert) as reader:
-            yield reader
 
     def _split_at_delimiter(self) -> Iterator[Block]:
         blank: list[int] = []
@@ -98,46 +84,42 @@ class TextTable(Table):
                 ragged.append(row)
             return "skip"
 
-        options = csv.ParseOptions(
-            delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-        )
+        dialect = {"delimiter": self.delimiter, "newlines_in_values": True}
         # Arrow counts records; line breaks inside quotes put the lines ahead of them.
         record, ahead = self.first_line, 0
-        with self._batches(len(self.types), options) as batches:
-            for batch in filter(len, batches):
-                records = np.setdiff1d(np.arange(record, record + len(batch) + len(blank)), blank, True)[: len(batch)]
-                breaks = _line_breaks(batch)
-                block = Block(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
-                self._refuse_swallowed_rows(block, breaks)
-                if ragged and ragged[0].number <= records[-1]:
-                    ahead += breaks[records < ragged[0].number].sum()
-                    break
-                record, ahead = records[-1] + 1, ahead + breaks.sum()
-                blank[:] = [number for number in blank if number >= record]
-                yield block
+        for batch in self.file.records(record, len(self.types), set_aside, **dialect):
+            if not len(batch):
+                continue
+            records = np.setdiff1d(np.arange(record, record + len(batch) + len(blank)), blank, True)[: len(batch)]
+            breaks = _line_breaks(batch)
+            block = Block(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
+            self._refuse_swallowed_rows(block, breaks)
+            if ragged and ragged[0].number <= records[-1]:
+                ahead += breaks[records < ragged[0].number].sum()
+                break
+            record, ahead = records[-1] + 1, ahead + breaks.sum()
+            blank[:] = [number for number in blank if number >= record]
+            yield block
         if ragged:
             raise self._ragged(ragged[0].number + ahead, ragged[0].actual_columns)
 
     def _split_at_spaces(self) -> Iterator[Block]:
         line, width = self.first_line, len(self.types)
-        with self._batches(
-            1, csv.ParseOptions(delimiter=UNIT_SEPARATOR, quote_char=False, ignore_empty_lines=False)
-        ) as batches:
-            for batch in batches:
-                texts = pc.ascii_trim_whitespace(batch.column(0))
-                filled = pc.binary_length(texts).to_numpy() > 0
-                texts, lines = texts.filter(filled), line + np.flatnonzero(filled)
-                line += len(batch)
-                if _holds(texts, b'"'):
-                    marked = pc.replace_substring_regex(texts, r'(?:"([^"]*)"|(\S+))\s*', rf"{UNIT_SEPARATOR}\1\2")
-                    rows = pc.list_slice(pc.split_pattern(marked, UNIT_SEPARATOR), 1)
-                else:
-                    rows = pc.ascii_split_whitespace(texts)
-                widths = pc.list_value_length(rows).to_numpy()
-                if len(wrong := np.flatnonzero(widths != width)):
-                    raise self._ragged(lines[wrong[0]], int(widths[wrong[0]]))
-                cells, firsts = rows.flatten(), np.arange(len(rows)) * width
-                yield Block({column: cells.take(firsts + column) for column in range(width)}, lines)
+        for batch in self.file.records(line, 1, lambda _: "error", delimiter=UNIT_SEPARATOR, quote_char=False):
+            texts = pc.ascii_trim_whitespace(batch.column(0))
+            filled = pc.binary_length(texts).to_numpy() > 0
+            texts, lines = texts.filter(filled), line + np.flatnonzero(filled)
+            line += len(batch)
+            if _holds(texts, b'"'):
+                marked = pc.replace_substring_regex(texts, r'(?:"([^"]*)"|(\S+))\s*', rf"{UNIT_SEPARATOR}\1\2")
+                rows = pc.list_slice(pc.split_pattern(marked, UNIT_SEPARATOR), 1)
+            else:
+                rows = pc.ascii_split_whitespace(texts)
+            widths = pc.list_value_length(rows).to_numpy()
+            if len(wrong := np.flatnonzero(widths != width)):
+                raise self._ragged(lines[wrong[0]], int(widths[wrong[0]]))
+            cells, firsts = rows.flatten(), np.arange(len(rows)) * width
+            yield Block({column: cells.take(firsts + column) for column in range(width)}, lines)
 
     def _refuse_swallowed_rows(self, block: Block, breaks: np.ndarray) -> None:
         """A stray quote makes one cell of the rows up to the next quote, and Arrow lets that pass."""
@@ -165,7 +147,7 @@ class TextTable(Table):
                 raise self._not_text() from error
             raise UserError(f"{self.name} is not a readable table: {str(error)[:200]}") from error
         except (EOFError, zlib.error, OSError) as error:
-            if not self.gzipped:
+            if not self.file.gzipped:
                 raise
             raise UserError(f"{self.name} is truncated or damaged ({error}). Copy or write it again.") from error
 
@@ -183,7 +165,7 @@ class TextTable(Table):
 
     def _not_text(self) -> UserError:
         return UserError(
-            f"{self.name} is not {self.encoding} text. Save it as UTF-8, or name its encoding, "
+            f"{self.name} is not {self.file.encoding} text. Save it as UTF-8, or name its encoding, "
             "such as data.encoding=cp1252, data.encoding=utf-16 or data.encoding=gb18030."
         )
 

@@ -44,4 +44,4 @@ def carried():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make a few hundred lines span many blocks."""
-    monkeypatch.setattr("kmeans_lit.data.readers.text.MAX_LINE_BYTES", 512)
+    monkeypatch.setattr("kmeans_lit.data.readers.records.MAX_LINE_BYTES", 512)

@@ -79,6 +79,8 @@ def test_a_skipped_row_is_told(form, load_text):
         ("\ufeff1.5 2\n3 4\n", [[1.5, 2], [3, 4]]),
         ("1,5;2,5\n3,5;4\n", [[1.5, 2.5], [3.5, 4]]),
         ("1.5\n2\n", [[1.5], [2]]),
+        ("Title\n5.1,2\n4.2,5\n", [[5.1, 2], [4.2, 5]]),
+        ('1,5" disk\n2,x\n3,y\n7,z\n', [[1], [2], [3], [7]]),
         ("My points\n1 2 7 4\n5 3 2 8\n", [[1, 2, 7, 4], [5, 3, 2, 8]]),
         ("NA,NA,a\n1,2,b\n4,3,c\n", [[np.nan, np.nan], [1, 2], [4, 3]]),
         ("15,Route 12 exit 5\n16,Route 13 exit 6\n", [[15], [16]]),
@@ -126,6 +128,8 @@ def test_a_doubt_names_the_option_that_settles_it(text, option, setting, values,
         (CLEAN.replace("1.6", "abc"), "line 4, column 'height': 'abc' is not a number"),
         (CLEAN.replace("1.5", "#DIV/0!"), "line 2, column 'height'"),
         ("a\nabc\n1\n2\n3\n", "line 2, column 'a'"),
+        ("?,?,a\n1,2,b\n4,5,c\n", "line 1, column 0"),
+        ("Sales,Sales,Sales\n2019,2020,2021\n5,1,7\n3,9,2\n", "data.skip_rows=1"),
         ("a,b\n$5,1\n$6,2\n", "line 2, column 'a'.*plain numbers"),
         (CLEAN.replace("3,1.6,", "3,"), "line 4 has 3 fields"),
         (CLEAN.replace("1,1.5,", "1,"), "line 2 has 3 fields"),
@@ -165,6 +169,14 @@ def test_lines_stay_true_past_blank_lines_and_quoted_breaks(end, load_text, smal
     for last in ("5,oops,d\n", "5,6\n", "5,6\n7,8,e\n"):
         with pytest.raises(UserError, match="line 1004"):
             load_text((top + last).replace("\n", end))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
+def test_another_encoding_across_blocks(encoding, load_text, carried, small_blocks):
+    text = ("x,名\n" + "1,猫狗\n" * 2000).encode(encoding)
+    assert carried(load_text(text, encoding=encoding)) == {"名": ["猫狗"] * 2000}
+    with pytest.raises(UserError, match=f"not {encoding} text"):
+        load_text(text + b"\x81", encoding=encoding)
 
 
 def test_a_total_is_found_wherever_the_blocks_end(load_text, small_blocks):
