@@ -26,4 +26,4 @@ def shared_bytes(device: torch.device) -> int:
     """Return the shared memory that one program may use."""
     if device.type != "cuda":
         return LEAST_SHARED_BYTES
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]

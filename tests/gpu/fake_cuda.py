@@ -38,7 +38,6 @@ def fake_cuda():
         mock.patch("torch.cuda._exchange_device"),
         mock.patch("torch.cuda._maybe_exchange_device"),
         FakeTensorMode(allow_non_fake_inputs=True),
-        Watch(),
     ):
         yield torch.device("cuda:0")
 

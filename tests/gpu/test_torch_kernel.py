@@ -7,7 +7,7 @@ from kmeans_lit.kernels import tiled
 from kmeans_lit.kernels.runs import SHORTEST_PIECE, sort_into_runs
 from kmeans_lit.kernels.tiled import tiled_kernel
 from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, gaussian
-from tests.gpu.fake_cuda import fake_cuda
+from tests.gpu.fake_cuda import Watch, fake_cuda
 
 
 class ClaimsCuda(torch.Tensor):
@@ -46,7 +46,7 @@ def test_pieces_stay_short_when_one_slot_has_every_row():
 
 @pytest.mark.parametrize("name", ["one center", "no rows", "wide", "bfloat16", "repeated centers"])
 def test_stays_on_the_device_and_never_waits(name):
-    with fake_cuda() as device:
+    with fake_cuda() as device, Watch():
         case = [torch.empty_like(part, device=device) if torch.is_tensor(part) else part for part in CASES[name]]
         assert {part.device for part in tiled_kernel(*case)} == {device}
 
@@ -65,6 +65,7 @@ def test_stays_on_the_device_and_never_waits(name):
 def test_fake_tensors_catch(mistake):
     with (
         fake_cuda() as device,
-        pytest.raises((RuntimeError, AssertionError), match=r"two different devices|aten\.|waits"),
+        Watch(),
+        pytest.raises((RuntimeError, AssertionError), match=r"two (different )?devices|aten\.|waits"),
     ):
         mistake(torch.ones(3, device=device))

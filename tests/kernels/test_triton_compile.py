@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.gpu.fake_cuda import fake_cuda
+from tests.gpu.fake_cuda import Watch, fake_cuda
 
 triton = pytest.importorskip("triton")
 
@@ -36,7 +36,7 @@ def compile_launches(monkeypatch):
         card = SimpleNamespace(shared_memory_per_block_optin=1024 * SHARED_KIB[arch])
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-        with fake_cuda() as device, monkeypatch.context() as patch:
+        with fake_cuda() as device, Watch(), monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "get_device_properties", lambda device: card)
             rows, centers = torch.empty(5000, width, dtype=dtype, device=device), torch.empty(300, width, device=device)
             weights = torch.empty(5000, dtype=torch.float64, device=device)

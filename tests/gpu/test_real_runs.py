@@ -1,0 +1,98 @@
+"""Whole runs on a real GPU."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from kmeans_lit import KMeansModule
+from kmeans_lit.config import DataConfig, ModelConfig, TrainConfig
+from kmeans_lit.data import datamodule
+from kmeans_lit.training.job import train
+from tests.gpu.cases import gaussian
+from tests.gpu.command import run_train
+
+pytestmark = pytest.mark.gpu
+KERNELS = pytest.mark.parametrize("kernel", ["torch", "triton"])
+
+
+@pytest.fixture
+def rows_file(tmp_path):
+    rows, centers, *_ = gaussian(4000, 8, 5)
+    np.save(tmp_path / "rows.npy", (rows + 3 * centers.repeat(800, 1)).numpy())
+    return tmp_path / "rows.npy"
+
+
+@pytest.fixture
+def fit(tmp_path, rows_file, device):
+    """Return a function that runs a job of 4 steps a pass, or resumes the one in `out`, and returns its folder."""
+    folders = (tmp_path / f"run{number}" for number in count())
+
+    def fit(kernel, algorithm="minibatch", out=None, accelerator=device.type, **trainer):
+        out = out or next(folders)
+        data = DataConfig(path=str(rows_file), batch_size=1000)
+        model = ModelConfig(algorithm, kernel=kernel, sample_size=100)  # too few rows to finish the fit on
+        trainer |= {"accelerator": accelerator, "max_epochs": 4, "enable_progress_bar": False}
+        train(TrainConfig(k=5, out=str(out), resume=True, data=data, model=model, trainer=trainer))
+        return out
+
+    return fit
+
+
+def assert_same_clusters(one, other, tolerance=0.0):
+    np.testing.assert_allclose(np.load(one / "centers.npy"), np.load(other / "centers.npy"), rtol=0, atol=tolerance)
+    np.testing.assert_array_equal(np.load(one / "labels.npy"), np.load(other / "labels.npy"))
+
+
+def test_headline_command_finds_the_clusters_of_the_cpu(tmp_path, device):
+    found = run_train(tmp_path / "gpu", "k=4", f"trainer.accelerator={'gpu' if device.type == 'cuda' else 'cpu'}")
+    expected = train(TrainConfig(k=4, out=str(tmp_path / "cpu")))
+    assert sorted(found["sizes"]) == sorted(expected["sizes"])
+    assert found["inertia"] == pytest.approx(expected["inertia"], rel=1e-6)
+
+
+@KERNELS
+@pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+def test_resumed_run_has_the_bits_of_an_unbroken_one(fit, kernel, algorithm):
+    stopped = fit(kernel, algorithm, max_steps=3)
+    assert_same_clusters(fit(kernel, algorithm, out=stopped), fit(kernel, algorithm))
+
+
+@KERNELS
+def test_streamed_run_has_the_bits_of_one_kept_on_the_device(fit, kernel, monkeypatch):
+    kept = fit(kernel)
+    monkeypatch.setattr(datamodule, "KEPT_SHARE", 0)
+    monkeypatch.setattr(datamodule, "KEPT_BYTES", 0)
+    assert_same_clusters(fit(kernel), kept)
+
+
+@KERNELS
+def test_mixed_precision_changes_nothing(fit, kernel):
+    assert_same_clusters(fit(kernel, precision="bf16-mixed"), fit(kernel))
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["to the CPU", "from the CPU"])
+def test_run_goes_on_on_another_device(fit, device, direction):
+    first, second = [device.type, "cpu"][::direction]
+    stopped = fit("auto", "lloyd", accelerator=first, max_steps=3)
+    moved = fit("auto", "lloyd", out=stopped, accelerator=second)
+    assert_same_clusters(moved, fit("auto", "lloyd", accelerator=first), tolerance=1e-5)
+
+
+def test_saved_model_labels_alike_on_either_device(fit, rows_file, device):
+    out, rows = fit("auto"), torch.from_numpy(np.load(rows_file))
+    for place in (device, torch.device("cpu")):
+        labels = KMeansModule.load_from_checkpoint(out / "model.ckpt", map_location=place)(rows)
+        assert labels.device == place
+        np.testing.assert_array_equal(labels.cpu(), np.load(out / "labels.npy"))
+
+
+@KERNELS
+def test_two_devices_agree_with_one(fit, rows_file, tmp_path, device, kernel):
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    options = f"data.path={rows_file}", "data.batch_size=1000", "model.sample_size=100", f"model.kernel={kernel}"
+    trainer = f"trainer.accelerator={device.type}", "trainer.devices=2", "trainer.max_epochs=4"
+    run_train(tmp_path / "two", "k=5", *options, *trainer)
+    assert_same_clusters(tmp_path / "two", fit(kernel), tolerance=1e-5)
