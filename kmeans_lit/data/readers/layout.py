@@ -131,6 +131,8 @@ class _Head:
     def is_units(self, row: Row) -> bool:
         if len(row.cells) != self.width or self._count(row.cells)[0]:
             return False
+        if self.width > 1 and not "".join(row.cells).strip("-= "):
+            return True  # no unit in any column, or a rule below the header
         words = [row.cells[column].strip() for column in self.numeric if is_word(row.cells[column])]
         # One unknown word may as well be a bad cell, which must be an error.
         return any(map(UNIT.fullmatch, words)) or len({word for word in words if word[0].isalpha()}) > 1

@@ -47,6 +47,7 @@ FORMS = {
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "group names": ",Body,Body,\n" + CLEAN,
     "units": HEADER + ",m,kg,\n" + BODY,
+    "dashes for units": HEADER + ",-,-,\n" + BODY,
     "labelled total": CLEAN + "Total,6.75,288.5,\n",
     "total and mean": CLEAN + ",6.75,288.5,合计\nMean,1.7,72,\n",
     "unlabelled total": CLEAN + ",6.75,288.5,\n",
