@@ -37,12 +37,13 @@ def clusters_figure(snapshot: Snapshot, summary: dict[str, Any]) -> Figure:
     _draw(axes, snapshot, scale=1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=6)
     across, up = snapshot.axis_names
     axes.set_xlabel(across, **literal(across))
     axes.set_ylabel(up, **literal(up))
     if not up:
         axes.set_yticks([])  # the height is only jitter
-    axes.set_title(_title(snapshot, summary), fontsize=10)
+    axes.set_title(_title(snapshot, summary), fontsize=10, y=1.02)
 
     entries = {"center": Line2D([], [], markersize=8, **_CENTER), "representative": Line2D([], [], **_REPRESENTATIVE)}
     if summary.get("cluster_names") and summary["k"] <= _MAX_NAMED:

@@ -68,9 +68,10 @@ def _draw(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
 
     title, sign = SCORES[score]
     hint = "look for an elbow" if score == "inertia" else f"{'higher' if sign > 0 else 'lower'} is better"
-    axes.set_title(f"{title} ({hint})", fontsize=10, loc="right")  # the axis' multiplier sits on the left
+    axes.set_title(f"{title} ({hint})", fontsize=10, y=1, loc="right")  # the axis' multiplier sits on the left
     axes.set_xlabel("K")
     axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=6)
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.yaxis.get_offset_text().set_fontsize(8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -27,11 +27,11 @@ def literal(texts: Iterable[str]) -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": _families("".join(texts))}
 
 
-def png(figure: Figure, dpi: int = 130) -> bytes:
+def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # no installed font has it
-        figure.savefig(buffer, format="png", dpi=dpi, facecolor="white", metadata={"Software": None})
+        figure.savefig(buffer, format="png", dpi=130, facecolor="white", pil_kwargs={"compress_level": 3})
     return buffer.getvalue()
 
 
