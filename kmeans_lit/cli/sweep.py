@@ -59,7 +59,8 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
             hydra.multirun(config.hydra.job.config_name, task, overrides)
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
-        jobs = [Job(**json.loads(path.read_text())) for path in Path(scratch).glob("*.json")]
+        # A swept `inf` becomes text, since sweep.json is strict JSON.
+        jobs = [Job(**json.loads(path.read_text(), parse_constant=str)) for path in Path(scratch).glob("*.json")]
     if ranks.is_main():
         _conclude(out, sorted(jobs, key=lambda job: (job.k, job.name)), options.score)
 

@@ -57,6 +57,19 @@ def test_jobs_that_fail_in_any_way_are_listed_and_the_rest_summarized(cli, recor
     assert all(f"k-{job['k']}: {job['error']}" in result.err for job in document["jobs"][:3])
 
 
+def test_an_error_that_other_ranks_may_not_share_ends_the_sweep(cli, recorded, failures):
+    failures[2] = KeyError("bug")
+    with pytest.raises(KeyError):
+        cli("train", "-m", "k=2,3", "trainer.devices=2")
+    assert folders(recorded) == ["k-2"]
+
+
+def test_the_joblib_launcher_sweeps_without_progress_bars(cli, recorded):
+    cli("train", "-m", "k=2,3", "hydra/launcher=joblib", "hydra.launcher.n_jobs=1", "out=a")
+    assert json.loads(Path("a/sweep.json").read_text())["best_k"] == 3
+    assert [options.trainer["enable_progress_bar"] for options in recorded] == [False, False]
+
+
 def test_a_cause_that_all_jobs_share_is_given_once_and_nothing_is_created(cli, recorded, failures):
     failures.update(dict.fromkeys([2, 3], UserError("no such file")))
     result = cli("train", "-m", "k=2,3")

@@ -21,7 +21,6 @@ SWEEP_FILES = {"sweep.csv", "sweep.json", "sweep.png", "report.html"}
 def _on_loopback_with_one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def run(*command, status=0):
