@@ -20,7 +20,7 @@ from kmeans_lit.data.source import Source
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.metrics import Inertia, Representatives
 from kmeans_lit.module import KMeansModule
-from kmeans_lit.training.trainer import make_trainer, quiet_lightning
+from kmeans_lit.training.trainer import QuietWhenSpawned, make_trainer, quiet_lightning
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -146,7 +146,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         options = {"accelerator": self.accelerator, "devices": devices, "max_epochs": int(epochs)}
         # Spawned, so that the user's script is not run again; and alone, even inside a SLURM or torchrun job.
         options |= {"strategy": "auto" if devices == 1 else "ddp_spawn", "enable_progress_bar": False}
-        trainer = make_trainer(options, [], plugins=[LightningEnvironment()])
+        trainer = make_trainer(options, [QuietWhenSpawned()], plugins=[LightningEnvironment()])
         try:
             trainer.fit(module, data)
         except SystemExit as stop:  # Lightning's answer to Ctrl-C, and to SIGTERM, for which it reports success
@@ -158,7 +158,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def _describe(self, module: KMeansModule, rows: np.ndarray, weights: np.ndarray | None) -> Self:
         self.module_, self._n_features_out = module.to(self._device), self.n_clusters
         self.labels_, self.inertia_, self.representatives_ = self._label(rows, weights)
-        self.cluster_centers_ = module.cpu().centers.numpy().astype(_float_type(rows))
+        self.cluster_centers_: np.ndarray = module.cpu().centers.numpy().astype(_float_type(rows))
         return self
 
     def _label(self, rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, float, np.ndarray]:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-TILE_CELLS = 2**19
+from kmeans_lit.kernels.runs import add_by_slot
+from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
 
 
 def _residuals(points: Tensor, labels: Tensor, centers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield labels and float64 differences from `centers`, a tile at a time."""
-    rows = max(1, TILE_CELLS // centers.shape[1])
+    rows = max(1, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
     for tile, tile_labels in zip(points.split(rows), labels.to(centers.device).long().split(rows), strict=True):
         yield tile_labels, centers.index_select(0, tile_labels).neg_().add_(tile.to(centers.device))
 
@@ -53,7 +54,7 @@ class CalinskiHarabasz(Metric):
     def update(self, points: Tensor, labels: Tensor) -> None:
         for tile_labels, residuals in _residuals(points, labels, self.centers):
             self.sizes += tile_labels.bincount(minlength=len(self.sizes))
-            self.offsets.index_add_(0, tile_labels, residuals)
+            add_by_slot(self.offsets, tile_labels, residuals)
             self.squares += residuals.square_().sum()
 
     def sizes_and_means(self) -> tuple[Tensor, Tensor]:
@@ -90,7 +91,7 @@ class DaviesBouldin(Metric):
     def update(self, points: Tensor, labels: Tensor) -> None:
         for tile_labels, residuals in _residuals(points, labels, self.means):
             self.sizes += tile_labels.bincount(minlength=len(self.sizes))
-            self.distances.index_add_(0, tile_labels, residuals.norm(dim=1))
+            add_by_slot(self.distances, tile_labels, residuals.norm(dim=1))
 
     def compute(self) -> Tensor:
         filled = self.sizes > 0
@@ -98,7 +99,7 @@ class DaviesBouldin(Metric):
         if not 1 < len(means) < self.sizes.sum():
             return radii.new_tensor(torch.nan)
         worst = []
-        for block in torch.arange(len(means), device=means.device).split(max(64, TILE_CELLS // len(means))):
+        for block in torch.arange(len(means), device=means.device).split(max(64, CPU_TILE_CELLS // len(means))):
             gaps = torch.cdist(means[block], means).scatter_(1, block[:, None], 0)
             worst.append(torch.where(gaps > 0, (radii[block, None] + radii) / gaps, 0).amax(1))
         return torch.cat(worst).mean()

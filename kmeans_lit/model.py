@@ -21,6 +21,7 @@ from kmeans_lit.space import Space
 from kmeans_lit.team import Team
 
 FORMAT_VERSION = 1
+KERNEL_HOMES = {"numba": "cpu", "triton": "cuda", "triton-tf32": "cuda"}
 DEFAULT_TOL = 1e-4
 MOST_CELLS = 2**28  # K x D
 BYTES_PER_CELL = 100  # the totals, their memory and the message between processes, all in float64 and in halves
@@ -111,8 +112,9 @@ class Model:
     ) -> "Model":
         """Start from a random sample of `total` rows, which every process holds. They all get the leader's centers."""
         k, init, state = settings.k, settings.init, None
-        points, weights = _weigh(space, space.project(rows, device).float(), weights.to(totals_device(device)))
-        assert weights is not None
+        points, weights = space.project(rows, device).float(), weights.to(totals_device(device))
+        if space.cosine:
+            weights = weights * _has_direction(points)
         if not (counted := weights > 0).all():
             points, weights = points[counted.to(device)], weights[counted]
             total -= len(rows) - len(points)
@@ -134,7 +136,9 @@ class Model:
         return self.space.restore(self.fit.centers)
 
     def step(self, rows: Tensor, weights: Tensor | None, team: Team, flags: Tensor) -> Tensor:
-        points, weights = _weigh(self.space, self._project(rows), weights)
+        points = self._project(rows)
+        if self.space.cosine:
+            weights = _has_direction(points) if weights is None else weights * _has_direction(points)
         kernel = choose_kernel(self.kernel, points.device, len(points) * len(self.fit.centers))
         return self.fit.step(points, weights, kernel, team, flags)
 
@@ -142,7 +146,9 @@ class Model:
         if self.missing == "mean" and rows.is_floating_point():
             rows = torch.where(rows.isnan(), self.space.mean.to(rows.dtype).to(rows.device), rows)
         points = self._project(rows)
-        kernel = choose_kernel(self.kernel, points.device, len(points) * len(self.fit.centers))
+        # A fitted model moves between devices, and its kernel may not be able to follow.
+        name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
+        kernel = choose_kernel(name, points.device, len(points) * len(self.fit.centers))
         labels, squares, _ = kernel(points, self.fit.centers, tally=False)
         if len(squares) and not squares.max().isfinite():
             row = int(squares.isfinite().byte().argmin())
@@ -193,9 +199,6 @@ class Model:
         return self.space.project(rows, self.fit.centers.device)
 
 
-def _weigh(space: Space, points: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Under cosine distance a zero row has no direction, so it pulls no center."""
-    if not space.cosine:
-        return points, weights
-    directed = points.any(1).to(totals_device(points.device)).double()
-    return points, directed if weights is None else weights * directed
+def _has_direction(points: Tensor) -> Tensor:
+    """Return a weight of 0 for each zero row, which under cosine distance should pull no center, and else 1."""
+    return points.any(1).to(totals_device(points.device)).double()

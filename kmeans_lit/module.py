@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from kmeans_lit.space import Space
 from kmeans_lit.team import Team
 
 REQUESTS = ("save", "stop")
-GPU_STEPS_PER_LOOK = 16  # looking at a result makes the host wait for the GPU
+GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
 
 
 class KMeansModule(lightning.LightningModule):
@@ -68,7 +69,8 @@ class KMeansModule(lightning.LightningModule):
 
     @property
     def schema(self) -> Schema | None:
-        return self._model and Schema(self._model.columns, self._model.missing, self._model.space.mean)
+        model = self._model
+        return None if model is None else Schema(model.columns, model.missing, model.space.mean)
 
     def forward(self, rows: Any) -> Tensor:
         return self.model.label(Batch.of(self.model.in_fitted_order(rows)).to(self.device).rows).labels.long()
@@ -87,11 +89,12 @@ class KMeansModule(lightning.LightningModule):
             else:
                 data.expect(self.schema)
             fit = self.model.fit
-            if not data.source.seekable and fit.phase == Phase.EXPLORE:
+            if not data.survey.seekable and fit.phase == Phase.EXPLORE:
                 fit.phase = Phase.FINISH  # batches come in the file's order, to which exact passes are blind
             data.follow(settings.k, settings.algorithm == "minibatch", settings.seed, lambda: fit.steps)
         if self._model is not None and self._model.fit.stopped:
             self.trainer.should_stop = True
+        self._epoch_began = time.perf_counter()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         last = self.trainer.is_last_batch if batch.last is None else batch.last
@@ -107,7 +110,8 @@ class KMeansModule(lightning.LightningModule):
     def on_train_epoch_end(self) -> None:
         if self._pass_inertia is not None:
             self.log("inertia", self._pass_inertia, prog_bar=True, sync_dist=True)
-            self._pass_inertia = None
+            self.log("seconds", time.perf_counter() - self._epoch_began, sync_dist=True)
+        self._pass_inertia, self._epoch_began = None, time.perf_counter()
 
     def on_train_end(self) -> None:
         if self._first_batches.batches:
@@ -151,7 +155,7 @@ class KMeansModule(lightning.LightningModule):
         """There are no gradients."""
 
     def get_extra_state(self) -> dict[str, Any] | None:
-        return self._model and self._model.state()
+        return None if self._model is None else self._model.state()
 
     def set_extra_state(self, state: dict[str, Any] | None) -> None:
         self._model = None if state is None else Model.from_state(state, self.settings.kernel)

@@ -34,8 +34,8 @@ class FirstBatches:
         ]
         rows, weights = map(torch.cat, zip(*(part for parts in team.gather(mine) for part in parts), strict=True))
         moments = Moments.of(rows)
-        if not moments.squares.isfinite().all():
-            column = int(moments.squares.isfinite().byte().argmin())
+        if not np.isfinite(moments.squares).all():
+            column = int(np.isfinite(moments.squares).argmin())
             raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
         order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
-        return rows[order], weights[order], moments.mean, moments.deviation(len(rows))
+        return rows[order], weights[order], *moments.mean_and_deviation(len(rows))

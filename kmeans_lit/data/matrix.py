@@ -89,7 +89,7 @@ class StackedMatrix:
         firsts = np.searchsorted(stops, self.edges[:-1], side="right")
         lasts = np.searchsorted(starts, self.edges[1:])
         parts = []
-        for shard in np.flatnonzero(firsts < lasts):
+        for shard in np.flatnonzero(firsts < lasts).tolist():
             top, bottom = self.edges[shard : shard + 2]
             ranges = slice(firsts[shard], lasts[shard])
             parts.append(self.shards[shard].read(starts[ranges].clip(top) - top, stops[ranges].clip(0, bottom) - top))

@@ -25,6 +25,7 @@ class Survey:
     weight: float
     mean: Tensor
     deviation: Tensor
+    seekable: bool  # in every process: one node may lack the space to cache a table
 
     def matches(self, other: "Survey") -> bool:
         """Tell whether both are of the same rows. Other processes add in another order, so the last digits differ."""
@@ -51,8 +52,8 @@ def survey(rows: Rows, team: Team, show_progress: bool) -> Survey:
             bar.update(total / len(plan))
     count, weight, moments = (reduce(add, parts) for parts in zip(*team.gather((count, weight, moments)), strict=True))
 
-    def name(columns: Tensor) -> str:
-        column = int(columns.byte().argmax())
+    def name(columns: np.ndarray) -> str:
+        column = int(columns.argmax())
         return str(column) if rows.source.columns is None else repr(rows.source.columns[column])
 
     if not count:
@@ -61,9 +62,10 @@ def survey(rows: Rows, team: Team, show_progress: bool) -> Survey:
         raise UserError("All weights are zero. Give at least k rows a weight above zero.")
     if not moments.count.all():
         raise UserError(f"Column {name(moments.count == 0)} has no values. Leave it out with data.columns.")
-    if not moments.squares.isfinite().all():
-        raise UserError(f"Column {name(~moments.squares.isfinite())} has values too large to square. Rescale it.")
-    return Survey(count, weight, moments.mean, moments.deviation(count))
+    if not np.isfinite(moments.squares).all():
+        raise UserError(f"Column {name(~np.isfinite(moments.squares))} has values too large to square. Rescale it.")
+    mean, deviation = moments.mean_and_deviation(count)
+    return Survey(count, weight, mean, deviation, all(team.gather(rows.source.seekable)))
 
 
 def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: bool) -> tuple[Tensor, Tensor, np.ndarray]:

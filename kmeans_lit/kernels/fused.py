@@ -4,6 +4,7 @@ A tile is LANES rows, transposed, so that one vector holds a column and each lan
 """
 
 import threading
+from functools import partial
 from typing import Any
 
 import numba
@@ -12,17 +13,32 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assignment, rounding_slack
-from kmeans_lit.kernels.simd import BLOCK, LANES, if_less, load, multiply_add, splat, store, transpose_block
+from kmeans_lit.kernels.simd import (
+    BLOCK,
+    LANES,
+    add_weighted,
+    if_less,
+    load,
+    load_block,
+    multiply_add,
+    prefetch,
+    splat,
+    splat_block,
+    store,
+    subtract,
+    sum_lanes,
+    transpose_block,
+)
 
+LINE = 16  # floats in a cache line
 GROUP = 6  # centers scored at once
 PRIVATE_TOTALS = 2**22  # the most cells of totals that the threads hold between them
 THREAD_WORK = 2**19  # the least rows x K x (D + 4) worth waking a thread for
 NO_WEIGHTS, NO_AXES = np.empty(0, np.float64), np.empty((0, 0), np.float32)
 
-FAST: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-compiled = numba.njit(cache=True, nogil=True, **FAST)
+compiled: Any = partial(numba.njit, cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 # These allocate nothing, so they skip reference counting, whose atomics the threads would fight over.
-inlined = numba.njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **FAST)
+inlined = compiled(cache=False, forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # Numba's fallback thread pool aborts the process when two threads enter it.
 _pool_lock = threading.Lock()
 
@@ -54,7 +70,7 @@ def fused_kernel(
     else:
         with _pool_lock:
             torch_threads = torch.get_num_threads()
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
             # Starting its pool makes Numba reset the OpenMP thread count that it shares with torch.
             if torch.get_num_threads() != torch_threads:
                 torch.set_num_threads(torch_threads)
@@ -81,7 +97,7 @@ def _pack(centers: np.ndarray) -> np.ndarray:
     return packed
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@compiled(parallel=True)
 def _assign_in_parallel(
     rows: Any, centers: Any, weights: Any, axes: Any, labels: Any, distances: Any, margins: Any,
     packed: np.ndarray, slack: float, totals: np.ndarray, threads: int,
@@ -99,7 +115,7 @@ def _assign(job: Any, packed: np.ndarray, slack: float, totals: np.ndarray, star
     lines = packed.shape[1] + BLOCK
     scratch = np.zeros((lines + 6) * LANES, np.float32)
     # Vectors that straddle cache lines load at half the speed.
-    skip = -(np.int64(scratch.ctypes.data) // 4) % 16
+    skip = -(np.int64(scratch.ctypes.data) // 4) % LINE
     aligned = scratch[skip : skip + (lines + 5) * LANES].reshape(lines + 5, LANES)
     _assign_tiles(job, packed, slack, totals, start, stop, aligned[:lines], aligned[lines:-1], aligned[-1])
 
@@ -112,7 +128,7 @@ def _assign_tiles(
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         _transpose(rows, first, count, tile)
-        _rank(tile, packed, ranks)
+        _rank(tile, packed, ranks, rows, (first + LANES) * rows.shape[1])
         unsure = 0
         for lane in range(count):
             labels[np.uintp(first + lane)] = np.int32(ranks[0, lane])
@@ -151,15 +167,21 @@ def _transpose(rows: np.ndarray, first: int, count: int, tile: np.ndarray) -> No
 
 
 @inlined
-def _rank(tile: np.ndarray, packed: np.ndarray, ranks: np.ndarray) -> None:
-    """Write per lane: the best center, the best and second-best |center|^2 - 2 row . center, and |row|^2."""
+def _rank(tile: np.ndarray, packed: np.ndarray, ranks: np.ndarray, rows: np.ndarray, coming: int) -> None:
+    """Write per lane: the best center, the best and second-best |center|^2 - 2 row . center, and |row|^2.
+
+    Meanwhile fetch the next tile, which starts at value `coming` of `rows`, a few cache lines per group.
+    """
     width = packed.shape[1] - 1
     norm = splat(0)
     for d in range(width):
         norm = multiply_add(load(tile, d * LANES), load(tile, d * LANES), norm)
     store(ranks, 3 * LANES, norm)
     leaders = splat(0), splat(np.inf), splat(np.inf)
+    end, stride = coming + LANES * width, LINE * (LANES * width // (LINE * len(packed)) + 1)
     for group in range(len(packed)):
+        for value in range(coming + group * stride, min(end, coming + (group + 1) * stride), LINE):
+            prefetch(rows, value)
         last = np.uintp(width)
         s0, s1, s2 = splat(packed[group, last, 0]), splat(packed[group, last, 1]), splat(packed[group, last, 2])
         s3, s4, s5 = splat(packed[group, last, 3]), splat(packed[group, last, 4]), splat(packed[group, last, 5])
@@ -204,7 +226,7 @@ def _rank_exactly(rows: np.ndarray, row: int, centers: np.ndarray) -> tuple[int,
     return label, second - best
 
 
-@numba.njit(cache=True, nogil=True, _nrt=False, **FAST)
+@compiled(_nrt=False)
 def _tally(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, stop: int) -> None:
     """Measure rows `start` to `stop` against their centers, and add them to `totals`. `margins` begins at `start`."""
     width = job[0].shape[1]
@@ -220,23 +242,34 @@ def _tally(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, stop: 
 @inlined
 def _tally_width(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, stop: int, width: int) -> None:
     rows, centers, weights, axes, labels, distances, _ = job
-    sides = totals.shape[1]
+    sides, blocked = totals.shape[1], width - width % BLOCK
     for lane in range(stop - start):
         row = np.uintp(start + lane)
         label, distance, along = np.uintp(labels[row]), np.float32(0), np.float32(0)
-        if sides == 2:
-            for d in range(width):
-                residual = rows[row, d] - centers[label, d]
-                distance += residual * residual
-                along += residual * axes[label, d]
-        else:
-            for d in range(width):
-                distance += (rows[row, d] - centers[label, d]) ** 2
+        at_row, at_center = (start + lane) * width, np.intp(label) * width
+        if blocked:
+            squares = alongs = splat_block(0)
+            for d in range(0, blocked, BLOCK):
+                residuals = subtract(load_block(rows, at_row + d), load_block(centers, at_center + d))
+                squares = multiply_add(residuals, residuals, squares)
+                if sides == 2:
+                    alongs = multiply_add(residuals, load_block(axes, at_center + d), alongs)
+            distance, along = sum_lanes(squares), sum_lanes(alongs)
+        for rest in range(width % BLOCK):
+            column = np.uintp(blocked + rest)
+            residual = rows[row, column] - centers[label, column]
+            distance += residual * residual
+            if sides == 2:
+                along += residual * axes[label, column]
         distances[row] = distance
         if sides:
-            side, weight = np.uintp(along > 0), weights[row] if len(weights) else 1.0
-            for d in range(width):
-                totals[label, side, d] += weight * rows[row, d]
-            totals[label, side, np.uintp(width)] += weight
-            totals[label, side, np.uintp(width + 1)] += weight * distance
-            totals[label, side, np.uintp(width + 2)] += weight * margins[lane] if len(centers) > 1 else 0.0
+            # Arithmetic in place of a branch, which would be mispredicted for every other row.
+            at_total = (np.intp(label) * sides + np.intp(along > 0)) * (width + EXTRAS)
+            weight, flat = weights[row] if len(weights) else 1.0, totals.flat
+            for d in range(0, blocked, BLOCK):
+                add_weighted(totals, at_total + d, load_block(rows, at_row + d), weight)
+            for rest in range(width % BLOCK):
+                flat[np.uintp(at_total + blocked + rest)] += weight * rows[row, np.uintp(blocked + rest)]
+            flat[np.uintp(at_total + width)] += weight
+            flat[np.uintp(at_total + width + 1)] += weight * distance
+            flat[np.uintp(at_total + width + 2)] += weight * margins[lane] if len(centers) > 1 else 0.0

@@ -31,3 +31,12 @@ def sort_into_runs(slots: Tensor, count: int) -> Runs:
 def sum_between(terms: Tensor, bounds: Tensor) -> Tensor:
     """Return the sums of terms[bounds[i] : bounds[i + 1]]."""
     return torch.segment_reduce(terms, "sum", offsets=bounds, unsafe=True)  # its checks would wait for the device
+
+
+def add_by_slot(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
+    """Add each of `terms` to its slot of `totals`."""
+    if terms.is_cuda:  # where `index_add_` adds atomically, in an order that changes from run to run
+        runs = sort_into_runs(slots, len(totals))
+        totals += sum_between(sum_between(terms.index_select(0, runs.order), runs.cuts), runs.first_pieces)
+    else:
+        totals.index_add_(0, slots, terms)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assignment, rounding_slack, totals_device
-from kmeans_lit.kernels.runs import sort_into_runs, sum_between
+from kmeans_lit.kernels.runs import add_by_slot
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
 GPU_TILE_CELLS = 2**25  # a tile's work outlasts its launches
@@ -20,7 +20,6 @@ def tiled_kernel(
     distances = rows.new_empty(len(rows), dtype=torch.float32)
     totals = torch.zeros(k * sides, width + EXTRAS, dtype=torch.float64, device=totals_device(rows.device))
     tile_rows = max(256, (CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // max(k, width + EXTRAS))
-    add_by_slot = _add_sorted if rows.is_cuda else _add_in_row_order
     with torch.autocast(rows.device.type, enabled=False):
         ranked = centers.double() if _ranks_in_float64(rows) else centers
         norms = ranked.square().sum(1)
@@ -63,13 +62,3 @@ def _nearest(tile: Tensor, centers: Tensor, norms: Tensor) -> tuple[Tensor, Tens
 def _best_two(scores: Tensor) -> tuple[Tensor, Tensor]:
     best, nearest = scores.min(1)
     return nearest, scores.scatter_(1, nearest[:, None], torch.inf).amin(1) - best
-
-
-def _add_in_row_order(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
-    totals.index_add_(0, slots, terms)
-
-
-def _add_sorted(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
-    """On CUDA `index_add_` adds atomically, in an order that changes from run to run."""
-    runs = sort_into_runs(slots, len(totals))
-    totals += sum_between(sum_between(terms.index_select(0, runs.order), runs.cuts), runs.first_pieces)

@@ -61,40 +61,31 @@ def train(config: TrainConfig) -> dict[str, Any]:
     require_writable(out)
     trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 
-    team, model, dominance = Team.of(trainer), module.model, entries.dominance_note(data)
-    if dominance and team.leads:
-        print(printable(*dominance), flush=True)
+    team, model, notes = Team.of(trainer), module.model, entries.dominance_note(data)
+    _tell("".join(map(printable, notes)), trainer)
     with staging(out, team.leads) as folder:
         results = Labeller(module, data, folder).run(_labelling_trainer(config.trainer), davies_bouldin=True)
-        summary = entries.describe_labelling(results, data)
-        summary["notes"] += dominance
+        summary = entries.describe_labelling(results, data) | entries.describe_clusters(results)
         if data.source.labels is not None:
             model.cluster_names = entries.name_clusters(results, data.source.classes)
             summary |= entries.describe_agreement(results, data.source.classes, model.cluster_names)
+        summary |= {
+            "notes": summary["notes"] + notes,
+            "seed": config.seed,
+            "epochs": model.fit.passes,
+            "stopped": model.fit.stopped or _limit_reached(trainer, model.fit.passes, limits),
+            "limits": limits,
+            "options": options,
+            "basis": _basis(options, data),
+        }
         checkpointer.files.save(trainer, folder / "model.ckpt")
         sample = entries.draw_view_sample(data)
         with team.failing_together(), writing_to(out):
             if team.leads:
-                view, silhouette = entries.view_run(model, data, sample, results["representatives"])
-                summary |= {
-                    "seed": config.seed,
-                    "representatives": [
-                        None if row < 0 else row for row in results["representatives"].view(-1).tolist()
-                    ],
-                    "calinski_harabasz": entries.number(results["calinski_harabasz"]),
-                    "davies_bouldin": entries.number(results["davies_bouldin"]),
-                    "silhouette": silhouette,
-                    "silhouette_rows": len(sample),
-                    "epochs": model.fit.passes,
-                    "stopped": model.fit.stopped or _limit_reached(trainer, model.fit.passes, limits),
-                    "seconds": round(time.monotonic() - began, 3),
-                    "limits": limits,
-                    "options": options,
-                    "basis": _basis(options, data),
-                }
-                np.save(folder / "centers.npy", view.centers)
-                if data.source.carried is not None:
-                    write_centers_csv(folder / "centers.csv", view.centers, model.columns, model.cluster_names)
+                view, silhouette = entries.view_run(model, data, sample, results["representatives"].view(-1))
+                seconds = round(time.monotonic() - began, 3)
+                summary |= {"silhouette": silhouette, "silhouette_rows": len(sample), "seconds": seconds}
+                _write_centers(folder, data, view.centers, model.cluster_names)
                 write_clusters(folder, view, summary)
                 _write_results(folder, data, summary, model.cluster_names)
     return team.from_leader(summary)
@@ -111,6 +102,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
         raise UserError("predict takes the scaling from the checkpoint and holds no rows out. Leave those options out.")
     resuming.refuse_used(out, "Choose another out.")
     trainer = _labelling_trainer(config.trainer)
+    choose_kernel(config.kernel, trainer.strategy.root_device, work=0)
     checkpoint = read_checkpoint(Path(config.ckpt).expanduser())
     module = KMeansModule(**checkpoint["hyper_parameters"] | {"kernel": config.kernel})
     module.load_state_dict(checkpoint["state_dict"])
@@ -119,7 +111,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     assert module.schema is not None
     data.expect(module.schema)
     check_classes(module.settings.k, data.source.classes)
-    _announce(data, trainer)
+    _tell(describe_input(data.source), trainer)
 
     with staging(out, trainer.is_global_zero) as folder:
         results = Labeller(module, data, folder).run(trainer, davies_bouldin=False)
@@ -176,14 +168,13 @@ def _open(config: DataConfig, trainer: lightning.Trainer) -> KMeansDataModule:
         _opened.clear()
         data = KMeansDataModule(**asdict(config))
         data.show_progress = trainer.progress_bar_callback is not None and trainer.is_global_zero
-        _announce(data, trainer)
+        _tell(describe_input(data.source), trainer)
         _opened[key] = data
     return _opened[key]
 
 
-def _announce(data: KMeansDataModule, trainer: lightning.Trainer) -> None:
-    text = describe_input(data.source)
-    if trainer.is_global_zero:
+def _tell(text: str, trainer: lightning.Trainer) -> None:
+    if text and trainer.is_global_zero:
         print(text, flush=True)
 
 
@@ -191,6 +182,16 @@ def _basis(options: dict[str, Any], data: KMeansDataModule) -> dict[str, Any]:
     """Return what must be equal for the scores of two jobs to be comparable."""
     basis = {name.rpartition(".")[2]: options[name] for name in BASIS} | {"columns": data.source.columns}
     return basis | {"split_seed": options["data.split_seed"] if options["data.holdout"] else None}
+
+
+def _write_centers(folder: Path, data: KMeansDataModule, centers: np.ndarray, names: Any) -> None:
+    np.save(folder / "centers.npy", centers)
+    if data.source.carried is not None:
+        # Where float32 holds them exactly it prints 5.006, and float64 5.00600004196167.
+        short = centers.astype(np.float32) if abs(centers).max() < np.finfo(np.float32).max else centers
+        write_centers_csv(
+            folder / "centers.csv", short if (short == centers).all() else centers, data.source.columns, names
+        )
 
 
 def _write_results(folder: Path, data: KMeansDataModule, summary: dict[str, Any], names: Any) -> None:

@@ -47,7 +47,7 @@ class Labeller(lightning.LightningModule):
         """Return the results, which are the same in every process."""
         with ExitStack() as self._cleanup:
             # Each process keeps its own labels, so that the second pass need not find them again.
-            self._spool = self._cleanup.enter_context(SpooledTemporaryFile(SPOOLED_BYTES, dir=self.folder))
+            self._spool = self._cleanup.enter_context(SpooledTemporaryFile(SPOOLED_BYTES, dir=str(self.folder)))
             trainer.predict(self, datamodule=self.data, return_predictions=False)
             if davies_bouldin:
                 self.stage = "Scoring"

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +34,14 @@ def describe_labelling(results: dict[str, Any], data: KMeansDataModule) -> dict[
         "notes": list(source.notes),
         "inertia": number(results["inertia"]),
         "sizes": sizes,
+    }
+
+
+def describe_clusters(results: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "representatives": [None if row < 0 else row for row in results["representatives"].view(-1).tolist()],
+        "calinski_harabasz": number(results["calinski_harabasz"]),
+        "davies_bouldin": number(results["davies_bouldin"]),
     }
 
 
@@ -79,13 +86,18 @@ def draw_view_sample(data: KMeansDataModule) -> Tensor:
 def view_run(model: Model, data: KMeansDataModule, sample: Tensor, nearest: Tensor) -> tuple[RunView, float | None]:
     """Return what the pictures show, and the sample's silhouette. `nearest` are the representatives' positions."""
     points, labels, _ = model.label(sample)
-    positions, clusters = nearest.sort()
-    positions, clusters = positions[positions >= 0].numpy(), clusters[positions >= 0]
-    representatives = torch.full_like(model.centers, torch.nan)
-    representatives[clusters] = data.rows.read(positions, positions + 1).rows.double()
-    arrays: list[np.ndarray] = [
-        tensor.cpu().numpy()
-        for tensor in (sample.double(), labels, model.centers, representatives, model.space.mean, model.space.deviation)
-    ]
-    view = RunView(model.columns, *arrays, model.space.standardized, model.space.cosine)  # type: ignore[call-arg,arg-type]
+    filled = nearest.argsort()[int((nearest < 0).sum()) :]  # in the order of their rows, as a read must be
+    positions, representatives = nearest[filled].numpy(), torch.full_like(model.centers, torch.nan)
+    representatives[filled] = data.rows.read(positions, positions + 1).rows.double()
+    view = RunView(
+        columns=model.columns,
+        sample=sample.double().numpy(),
+        sample_labels=labels.cpu().numpy(),
+        centers=model.centers.numpy(),
+        representatives=representatives.numpy(),
+        mean=model.space.mean.numpy(),
+        deviation=model.space.deviation.numpy(),
+        standardized=model.space.standardized,
+        cosine=model.space.cosine,
+    )
     return view, silhouette(points.cpu(), labels.cpu())

@@ -36,6 +36,20 @@ def quiet_lightning() -> Iterator[None]:
                 logger.setLevel(level)
 
 
+class QuietWhenSpawned(lightning.Callback):
+    """A spawned process unpickles its Trainer before it runs any hook, and by then Lightning has begun to talk."""
+
+    def __reduce__(self) -> tuple:
+        return _quiet_for_good, ()
+
+
+def _quiet_for_good() -> lightning.Callback:
+    callback: Any = lightning.Callback()
+    callback.quiet = quiet_lightning()  # lasts as long as the callback holds it
+    callback.quiet.__enter__()
+    return callback
+
+
 class ProgressBar(TQDMProgressBar):
     """Lightning's bar, on standard error, gone when done."""
 
@@ -81,9 +95,14 @@ def make_timer(max_time: Any) -> Timer | None:
 
 def make_trainer(options: dict[str, Any], callbacks: list[lightning.Callback], **fixed: Any) -> lightning.Trainer:
     """Return a Trainer with a user's `options`, which may not touch the `fixed` ones."""
-    defaults = {"accelerator": "cpu", "devices": 1, "limit_val_batches": 0, "enable_model_summary": False}
+    defaults: dict[str, Any] = {
+        "accelerator": "cpu",
+        "devices": 1,
+        "limit_val_batches": 0,
+        "enable_model_summary": False,
+    }
     options = defaults | {name: value for name, value in options.items() if value is not None}
-    fixed = {"logger": False, "enable_checkpointing": False, "callbacks": callbacks} | fixed
+    fixed = {"logger": False, "enable_checkpointing": False, "callbacks": callbacks, **fixed}
     if clashes := sorted(options.keys() & fixed.keys()):
         raise UserError(f"trainer.{clashes[0]} is set by kmeans_lit. See the options logger and checkpoint.")
     if options["accelerator"] in ("gpu", "cuda", "mps") and not torch.accelerator.is_available():

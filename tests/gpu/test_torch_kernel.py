@@ -22,7 +22,7 @@ def cuda_branch(rows, *rest):
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_branch_matches_float64(name, monkeypatch):
     monkeypatch.setattr(tiled, "GPU_TILE_CELLS", 2**13)
-    monkeypatch.delattr(tiled, "_add_in_row_order")
+    monkeypatch.setattr(torch.Tensor, "index_add_", None)  # which is atomic on CUDA
     assert_matches_float64(CASES[name], cuda_branch(*CASES[name]))
 
 
