@@ -59,8 +59,9 @@ def parse_arguments(argv: list[str]) -> Namespace:
         if name == "train":
             command.add_argument("-m", "--multirun", action="store_true", help="sweep, as in -m k=2,3,4 seed=0,1")
         command.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="show the options and stop")
-        command.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with configs of your own")
-        command.add_argument("-cn", "--config-name", metavar="NAME", default=name, help="the config to start from")
+        command.add_argument(
+            "-cd", "--config-dir", metavar="DIR", help="a folder with data/ or experiment/ of your own"
+        )
     if argv and argv[0] in commands.choices:
         # Only a parser without subcommands takes flags between its positional arguments, as in `k=2,3 -m seed=1`.
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))

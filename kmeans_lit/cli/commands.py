@@ -31,9 +31,9 @@ def run_command(arguments: Namespace) -> None:
         overrides.append(f"hydra.searchpath=[{quote(Path(arguments.config_dir).absolute().as_posix())}]")
     with hydra_for(command) as hydra:
         if arguments.cfg:
-            hydra.show_cfg(arguments.config_name, overrides, arguments.cfg, package=None)
+            hydra.show_cfg(command, overrides, arguments.cfg, package=None)
             return
-        config = hydra.compose_config(arguments.config_name, overrides, RunMode.MULTIRUN)
+        config = hydra.compose_config(command, overrides, RunMode.MULTIRUN)
         sweeping = command == "train" and (arguments.multirun or config.hydra.mode == RunMode.MULTIRUN)
         if not sweeping:
             refuse_sweeps(arguments.overrides, command)

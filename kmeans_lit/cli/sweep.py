@@ -56,7 +56,7 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
         overrides += [*config.hydra.overrides.hydra, "hydra.mode=MULTIRUN"]
         overrides.append(f"hydra.sweep.dir={quote(scratch)}")
         try:
-            hydra.multirun(config.hydra.job.config_name, task, overrides)
+            hydra.multirun("train", task, overrides)
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         # A swept `inf` becomes text, since sweep.json is strict JSON.

@@ -105,12 +105,6 @@ def test_an_experiment_of_the_users_own(cli, recorded):
     assert (recorded[0].k, recorded[0].seed, recorded[0].trainer["max_steps"]) == (9, 2, 5)
 
 
-def test_a_config_of_the_users_own(cli, recorded):
-    Path("mine.yaml").write_text("defaults: [train, _self_]\nk: 9\n")
-    assert cli("train", "--config-dir", ".", "--config-name", "mine").status == 0
-    assert recorded[0].k == 9
-
-
 def test_each_run_gets_a_fresh_folder_under_runs(cli, recorded):
     cli("train")
     cli("train")
