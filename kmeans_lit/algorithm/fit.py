@@ -15,8 +15,7 @@ from kmeans_lit.algorithm.totals import means, squared_shifts
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Kernel, totals_device
 from kmeans_lit.team import Team
 
-MEMORY = 0.5  # of a pass: how long it takes for a batch's pull on the centers to fade by a factor of e
-BOLDNESS, COOLING = 3.0, 0.7  # after pass n, moves may cost up to 1 + BOLDNESS x COOLING^n times their gain
+BOLDNESS, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + BOLDNESS x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which exact passes take over
 
 
@@ -34,6 +33,7 @@ class Fit:
     phase: Phase
     cosine: bool
     seed: int
+    recall: float = 0.25  # the share of a pass over which a batch's pull on the centers fades by a factor of e
     searched: bool = False  # a search on the sample has already tried the bold moves
     axes: Tensor | None = None  # K x D: across which each cluster would be split
     memory: Tensor | None = None  # fading totals of the recent batches
@@ -92,7 +92,7 @@ class Fit:
         """Move the centers to the means of a memory in which `totals` are the newest part."""
         weight = totals[..., WEIGHT].sum()
         self.seen = self.seen + weight
-        span = MEMORY * self.seen.clamp(min=1e-300, max=self.pass_weight)
+        span = self.recall * self.seen.clamp(min=1e-300, max=self.pass_weight)
         self.memory = totals.clone() if self.memory is None else totals.addcmul(self.memory, (-weight / span).exp())
         if self.phase == Phase.EXPLORE:
             self.centers = means(self.memory.sum(1), self.centers, self.cosine)
@@ -134,7 +134,7 @@ class Fit:
         half_means = means(halves, before[:, None], self.cosine)
         given_up, split, saved = plan_moves(before, half_means, halves, 1 + BOLDNESS * daring)
 
-        stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (split and daring > 0.1)
+        stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (split and daring > 0.2)
         if explored and self.passes and (stalled or passes_left <= 1):
             self.phase, self.last_inertia = Phase.FINISH, math.inf
         if self.phase == Phase.FINISH:

@@ -14,6 +14,7 @@ SEEDINGS = {"k-means++": greedy_kmeans_plus_plus, "random": random_rows}
 SAMPLE_BYTES = 2**26
 SEEDING_ROWS = 12  # per cluster, where more would be dear
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
+REMEMBERED_ROWS = 32  # per cluster. With fewer, a center is mostly noise.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
 RANKING_WORK = 8
 FREE_WORK = 2**33  # a fraction of a second, which any job can spare
@@ -49,6 +50,7 @@ def start_fit(sample: Sample, k: int, init: str | Tensor, lloyd: bool, cosine: b
     if lloyd:
         return Fit(centers, Phase.LLOYD, cosine, seed)
     fit = Fit(centers, Phase.EXPLORE, cosine, seed)
+    fit.recall = min(1, max(fit.recall, REMEMBERED_ROWS * k / drawn_from))
     if isinstance(init, Tensor):
         return fit
     whole = len(points) >= drawn_from

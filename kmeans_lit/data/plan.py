@@ -9,7 +9,7 @@ from kmeans_lit.team import Team
 
 BATCH_BYTES = 2**25  # on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
-STEPS_PER_PASS = 8  # mini-batch steps, where batches that small are worth a step
+STEPS_PER_PASS = 12  # mini-batch steps, where batches that small are worth a step
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing

@@ -36,17 +36,29 @@ def mixture(rows: int, width: int, groups: int, seed: int = 0) -> np.ndarray:
     return means[group] + spreads[group] * rng.standard_normal((rows, width), np.float32)
 
 
-def exact_inertia(rows: np.ndarray, centers: np.ndarray) -> float:
-    """Inertia in float64 over all rows, with no code of the library under test."""
+def heavy_tails(rows: int, width: int) -> np.ndarray:
+    """Student's t with four degrees of freedom, in columns of falling scale. It has no clusters to find."""
+    values = np.random.default_rng(0).standard_t(4, (rows, width)) / np.sqrt(1 + np.arange(width))
+    return values.astype(np.float32)
+
+
+def exact_inertia(rows: np.ndarray, centers: np.ndarray) -> tuple[float, int]:
+    """Return the inertia and the number of empty clusters, in float64, with no code of any library under test."""
     centers = centers.astype(np.float64)
-    norms, total = (centers**2).sum(1), 0.0
-    for tile in np.array_split(rows, max(1, len(rows) * len(centers) // 2**21)):
-        total += ((tile - centers[(norms - 2 * (tile @ centers.T)).argmin(1)]) ** 2).sum()
-    return float(total)
+    norms, total, used = (centers**2).sum(1), 0.0, np.zeros(len(centers), bool)
+    for tile in np.array_split(rows, max(1, len(rows) * len(centers) // 2**22)):
+        scores = tile @ (-2 * centers.T)
+        labels = np.add(scores, norms, out=scores).argmin(1)
+        total += ((tile - centers[labels]) ** 2).sum()
+        used[labels] = True
+    return float(total), int((~used).sum())
 
 
 WORKLOADS: dict[str, tuple[Callable[[], np.ndarray], int]] = {
     "pixels": (pixels, 64),
     "patches": (patches, 256),
     "tokens": (tokens, 1024),
+    "mixture": (lambda: mixture(200_000, 32, 500), 200),
+    "heavy_tails": (lambda: heavy_tails(200_000, 20), 100),
+    "large_k": (lambda: mixture(1_000_000, 64, 20_000), 16_384),
 }

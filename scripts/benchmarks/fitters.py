@@ -1,0 +1,106 @@
+"""Each library's default fit, labels included. A fitter imports its library and returns `fit(rows, k, seed)`."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Fit = Callable[[np.ndarray, int, int], np.ndarray]
+
+
+def ours(**options: Any) -> Fit:
+    from kmeans_lit import KMeans
+
+    return lambda rows, k, seed: KMeans(k, random_state=seed, **options).fit(rows).cluster_centers_
+
+
+def ours_streamed() -> Fit:
+    """From a file, with no batch kept in memory and a sample of at most a quarter of the rows."""
+    from kmeans_lit import KMeansDataModule, KMeansModule
+    from kmeans_lit.algorithm.start import default_sample_size
+    from kmeans_lit.data import datamodule
+    from kmeans_lit.training.trainer import make_trainer, quiet_lightning
+
+    datamodule.KEPT_BYTES = 0
+
+    @quiet_lightning()
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(Path(folder, "rows.npy"), rows)
+            module = KMeansModule(k, seed=seed, sample_size=min(len(rows) // 4, default_sample_size(k, rows.shape[1])))
+            trainer, data = make_trainer({"max_epochs": -1, "enable_progress_bar": False}, []), KMeansDataModule(folder)
+            trainer.fit(module, data)
+            trainer.predict(module, data)
+        return module.centers.numpy()
+
+    return fit
+
+
+def scikit_learn(name: str) -> Fit:
+    import sklearn.cluster
+
+    return lambda rows, k, seed: getattr(sklearn.cluster, name)(k, random_state=seed).fit(rows).cluster_centers_
+
+
+def faiss() -> Fit:
+    import faiss
+
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        model = faiss.Kmeans(rows.shape[1], k, seed=seed)
+        model.train(rows)
+        model.assign(rows)
+        return model.centroids
+
+    return fit
+
+
+def superkmeans() -> Fit:
+    from superkmeans import SuperKMeans
+
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        model = SuperKMeans(k, rows.shape[1], seed=seed)
+        centers = model.train(rows)
+        model.assign(rows, centers)
+        return centers
+
+    return fit
+
+
+def bkmeans() -> Fit:
+    from bkmeans import BKMeans
+
+    return lambda rows, k, seed: BKMeans(n_clusters=k, random_state=seed).fit(rows).cluster_centers_
+
+
+def torchgmm() -> Fit:
+    import torch
+    from torchgmm.clustering import KMeans
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        torch.manual_seed(seed)
+        model = KMeans(k, trainer_params={"accelerator": "cpu", "enable_progress_bar": False}).fit(rows)
+        model.predict(rows)
+        return model.model_.centroids.numpy()
+
+    return fit
+
+
+FITTERS: dict[str, Callable[[], Fit]] = {
+    "scikit-learn KMeans": partial(scikit_learn, "KMeans"),
+    "kmeans_lit": ours,
+    "kmeans_lit, streamed": ours_streamed,
+    "kmeans_lit, one epoch": partial(ours, max_iter=1),
+    "MiniBatchKMeans": partial(scikit_learn, "MiniBatchKMeans"),
+    "faiss": faiss,
+    "superkmeans": superkmeans,
+    "bkmeans": bkmeans,
+    "torchgmm": torchgmm,
+}

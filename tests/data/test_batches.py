@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kmeans_lit import KMeansDataModule, KMeansModule
+from kmeans_lit.data import datamodule
+from kmeans_lit.data.matrix import ArrayMatrix, FileMatrix, StackedMatrix, positions
+from kmeans_lit.data.moments import Moments
+from kmeans_lit.data.plan import Plan, permute
+from kmeans_lit.errors import UserError
+from kmeans_lit.team import Team
+from tests.support import blobs, stock_trainer
+
+
+@given(st.integers(1, 3000), st.integers(0, 99))
+def test_permute_is_a_permutation(count, seed):
+    assert sorted(permute(np.arange(count), count, (seed,))) == list(range(count))
+
+
+def test_permute_is_uniform():
+    firsts = np.bincount([permute(np.arange(1), 10, (seed,))[0] for seed in range(2000)])
+    assert firsts.min() > 150 and firsts.max() < 250
+
+
+@given(st.integers(1, 20_000), st.none() | st.integers(200, 3000), st.booleans(), st.integers(1, 5))
+def test_a_pass_counts_every_row_once_in_the_same_batches_for_any_team(rows, batch_size, mixed, size):
+    plan, seen = Plan.choose(rows, 4, 3, batch_size, mixed, gpu=False, seed=0), []
+    for step in range(len(plan)):
+        shares = [positions(*plan.ranges(step, Team(rank, size))) for rank in range(size)]
+        seen.append(np.concatenate(shares))
+        assert sorted(seen[-1]) == positions(*plan.ranges(step, Team())).tolist() and len(seen[-1]) <= plan.batch_size
+    assert sorted(np.concatenate(seen)) == list(range(rows))
+
+
+def test_a_batch_draws_on_the_whole_input():
+    plan = Plan.choose(10**9, 768, 1024, None, mixed=True, gpu=False, seed=0)
+    assert np.histogram(positions(*plan.ranges(7, Team())), 10, (0, 10**9))[0].all()
+
+
+@given(st.lists(st.integers(0, 50), max_size=12, unique=True), st.lists(st.integers(0, 50), max_size=4))
+def test_shards_read_as_one(edges, cuts):
+    rows, edges = np.arange(100).reshape(50, 2), np.sort(edges).astype(int)[: len(edges) // 2 * 2]
+    stacked = StackedMatrix([ArrayMatrix(shard) for shard in np.split(rows, sorted(cuts))])
+    np.testing.assert_array_equal(stacked.read(edges[::2], edges[1::2]), rows[positions(edges[::2], edges[1::2])])
+
+
+def test_a_file_that_shrinks_is_named(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(12))
+    with pytest.raises(UserError, match="rows became shorter"):
+        FileMatrix(tmp_path / "rows", (2, 2), np.dtype("f4")).read(np.array([0]), np.array([2]))
+
+
+@given(st.integers(2, 298), st.sampled_from([0, 1e9]))
+def test_moments_merge_and_skip_gaps(cut, offset):
+    rng = np.random.default_rng(cut)
+    rows = np.where(rng.random((300, 3)) < 0.3, np.nan, rng.standard_normal((300, 3)) + offset)
+    moments = Moments.of(torch.from_numpy(rows[:cut]), gaps=True) + Moments.of(torch.from_numpy(rows[cut:]), gaps=True)
+    np.testing.assert_allclose(moments.mean, np.nanmean(rows, 0), rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(moments.squares / moments.count, np.nanvar(rows, 0), rtol=1e-6)
+
+
+def test_kept_streamed_and_worker_read_batches_give_the_same_bits(tmp_path, monkeypatch):
+    rows = blobs(5000, 4, 8, spread=4)[0]
+    for number, shard in enumerate(np.split(rows, [700, 701, 3000])):
+        np.save(tmp_path / f"part-{number * 5}.npy", shard)
+
+    def centers(data, **options):
+        module = KMeansModule(8, sample_size=100)
+        stock_trainer(max_epochs=3).fit(module, KMeansDataModule(data, batch_size=600, **options))
+        return module.centers
+
+    kept = centers(rows)
+    monkeypatch.setattr(datamodule, "KEPT_BYTES", 0)
+    assert torch.equal(centers(tmp_path), kept) and torch.equal(centers(tmp_path, workers=2), kept)

@@ -1,0 +1,91 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+
+from kmeans_lit.kernels import fused
+from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
+from kmeans_lit.kernels.fused import fused_kernel
+from kmeans_lit.kernels.tiled import tiled_kernel
+
+both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
+
+
+def check(kernel, rows, centers, weights=None, axes=None):
+    labels, distances, totals = kernel(rows, centers, weights, axes)
+    x, c = rows.double().numpy(), centers.double().numpy()
+    squares, w = cdist(x, c, "sqeuclidean"), np.ones(len(x)) if weights is None else weights.numpy()
+    nearest, ranked = squares.argmin(1), np.sort(squares, axis=1)
+    np.testing.assert_array_equal(labels, nearest)
+    np.testing.assert_allclose(distances, ranked[:, 0], rtol=1e-5)
+    side = np.zeros(len(x), int) if axes is None else (((x - c[nearest]) * axes.numpy()[nearest]).sum(1) > 0) * 1
+    margins = ranked[:, min(1, len(c) - 1)] - ranked[:, 0]
+    expected = np.zeros(totals.shape)
+    np.add.at(expected, (nearest, side), w[:, None] * np.c_[x, np.ones(len(x)), ranked[:, 0], margins])
+    np.testing.assert_allclose(totals[..., :ERROR], expected[..., :ERROR], rtol=1e-10, atol=1e-10)
+    np.testing.assert_allclose(totals[..., ERROR], expected[..., ERROR], rtol=1e-5)
+    np.testing.assert_allclose(totals[..., UTILITY], expected[..., UTILITY], rtol=1e-3, atol=1e-3)
+
+
+@both
+@given(
+    st.integers(0, 300),
+    st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 33, 130]),
+    st.integers(1, 40),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
+def test_agrees_with_float64_brute_force(kernel, count, width, k, weighted, split, dtype):
+    draw = torch.Generator().manual_seed(count)
+    rows, centers, axes = (torch.randn(n, width, generator=draw) for n in (count, k, k))
+    weights = torch.rand(count, generator=draw, dtype=torch.float64) if weighted else None
+    check(kernel, rows.to(dtype), centers, weights, axes if split else None)
+
+
+@both
+def test_close_centers_far_from_the_origin_are_told_apart(kernel):
+    rows = torch.tensor([0.0, 100_000, 100_001]).repeat(50)[:, None] + torch.linspace(-0.2, 0.2, 150)[:, None]
+    labels = kernel(rows, torch.tensor([[0.0], [100_000], [100_001]])).labels
+    assert labels.tolist() == [0, 1, 2] * 50
+
+
+@both
+def test_ties_go_to_the_first_center_and_a_row_on_it_has_distance_zero(kernel):
+    centers = torch.tensor([[9.0, 9.0], [0.1, 0.7], [0.1, 0.7]])
+    labels, distances, _ = kernel(centers[1].repeat(100, 1), centers)
+    assert set(labels.tolist()) == {1} and not distances.any()
+
+
+@both
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
+def test_a_row_that_is_not_finite_shows_in_its_distance_only(kernel, bad):
+    rows = torch.arange(400.0).view(200, 2)
+    rows[70, 1] = bad
+    labels, distances, _ = kernel(rows, rows[:7].clone())
+    assert (~distances.isfinite()).nonzero().flatten().tolist() == [70] and 0 <= labels[70] < 7
+
+
+@pytest.mark.parametrize("private_totals", [fused.PRIVATE_TOTALS, 0])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_threads_change_nothing_and_torch_keeps_its_own_count(threads, private_totals, monkeypatch):
+    monkeypatch.setattr(fused, "PRIVATE_TOTALS", private_totals)
+    rows, before = torch.randn(5001, 20, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(fused_kernel, rows, rows[:50].clone(), axes=rows[50:100].clone())
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_forked_workers_run_after_the_threads_have():
+    rows = torch.randn(20_000, 8)
+    fused_kernel(rows, rows[:50].clone())
+    context = multiprocessing.get_context("fork")
+    loader = torch.utils.data.DataLoader(rows, batch_size=10_000, num_workers=1, multiprocessing_context=context)
+    assert sum(fused_kernel(batch, rows[:50].clone()).totals[..., WEIGHT].sum() for batch in loader) == 20_000

@@ -1,0 +1,62 @@
+"""Independent answers, and short ways to run the product."""
+
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from kmeans_lit.config import CheckpointConfig, DataConfig, ModelConfig, TrainConfig
+from kmeans_lit.training import job
+
+ROOT = Path(__file__).parents[1]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip("the public data sets are absent")
+    return path
+
+
+def blobs(rows=600, width=3, k=5, spread=1.0, seed=0):
+    """Return float64 rows sorted by cluster, and their clusters."""
+    rng = np.random.default_rng(seed)
+    truth = np.arange(rows) * k // rows
+    return rng.uniform(-10, 10, (k, width))[truth] + spread * rng.standard_normal((rows, width)), truth
+
+
+def brute_force(rows, centers):
+    """Return labels and squared distances, in float64."""
+    squares = cdist(np.asarray(rows, np.float64), np.asarray(centers, np.float64), "sqeuclidean")
+    return squares.argmin(1), squares.min(1)
+
+
+def inertia(rows, centers):
+    return brute_force(rows, centers)[1].sum()
+
+
+def stock_trainer(**options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(**{"accelerator": "cpu", "max_epochs": 100} | quiet | options)
+
+
+def train(out, data=None, model=None, trainer=None, every_steps=None, **options):
+    """Run the train command's job in this process. Rows given as `data["path"]` are saved beside `out` first."""
+    data = dict(data or {})
+    for name in ("path", "label", "weight"):
+        if isinstance(data.get(name), np.ndarray):
+            np.save(file := out.parent / f"{name}.npy", data[name])
+            data[name] = file
+        if isinstance(data.get(name), Path):
+            data[name] = str(data[name])
+    config = TrainConfig(
+        out=str(out),
+        data=DataConfig(**data),
+        model=ModelConfig(**model or {}),
+        checkpoint=CheckpointConfig(every_steps),
+        trainer={"enable_progress_bar": False} | (trainer or {}),
+        **options,
+    )
+    return job.train(config)
