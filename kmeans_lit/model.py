@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.data.batch import as_tensor
 from kmeans_lit.data.readers import open_memory
 from kmeans_lit.errors import UserError, require_choice, require_whole
-from kmeans_lit.kernels import KERNELS, choose_kernel
+from kmeans_lit.kernels import KERNELS, TINY_WORK, choose_kernel
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.space import Space
 from kmeans_lit.team import Team
@@ -127,7 +129,7 @@ class Model:
         if team.leads:
             kernel = choose_kernel(settings.kernel, device, len(points) * k)
             sample, lloyd = Sample(points, weights, total), settings.algorithm == "lloyd"
-            with torch.autocast(device.type, enabled=False):
+            with torch.autocast(device.type, enabled=False), _threads_for(len(points) * k):
                 state = start_fit(sample, k, init, lloyd, space.cosine, kernel, settings.seed).state()
         return cls(space, Fit(**team.from_leader(state) or {}).to(device), settings.kernel)
 
@@ -197,6 +199,17 @@ class Model:
         if rows.shape[1] != (width := len(self.space.mean)):
             raise UserError(f"The model has {width} columns, but these rows have {rows.shape[1]}.")
         return self.space.project(rows, self.fit.centers.device)
+
+
+@contextmanager
+def _threads_for(work: int) -> Iterator[None]:
+    """Keep tiny work on one thread: on a busy machine, each of its many calls would wait for the others."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if work > TINY_WORK else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _has_direction(points: Tensor) -> Tensor:

@@ -109,8 +109,9 @@ class KMeansModule(lightning.LightningModule):
 
     def on_train_epoch_end(self) -> None:
         if self._pass_inertia is not None:
-            self.log("inertia", self._pass_inertia, prog_bar=True, sync_dist=True)
-            self.log("seconds", time.perf_counter() - self._epoch_began, sync_dist=True)
+            # Every process has the same inertia already, so there is nothing to synchronize.
+            self.log("inertia", self._pass_inertia, prog_bar=True, rank_zero_only=True)
+            self.log("seconds", time.perf_counter() - self._epoch_began, rank_zero_only=True)
         self._pass_inertia, self._epoch_began = None, time.perf_counter()
 
     def on_train_end(self) -> None:

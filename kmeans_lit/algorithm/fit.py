@@ -44,6 +44,7 @@ class Fit:
     steps: int = 0  # into this pass
     pass_weight: float = math.inf
     last_inertia: float = math.inf  # of the pass before, in this phase
+    variance: float = 0.0  # of the rows, which makes `tol` free of their units under Lloyd
     stopped: str | None = None
 
     def __post_init__(self) -> None:
@@ -116,12 +117,14 @@ class Fit:
         return inertia
 
     def _end_lloyd_pass(self, totals: Tensor, strays: Tensor, empty: list[int], tol: float) -> None:
-        before, variance = self.centers, _variance(totals, self.centers)
+        before = self.centers
+        if not self.passes:
+            self.variance = _variance(totals, before)
         refill(totals, empty, strays, self.cosine)
         self.centers = means(totals, before, self.cosine)
         shift = float(squared_shifts(before, self.centers, totals).sum())
         # The same assignments give the same sums, so centers that stand still tell what N labels would.
-        if not empty and shift <= tol * variance:
+        if not empty and shift <= tol * self.variance:
             self.stopped = "centers moved less than tol" if shift else "assignments unchanged"
 
     def _end_minibatch_pass(

@@ -86,7 +86,9 @@ class KMeansDataModule(lightning.LightningDataModule):
     def follow(self, k: int, mixed: bool, seed: int, next_step: Callable[[], int]) -> None:
         """Plan the batches of a fit. Each pass over the loader begins at `next_step()`."""
         gpu, mixed = self._device.type != "cpu", mixed and self.survey.seekable
-        chosen = Plan.choose(*self.source.features.shape, k, self.config.batch_size, mixed, gpu, seed)
+        chosen = Plan.choose(
+            *self.source.features.shape, k, self.config.batch_size, mixed, gpu, seed, Team.of(self.trainer).size
+        )
         self.plan, self._next_step = self._resumed_plan or chosen, next_step
 
     def expect(self, schema: Schema) -> None:

@@ -1,5 +1,6 @@
 """Rows of numbers that can be read by position, wherever they are stored."""
 
+import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from kmeans_lit.errors import UserError
+
+LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row
+MAPPED_BYTES = 2**22  # a range this long is mapped, which spares a copy
 
 
 class Matrix(Protocol):
@@ -48,6 +52,8 @@ class ArrayMatrix:
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if len(starts) == 1:
             return self.array[starts[0] : stops[0]]
+        if len(starts) and (stops[0] - starts[0]) * self.array.shape[1] >= LONG_RANGE:
+            return np.concatenate([self.array[start:stop] for start, stop in zip(starts, stops, strict=True)])
         if self.array.flags.c_contiguous:  # `take` is much faster on narrow rows, but copies any other array whole
             return self.array.take(positions(starts, stops), axis=0)
         return self.array[positions(starts, stops)]
@@ -55,7 +61,7 @@ class ArrayMatrix:
 
 @dataclass(frozen=True)
 class FileMatrix:
-    """Rows stored one after another in a binary file. Mapping the file instead would count as resident memory."""
+    """Rows stored one after another in a binary file. Mapping all of it would count as resident memory."""
 
     path: Path
     shape: tuple[int, int]
@@ -63,17 +69,36 @@ class FileMatrix:
     offset: int = 0
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        rows = np.empty((int((stops - starts).sum()), self.shape[1]), self.dtype)
         row_bytes = self.shape[1] * self.dtype.itemsize
-        unfilled = rows.reshape(-1).view(np.uint8).data
+        firsts, lengths = (self.offset + starts * row_bytes).tolist(), ((stops - starts) * row_bytes).tolist()
         with self.path.open("rb", buffering=0) as file:
-            for start, stop in zip((starts * row_bytes).tolist(), (stops * row_bytes).tolist(), strict=True):
-                while start < stop:  # one call moves at most 2 GB
-                    got = os.preadv(file.fileno(), [unfilled[: stop - start]], self.offset + start)
-                    if not got:
-                        raise UserError(f"{self.path} became shorter while it was being read.")
-                    start, unfilled = start + got, unfilled[got:]
-        return rows
+            if firsts and os.fstat(file.fileno()).st_size < firsts[-1] + lengths[-1]:
+                raise self._shrunk()
+            if len(firsts) == 1 and lengths[0] >= MAPPED_BYTES and firsts[0] % self.dtype.alignment == 0:
+                contents = _mapped(file.fileno(), firsts[0], lengths[0])
+            else:
+                contents = self._gathered(file.fileno(), firsts, lengths)
+        return contents.view(self.dtype).reshape(-1, self.shape[1])
+
+    def _gathered(self, descriptor: int, firsts: list[int], lengths: list[int]) -> np.ndarray:
+        contents = np.empty(sum(lengths), np.uint8)
+        unfilled = contents.data
+        for first, length in zip(firsts, lengths, strict=True):
+            while length:  # one call moves at most 2 GB
+                if not (got := os.preadv(descriptor, [unfilled[:length]], first)):
+                    raise self._shrunk()
+                first, length, unfilled = first + got, length - got, unfilled[got:]
+        return contents
+
+    def _shrunk(self) -> UserError:
+        return UserError(f"{self.path} became shorter while it was being read.")
+
+
+def _mapped(descriptor: int, first: int, length: int) -> np.ndarray:
+    skip = first % mmap.ALLOCATIONGRANULARITY
+    window = mmap.mmap(descriptor, skip + length, access=mmap.ACCESS_COPY, offset=first - skip)
+    window.madvise(mmap.MADV_WILLNEED)  # the disk starts now, while the batch before is computed
+    return np.frombuffer(window, np.uint8, offset=skip)
 
 
 class StackedMatrix:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kmeans_lit.team import Team
 
-BATCH_BYTES = 2**25  # on a CPU; enough work to hide Lightning's time per step
+BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
 STEPS_PER_PASS = 12  # mini-batch steps, where batches that small are worth a step
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
@@ -56,9 +56,19 @@ class Plan:
         return cls(rows, team_size * max(1, BATCH_BYTES // _row_bytes(width)))
 
     @classmethod
-    def choose(cls, rows: int, width: int, k: int, batch_size: int | None, mixed: bool, gpu: bool, seed: int) -> "Plan":
+    def choose(
+        cls,
+        rows: int,
+        width: int,
+        k: int,
+        batch_size: int | None,
+        mixed: bool,
+        gpu: bool,
+        seed: int,
+        team_size: int = 1,
+    ) -> "Plan":
         if batch_size is None:
-            batch_size = (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
+            batch_size = team_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
                 batch_size = min(batch_size, math.ceil(rows / STEPS_PER_PASS))
             batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)

@@ -133,10 +133,11 @@ def _assign_tiles(
         for lane in range(count):
             labels[np.uintp(first + lane)] = np.int32(ranks[0, lane])
             margins[lane] = ranks[2, lane] - ranks[1, lane]
-            unsure += _is_unsure(ranks, lane, slack)
+            unsure += _may_be_unsure(ranks, lane, slack)
         if unsure:
             for lane in range(count):
-                if _is_unsure(ranks, lane, slack):
+                label = np.int64(ranks[0, lane])
+                if margins[lane] <= slack * (ranks[3, lane] + packed[label // GROUP, rows.shape[1], label % GROUP]):
                     labels[first + lane], margins[lane] = _rank_exactly(rows, first + lane, centers)
         if len(kept_margins):
             for lane in range(count):
@@ -146,7 +147,7 @@ def _assign_tiles(
 
 
 @inlined
-def _is_unsure(ranks: np.ndarray, lane: int, slack: float) -> bool:
+def _may_be_unsure(ranks: np.ndarray, lane: int, slack: float) -> bool:
     best, second, norm = ranks[1, lane], ranks[2, lane], ranks[3, lane]
     # |center|^2 is at most 2 |row|^2 + 2 distance^2, which spares looking it up.
     return second - best <= np.float32(slack) * (np.float32(5) * norm + np.float32(2) * best)

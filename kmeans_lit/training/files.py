@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -57,7 +57,17 @@ def publish(folder: Path) -> None:
         move_durably(path, folder.parent / path.name)
 
 
-def require_writable(out: Path) -> None:
+@contextmanager
+def working_in(out: Path) -> Iterator[None]:
+    """Make sure that `out` can be written to. If the input is then refused, leave no empty folders."""
+    made = [] if out.exists() else [out]
     with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=out).close()
+    try:
+        yield
+    except UserError:
+        for folder in [*out.glob("logs/version_*"), out / "logs", *made]:
+            with suppress(OSError):  # it holds something, or another process was quicker
+                folder.rmdir()
+        raise

@@ -24,7 +24,7 @@ from kmeans_lit.team import Team
 from kmeans_lit.training import resuming
 from kmeans_lit.training import summary as entries
 from kmeans_lit.training.checkpoints import Checkpointer, read_checkpoint
-from kmeans_lit.training.files import SUMMARY, publish, require_writable, staging, writing_to
+from kmeans_lit.training.files import SUMMARY, publish, staging, working_in, writing_to
 from kmeans_lit.training.labelling import Labeller, check_classes, read_back
 from kmeans_lit.training.signals import Signals, stopping_on_signals
 from kmeans_lit.training.trainer import make_logger, make_timer, make_trainer, quiet_lightning
@@ -55,11 +55,8 @@ def train(config: TrainConfig) -> dict[str, Any]:
     if finished := resuming.finished_summary(out, options, limits):
         return finished
     checkpoint = resuming.newest_checkpoint(out, options)
-    if trainer.world_size == 1:  # before the logger makes its folder. Several processes share this work later.
-        data.trainer = trainer
-        module.settings.require_rows(data.survey.count, len(data.survey.mean))
-    require_writable(out)
-    trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    with working_in(out):
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 
     team, model, notes = Team.of(trainer), module.model, entries.dominance_note(data)
     _tell("".join(map(printable, notes)), trainer)

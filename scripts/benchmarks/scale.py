@@ -100,22 +100,20 @@ def streaming(folder: Path) -> None:
 
 
 def processes(folder: Path) -> None:
-    path = write(folder / "rows.npy", 1_000_003, 128)
-    environment, seconds = os.environ | {"OMP_NUM_THREADS": "1"}, []
-    for devices in (1, 2):
-        out = folder / f"out-{devices}"
-        options = (
-            "k=1024",
-            f"data.path={path}",
-            "model.algorithm=lloyd",
-            "trainer.max_epochs=8",
-            f"trainer.devices={devices}",
-        )
-        subprocess.run(command(out, *options), env=environment, check=True, stdout=subprocess.DEVNULL)
-        seconds.append(pass_seconds(out))
-    print(
-        f"A pass takes {seconds[0]:.2f} s in one process and {seconds[1]:.2f} s in two: {seconds[0] / seconds[1]:.2f}x"
-    )
+    """Two runs side by side that never talk show how much of a second core the machine really gives."""
+    path, environment = write(folder / "rows.npy", 1_000_003, 128), os.environ | {"OMP_NUM_THREADS": "1"}
+    options = "k=1024", f"data.path={path}", "model.algorithm=lloyd", "trainer.max_epochs=6"
+
+    def seconds(devices: int, copies: int = 1) -> float:
+        outs = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(copies)]
+        commands = [command(out, *options, f"trainer.devices={devices}") for out in outs]
+        for run in [subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL) for line in commands]:
+            run.wait()
+        return max(map(pass_seconds, outs))
+
+    one, two, apart = np.median([(seconds(1), seconds(2), seconds(1, copies=2)) for _ in range(3)], axis=0)
+    print(f"A pass takes {one:.2f} s in one process and {two:.2f} s in two: {one / two:.2f}x")
+    print(f"Two separate runs take {apart:.2f} s each, so this machine allows {2 * one / apart:.2f}x")
 
 
 def kills(folder: Path) -> None:

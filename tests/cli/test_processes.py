@@ -62,7 +62,7 @@ def test_a_k_above_the_rows_fails_alone():
 def test_two_processes_write_one_folder_and_one_summary():
     result = run(TRAIN, "-m", "k=3,999,4", "trainer.devices=2", status=1)
     (folder,) = Path("runs").iterdir()
-    assert names(folder) >= SWEEP_FILES | {"k-3", "k-4"}
+    assert names(folder) == SWEEP_FILES | {"k-3", "k-4"}
     assert read(folder / "sweep.json")["best_k"] == 4
     assert sum(read(folder / "k-4/summary.json")["sizes"]) == 400
     assert (result.stdout.count("Best K"), result.stderr.count("1 of 3 jobs failed")) == (1, 1)
