@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import sys
 import time
@@ -15,6 +16,9 @@ from kmeans_lit.report.text import printable
 
 _INTERRUPTED = 128 + signal.SIGINT
 _GRACE_SECONDS = 15
+_INTERRUPTED_GRACE_SECONDS = 5  # a launcher that passes a signal on waits for all, so this delays the end
+# Gloo raises a plain RuntimeError, so only the words tell.
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -28,34 +32,42 @@ def main(argv: list[str] | None = None) -> int:
 
         run_command(arguments)
     except UserError as error:
-        return _leave(f"Error: {error}", 1)
+        _leave(f"Error: {error}")
+        return 1
     except (Interrupted, KeyboardInterrupt) as stop:
-        return _leave(" ".join(["Interrupted.", *getattr(stop, "__notes__", [])]), _INTERRUPTED)
+        if ranks.is_first_on_node():
+            _say(" ".join(["Interrupted.", *getattr(stop, "__notes__", [])]))
+        else:  # if it was alone in this, the others report its loss
+            _give_way(_INTERRUPTED_GRACE_SECONDS)
+        return _INTERRUPTED
     except OSError as error:
-        _say(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+        _leave(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
         return _abort() if ranks.joined() else 1
-    except Exception:
+    except Exception as error:
         if not ranks.joined():
             raise
-        traceback.print_exc()
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            _say("Error: another process of this run has ended or cannot be reached. Go on with resume=true.")
+        else:
+            traceback.print_exc()
         _abort()
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
     return 0
 
 
-def _leave(message: str, status: int) -> int:
-    """Say once per node what has most likely befallen all ranks.
-
-    A launcher kills every process as soon as one fails, so the others give the node's first the time to speak and
-    fail. One that is still alive after that was alone with its trouble.
-    """
+def _leave(message: str) -> None:
+    """Say once per node what has most likely befallen all ranks. One that outlives its wait was alone with it."""
     if not ranks.is_first_on_node():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        time.sleep(_GRACE_SECONDS)
+        _give_way(_GRACE_SECONDS)
     _say(message)
-    return status
+
+
+def _give_way(seconds: float) -> None:
+    """Let the node's first process speak and fail first, since a launcher kills all as soon as one fails."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    time.sleep(seconds)
 
 
 def _say(message: str) -> None:
