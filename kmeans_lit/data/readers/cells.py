@@ -20,6 +20,11 @@ NUMBER_LIKE = (
     "((\\d{1,3}([.,' \u00a0\u202f]\\d{3})+|\\d+)([.,]\\d+|\\.)?|[.,]\\d+|inf|infinity)([ed][-+]?\\d+)?"
     "[ \u00a0]?[%$€£]?[\"')]?$"
 )
+# What people write for a measurement, but is too like text to be an error: 5 kg, USD 20, <0.5, ="12", TRUE.
+QUANTITY = (
+    r'^(([<>≤≥~≈]=? ?|[a-z]{0,2}\p{Sc} ?|(usd|eur|gbp|chf|inr|rs\.?) ?|=")?[-+]?\p{Nd}+(,\d+)*(\.\d+)?'
+    r'( ?[\pL°%"][\pL°²³/.]{0,7})?|true|false)$'
+)
 MISSING_NUMBER = (*MISSING, "none", "-nan")
 DECIMAL_MARKS = {".": ".", "point": ".", "dot": ".", ",": ",", "comma": ","}
 
@@ -84,6 +89,14 @@ def count_numbers_and_words(cells: pa.Array) -> tuple[int, int]:
     values, counts = _present(counted.field("values")), counted.field("counts")
     numeric = _matches(values, NUMBER_LIKE)
     return pc.sum(counts.filter(numeric)).as_py() or 0, pc.sum(counts.filter(pc.invert(numeric))).as_py() or 0
+
+
+def quantity_among(cells: pa.Array) -> str | None:
+    """Return an example if most cells of a text column are quantities, placeholders such as "-" aside."""
+    cells = _present(cells)
+    cells = cells.filter(_matches(cells, r"[\pL\pN]"))
+    quantities = cells.filter(_matches(cells, QUANTITY))
+    return quantities[0].as_py() if 2 * len(quantities) > len(cells) else None
 
 
 def stated_notation(decimal: str | None) -> Notation | None:

@@ -16,6 +16,11 @@ COUNTER_NAME = re.compile(
     r"#|№|index|idx|level_0|obs|key|(row|record|serial|line|s|sl|sr)?[._ ]*(no|nr|num|number)?\.?"
 )
 COUNTER_ENDINGS = ("id", "no", "no.", "nr", "number", "nummer", "index", "key", "code")
+# Matched with all but the letters removed. A "customer number" may be a count, so it must be distinct as well.
+THINGS = "(user|customer|cust|client|member|patient|student|employee|emp|account|order|invoice|product|item|movie)"
+CODE_NAME = re.compile(rf"{THINGS}id|zip(code)?|post(al)?code|(tele)?phone(no|number)|ssn|sku|isbn")
+NUMBERED_THING = re.compile(rf"{THINGS}(no|nr|num|number|code|key)|(tele)?phone")
+DATE_NAME = re.compile(r"date|datum|fecha|day|日期|日付", re.IGNORECASE)
 MIN_ROWS_TO_TRUST_A_COUNT = 10
 
 
@@ -29,6 +34,8 @@ def identifier_reason(table: Table, column: int, cells: pa.Array, values: np.nda
         return None
     if name == "" and column == 0:
         return "a saved index"
+    if name and DATE_NAME.search(name) and _are_dates(values):
+        return "dates or times"
     distinct = len(np.unique(values)) == len(values)
     if name and _is_named_as_identifier(name, values, distinct):
         return "an identifier"
@@ -49,11 +56,19 @@ def _is_named_as_identifier(name: str, values: np.ndarray, distinct: bool) -> bo
     words = re.findall(r"[^\W_]+", spaced) or [""]
     if words[-1] in ID_WORDS or (words[0] in ID_WORDS and distinct) or name.endswith(ID_ENDINGS):
         return True
+    letters = "".join(words)
+    if CODE_NAME.fullmatch(letters) or (distinct and NUMBERED_THING.fullmatch(letters)):
+        return True
     name = name.lower()
     consecutive = counts_rows(values) or (len(values) > 2 and bool((np.diff(values) == 1).all()))
     if COUNTER_NAME.fullmatch(name) and name != "s":
         return consecutive or (distinct and name in ("#", "index", "idx", "level_0", "row"))
     return consecutive and name.endswith(COUNTER_ENDINGS)
+
+
+def _are_dates(values: np.ndarray) -> bool:
+    """Whether all are written like 20240131."""
+    return all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d", f"{value:.0f}") for value in values)
 
 
 def _is_zero_padded(cells: pa.Array) -> bool:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
-from kmeans_lit.data.readers.cells import count_numbers_and_words
+from kmeans_lit.data.readers.cells import count_numbers_and_words, quantity_among
 from kmeans_lit.data.readers.identifiers import counts_rows, identifier_reason
 from kmeans_lit.data.readers.limits import check_width
 from kmeans_lit.data.readers.paths import listing
@@ -79,7 +79,7 @@ def make_plan(
         carried=[column for column in judged if faults[column] not in (None, EMPTY, NESTED) or column == roles.label],
         watched=[] if chosen else [column for column, reason in reasons.items() if reason in (TEXT, EMPTY)],
         left_out={table.column_name(column): reason for column, reason in reasons.items()},
-        notes=[] if chosen else _counter_notes(table, sample, features),
+        notes=[] if chosen else _counter_notes(table, sample, features) + _quantity_notes(table, sample, reasons),
     )
 
 
@@ -107,6 +107,15 @@ def _counter_notes(table: Table, sample: Block, features: list[int]) -> list[str
         f"'{table.column_name(column)}' rises by one from row to row. If it is an identifier, omit it by data.columns."
         for column in sorted({*features[:1], *features[-1:]})
         if counts_rows(_values(table, sample.columns[column]))
+    ]
+
+
+def _quantity_notes(table: Table, sample: Block, reasons: dict[int, str]) -> list[str]:
+    return [
+        f"'{table.column_name(column)}' is left out as text, but holds values such as {example[:40]!r}. "
+        "If it is a feature, save it as plain numbers, with empty cells for missing ones."
+        for column, reason in reasons.items()
+        if reason == TEXT and table.types[column] == pa.string() and (example := quantity_among(sample.columns[column]))
     ]
 
 

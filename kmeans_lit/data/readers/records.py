@@ -1,6 +1,5 @@
 """Arrow's streaming CSV reader, set to give every field as a string."""
 
-import codecs
 import os
 import sys
 import weakref
@@ -22,7 +21,10 @@ from kmeans_lit.data.readers.limits import MAX_LINE_BYTES
 class TextFile:
     path: Path
     encoding: str
-    gzipped: bool
+
+    @property
+    def gzipped(self) -> bool:
+        return self.path.suffix.lower() == ".gz"
 
     def records(
         self, first_line: int, width: int, on_other_width: Callable[[csv.InvalidRow], str], **dialect: Any
@@ -32,23 +34,20 @@ class TextFile:
         names = [str(column) for column in range(width)]
         try:
             yield from csv.open_csv(
-                self._utf8_stream(loans),
+                pa.input_stream(pa.OSFile(os.fsencode(self.path)), compression="gzip" if self.gzipped else None),
                 # Arrow numbers the records only when it parses them on one thread.
                 csv.ReadOptions(
-                    use_threads=False, block_size=MAX_LINE_BYTES, skip_rows=first_line - 1, column_names=names
+                    use_threads=False,
+                    block_size=MAX_LINE_BYTES,
+                    skip_rows=first_line - 1,
+                    column_names=names,
+                    encoding=self.encoding,
                 ),
                 csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=loans.lend(on_other_width), **dialect),
                 csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
         finally:
             loans.wait()
-
-    def _utf8_stream(self, loans: "_Loans") -> pa.NativeFile:
-        stream = pa.input_stream(pa.OSFile(os.fsencode(self.path)), compression="gzip" if self.gzipped else None)
-        if self.encoding == "utf-8":
-            return stream
-        decoder = codecs.getincrementaldecoder(self.encoding)()
-        return pa.TransformInputStream(stream, loans.lend(lambda data: decoder.decode(bytes(data), not data).encode()))
 
 
 class _Loans:

@@ -15,7 +15,7 @@ from kmeans_lit.data.readers.fingerprint import digest
 from kmeans_lit.data.readers.paths import listing
 from kmeans_lit.data.readers.plan import Plan, is_numeric, make_plan, tally
 from kmeans_lit.data.readers.table import Block, Table
-from kmeans_lit.data.readers.totals import ColumnSums, data_blocks
+from kmeans_lit.data.readers.totals import ColumnSums, data_blocks, inner_total_notes, without_sums
 from kmeans_lit.errors import UserError
 from kmeans_lit.progress import progress_bar
 
@@ -73,7 +73,7 @@ def scan(tables: list[Table], config: DataConfig, expected: list[str] | None, si
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in plan.left_out.items()])
         raise UserError(
             f"{leader.name} has no numeric column to cluster. Left out: {left_out}. "
-            "Check data.delimiter, or name the features in data.columns."
+            "Check data.delimiter and data.encoding, or name the features in data.columns."
         )
     return result
 
@@ -100,7 +100,7 @@ def _decode_all(tables: list[Table], plan: Plan, sink: Sink, progress: bool) -> 
     sink.start(known_rows * sum(width * dtype.itemsize for width, dtype in layouts.values()))
     coder, checksums = ClassCoder(), dict.fromkeys(layouts, 0)
     tallies = {column: np.zeros(2, np.int64) for column in plan.watched}
-    counts, notes = [0] * len(tables), list[str]()
+    counts, notes, totals = [0] * len(tables), list[str](), list[str]()
     with progress_bar("Reading", known_rows or None, progress) as bar:
         for shard, table in enumerate(tables):
             notes += table.notes
@@ -108,10 +108,12 @@ def _decode_all(tables: list[Table], plan: Plan, sink: Sink, progress: bool) -> 
             for block, last in data_blocks(table, plan.needed + plan.watched, notes):
                 features = decode("features", table, block, plan, coder)
                 if table.may_end_in_totals:
-                    sums.add(features[:-1] if last else features)
-                    if last and sums.add_up_to(features[-1]):
-                        notes.append(f"Skipped {table.locate(block.places[-1])}, which holds the column sums.")
-                        block, features = block.first(len(block) - 1), features[:-1]
+                    if last:
+                        kept = without_sums(table, block, features, sums, notes)
+                        block, features = block.first(kept), features[:kept]
+                    else:
+                        sums.add(features)
+                    totals = totals or inner_total_notes(table, block, plan.carried)
                 for part in layouts if len(block) else ():
                     rows = features if part == "features" else decode(part, table, block, plan, coder)
                     checksums[part] = zlib.crc32(rows.data, checksums[part])
@@ -123,4 +125,4 @@ def _decode_all(tables: list[Table], plan: Plan, sink: Sink, progress: bool) -> 
     classes = list(coder.codes)
     if len(notes) > 8:
         notes[6:] = [f"{len(notes) - 6:,} more such notes."]
-    return Scan(plan, counts, classes, notes + plan.notes, digest(sum(counts), checksums, classes)), tallies
+    return Scan(plan, counts, classes, notes + totals + plan.notes, digest(sum(counts), checksums, classes)), tallies

@@ -32,8 +32,7 @@ class TextTable(Table):
 
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.name = str(path)
-        with path.open("rb") as file:
-            self.file = TextFile(path.absolute(), _codec(config.encoding), gzipped=file.read(2) == b"\x1f\x8b")
+        self.file = TextFile(path.absolute(), _codec(config.encoding))
         lines = self._read_head(config.skip_rows or 0)
         self.delimiter = find_delimiter(self.name, lines, config)
         rows = split_head(lines, self.delimiter)
@@ -65,8 +64,6 @@ class TextTable(Table):
             for line, text in islice(enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1), skip, None):
                 if len(text) > MAX_LINE_BYTES:
                     raise self._too_long()
-                if not lines and text.count("\0") * 4 > len(text):
-                    raise self._not_text()
                 lines.append((line, text))
                 characters, filled = characters + len(text), filled + bool(text.strip())
                 if filled >= HEAD_ROWS or (filled >= 10 and characters > HEAD_CHARACTERS):
@@ -154,7 +151,7 @@ class TextTable(Table):
     def _ragged(self, line: int, fields: int) -> UserError:
         return UserError(
             f"{self.locate(line)} has {fields} field{'s' * (fields != 1)}, but the table has {len(self.types)}. "
-            "Mend or remove that line, or check data.delimiter and data.skip_rows."
+            "Mend or remove that line, or check data.delimiter, data.skip_rows and data.encoding."
         )
 
     def _too_long(self) -> UserError:

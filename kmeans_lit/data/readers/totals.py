@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 
 from kmeans_lit.data.readers.table import Block, Table
 
-LABEL = re.compile(
-    r"((grand|sub|overall|column)[ -]?)?"
-    r"(totals?|totale|totaal|sum|summe|suma|somme|gesamt|gesamtsumme|gesamtergebnis|insgesamt|average|mean|итого|всего"
-    r"|合计|总计|合計|總計|総計|합계)( (general|général|geral))?( ?\(.*\))? ?[:.\uff1a]?",
-    re.IGNORECASE,
+SUM_LABEL = (
+    "((grand|sub|overall|column)[ -]?)?"
+    "(totals?|totale|totaal|sum|summe|suma|somme|gesamt|gesamtsumme|gesamtergebnis|insgesamt|итого|всего"
+    "|合计|总计|小计|合計|總計|総計|小計|합계)( (general|général|geral))?"
 )
+LABEL_END = "( ?\\(.*\\))? ?[:.\uff1a]?"
+LABEL = re.compile(f"({SUM_LABEL}|((grand|overall|column)[ -]?)?(average|mean)){LABEL_END}", re.IGNORECASE)
+CLOSING_ROWS = 6  # a row of sums may have a mean, a count or a footnote below it
 
 
 def data_blocks(table: Table, columns: Sequence[int], notes: list[str]) -> Iterator[tuple[Block, bool]]:
@@ -37,6 +39,34 @@ def _ends_in_label(block: Block) -> bool:
         if LABEL.fullmatch(last.as_py().strip()) and pc.sum(pc.equal(cells, last)).as_py() == 1:
             return True
     return False
+
+
+def inner_total_notes(table: Table, block: Block, columns: Sequence[int]) -> list[str]:
+    """Point at the first total that stays among the data. Only the user can tell a subtotal from a category."""
+    for column in columns:
+        cells = block.columns[column]
+        row = pc.index(pc.match_substring_regex(cells, f"^ *{SUM_LABEL}{LABEL_END} *$", ignore_case=True), True).as_py()
+        if row >= 0:
+            return [_kept(table, block.places[row], f"is labelled {cells[row].as_py().strip()[:40]!r}")]
+    return []
+
+
+def without_sums(table: Table, block: Block, rows: np.ndarray, sums: "ColumnSums", notes: list[str]) -> int:
+    """Return how many of the last block's rows are data: all, or all but a last one that holds the sums."""
+    closing = max(0, len(rows) - CLOSING_ROWS)
+    sums.add(rows[:closing])
+    for row in range(closing, len(rows)):
+        if sums.add_up_to(rows[row]):
+            if row == len(rows) - 1:
+                notes.append(f"Skipped {table.locate(block.places[row])}, which holds the column sums.")
+                return row
+            notes.append(_kept(table, block.places[row], "holds the sums of the rows above"))
+        sums.add(rows[row : row + 1])
+    return len(rows)
+
+
+def _kept(table: Table, place: int, sign: str) -> str:
+    return f"{table.locate(place)} {sign}, but is taken as data. Remove any totals and subtotals from the file."
 
 
 class ColumnSums:

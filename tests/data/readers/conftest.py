@@ -25,8 +25,9 @@ def load():
 @pytest.fixture
 def load_text(tmp_path, load):
     def write_and_load(text, **options):
-        path = tmp_path / "table.csv"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        content = text if isinstance(text, bytes) else text.encode()
+        path = tmp_path / ("table.csv.gz" if content.startswith(b"\x1f\x8b") else "table.csv")
+        path.write_bytes(content)
         return load(path, **options)
 
     return write_and_load

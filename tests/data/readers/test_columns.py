@@ -17,6 +17,8 @@ def with_column(name, values):
     [
         *((name, SHUFFLED) for name in ("Id", "CustomerID", "customer_id", "", "Unnamed: 0", "index", "客户编号")),
         *((name, COUNT) for name in ("customerid", "CUSTOMERID", "No.", "RowNumber", "X", "#")),
+        *((name, SHUFFLED) for name in ("userid", "CUSTOMERID", "Customer Number", "InvoiceNo", "Zip code")),
+        ("OrderDate", [20240100 + value for value in SHUFFLED]),
         ("customer", [f"{value:04}" for value in COUNT]),
     ],
 )
@@ -36,11 +38,43 @@ def test_an_identifier_is_left_out_and_carried_as_typed(name, values, load_text,
         ("NO", SHUFFLED),
         ("price index", SHUFFLED),
         ("ID", [value / 8 for value in COUNT]),
+        ("customer number", [value % 5 for value in COUNT]),
+        ("sales to date", [20_000_000 + 977 * value for value in SHUFFLED]),
         ("income", sorted(SHUFFLED)),
     ],
 )
 def test_a_sorted_or_distinct_measurement_stays_in(name, values, load_text):
     assert load_text(with_column(name, values)).columns == [name, "size"]
+
+
+@pytest.mark.parametrize("form", ["{} kg", "{}K", "{}°C", "USD {}", "R$ {}", "<{}", '"1,{:02},000"', "TRUE"])
+def test_quantities_that_are_left_out_get_a_note(form, load_text):
+    source = load_text(with_column("load", map(form.format, SHUFFLED)))
+    assert source.left_out == {"load": "text"}
+    assert repr(form.format(7).strip('"')) in source.notes[0]
+
+
+def test_a_few_numbers_among_dashes_get_a_note(load_text):
+    assert "'load' is left out" in load_text(with_column("load", ["-", "-", 5] * 5)).notes[0]
+
+
+@pytest.mark.parametrize("form", ["C{}", "2024-01-{:02}", "{} High Street", "10:{:02}", "{:02}.01.2024"])
+def test_plain_text_gets_no_note(form, load_text):
+    assert load_text(with_column("load", map(form.format, SHUFFLED))).notes == []
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "note"),
+    [
+        ("Total,1,1\n", "", "line 2 is labelled 'Total'"),
+        ("", "Subtotal,1,1\nz,3,4\n", "line 22 is labelled 'Subtotal'"),
+        ("", "Total,1,1\nSource: a survey,,\n", "line 22 is labelled 'Total'"),
+        ("", f",{sum(SHUFFLED)},100\n,11.5,5\n", "line 22 holds the sums"),
+    ],
+)
+def test_a_total_that_stays_in_gets_a_note(above, below, note, load_text):
+    body = "".join(f"x,{value},5\n" for value in SHUFFLED)
+    assert any(note in told for told in load_text(f"name,a,b\n{above}{body}{below}").notes)
 
 
 def test_a_row_number_without_header_is_left_out(load_text):
