@@ -51,6 +51,8 @@ def find_layout(name: str, rows: list[Row], config: DataConfig) -> Layout:
     else:
         titles = 0 if config.skip_rows is not None else head.count_titles()
         above, below = rows[:titles], rows[titles:]
+        if above and config.header is None:
+            head.refuse_if_near_header(above[-1])
     for row in above:
         if all(map(is_number_like, filter(str.strip, row.cells))):
             raise UserError(
@@ -111,6 +113,16 @@ class _Head:
 
     def count_titles(self) -> int:
         return next(index for index, row in enumerate(self.rows) if row in self.body or not self._is_title(row))
+
+    def refuse_if_near_header(self, title: Row) -> None:
+        """Skipping a header that has a name too many or too few would have columns taken by position."""
+        names = len(title.cells)
+        is_comment = title.cells[0].startswith(("#", "%", "@"))
+        if names > 1 and abs(names - self.width) == 1 and all(map(is_word, title.cells)) and not is_comment:
+            raise UserError(
+                f"{self.name}, {title} has {names} names for {self.width} columns. "
+                "If it is the header, mend it; if it is a title, set data.header=false."
+            )
 
     def names_in(self, row: Row) -> list[str] | None:
         """Return one name per column, or None if the row's cells do not line up with the columns."""
