@@ -81,6 +81,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         module = self._new_module(rows) if first else self.module_
         batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights), last=False)
         self._train(module, DataLoader([batch], batch_size=None, generator=torch.Generator()), 1, 1)  # type: ignore[arg-type]
+        if isinstance(self.init, str):  # seeds from a first batch with few distinct rows lie on top of each other
+            module.model.fit.revive()
         self.n_iter_ = 1 if first else self.n_iter_ + 1
         return self._describe(module, rows, weights)
 

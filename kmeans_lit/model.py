@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from kmeans_lit.team import Team
 
 FORMAT_VERSION = 1
 KERNEL_HOMES = {"numba": "cpu", "triton": "cuda", "triton-tf32": "cuda"}
+PLACING_ROWS = 64  # with given centers, the sample only shows where the data lies
 DEFAULT_TOL = 1e-4
 MOST_CELLS = 2**28  # K x D
 BYTES_PER_CELL = 100  # the totals, their memory and the message between processes, all in float64 and in halves
@@ -53,8 +55,8 @@ class Settings:
         require_choice("model.kernel", kernel, KERNELS)
         if size is not None:
             require_whole("model.sample_size", size, k)
-        if tol is not None and not 0 <= tol < math.inf:
-            raise UserError(f"model.tol must be 0 or more, not {tol}.")
+        if tol is not None and not (isinstance(tol, Real) and 0 <= float(tol) < math.inf):
+            raise UserError(f"model.tol must be a number of 0 or more, not {tol!r}.")
         tol = DEFAULT_TOL if tol is None else float(tol)
         return cls(int(k), algorithm, _read_init(init, k), distance, tol, kernel, int(seed), size and int(size))
 
@@ -69,7 +71,7 @@ class Settings:
             )
 
     def sample_rows(self, width: int) -> int:
-        return 1 if isinstance(self.init, Tensor) else self.sample_size or default_sample_size(self.k, width)
+        return PLACING_ROWS if isinstance(self.init, Tensor) else self.sample_size or default_sample_size(self.k, width)
 
 
 def _read_init(init: Any, k: int) -> str | Tensor:
@@ -171,7 +173,7 @@ class Model:
         if hasattr(rows, "columns"):
             features = open_memory(rows, DataConfig(), expected=self.columns).features
             return features.read(np.array([0]), np.array([features.shape[0]]))
-        return np.array(rows) if isinstance(rows, list) and not isinstance(rows[0], Tensor) else rows
+        return np.array(rows) if isinstance(rows, list) else rows
 
     def require(self, settings: Settings) -> None:
         """Refuse to go on under settings that the centers were not made with."""

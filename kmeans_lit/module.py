@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import lightning
@@ -50,6 +51,7 @@ class KMeansModule(lightning.LightningModule):
         self._model: Model | None = None
         self._first_batches = FirstBatches()
         self._pass_inertia: float | None = None
+        self._planned = self._pass_spoilt = False
         # A callback adds to `requested` in any process, and finds it in `granted` in all of them at the same step.
         self.requested: set[str] = set()
         self.granted: set[str] = set()
@@ -79,25 +81,25 @@ class KMeansModule(lightning.LightningModule):
         check_trainer(self.trainer)
 
     def on_fit_start(self) -> None:
-        settings, data = self.settings, getattr(self.trainer, "datamodule", None)
-        self._first_batches = FirstBatches()
-        if self._model is not None and self.trainer.ckpt_path is None:
-            self._model.fit.reopen()
+        data, resumed = getattr(self.trainer, "datamodule", None), self.trainer.ckpt_path is not None
+        self._first_batches, self._planned = FirstBatches(), isinstance(data, KMeansDataModule)
         if isinstance(data, KMeansDataModule):
-            if self.schema is None:
-                self._start_from_data(data)
-            else:
-                data.expect(self.schema)
-            fit = self.model.fit
-            if not data.survey.seekable and fit.phase == Phase.EXPLORE:
-                fit.phase = Phase.FINISH  # batches come in the file's order, to which exact passes are blind
-            data.follow(settings.k, settings.algorithm == "minibatch", settings.seed, lambda: fit.steps)
+            self._follow(data, resumed)
+        elif self._model is not None and not resumed:
+            self._model.fit.reopen()
         if self._model is not None and self._model.fit.stopped:
             self.trainer.should_stop = True
-        self._epoch_began = time.perf_counter()
+
+    def on_train_start(self) -> None:
+        # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
+        resumable = hasattr(self.trainer.train_dataloader, "load_state_dict")
+        self._pass_spoilt = self._model is not None and self._model.fit.steps > 0 and not resumable
+        self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         last = self.trainer.is_last_batch if batch.last is None else batch.last
+        if self._planned:  # `limit_train_batches` shortens a pass
+            last |= self.model.fit.steps + 1 >= self.trainer.num_training_batches
         with torch.autocast(self.device.type, enabled=False):
             if self._model is not None:
                 self._learn(batch, last)
@@ -112,7 +114,9 @@ class KMeansModule(lightning.LightningModule):
             # Every process has the same inertia already, so there is nothing to synchronize.
             self.log("inertia", self._pass_inertia, prog_bar=True, rank_zero_only=True)
             self.log("seconds", time.perf_counter() - self._epoch_began, rank_zero_only=True)
-        self._pass_inertia, self._epoch_began = None, time.perf_counter()
+        if self.global_step == self._epoch_first_step and not self._planned and self.trainer.ckpt_path is None:
+            self.trainer.should_stop = True  # the loader was a generator, and is used up
+        self._pass_inertia, self._epoch_began, self._epoch_first_step = None, time.perf_counter(), self.global_step
 
     def on_train_end(self) -> None:
         if self._first_batches.batches:
@@ -166,12 +170,30 @@ class KMeansModule(lightning.LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = FORMAT_VERSION
 
-    def _start_from_data(self, data: KMeansDataModule) -> None:
-        settings, survey = self.settings, data.survey
+    def _follow(self, data: KMeansDataModule, resumed: bool) -> None:
+        settings = self.settings
+        if self.schema is None:
+            self._start_from_data(data, settings)
+        elif not resumed:
+            data.expect(self.schema)
+            self._start_from_data(data, replace(settings, init=self.centers))
+        elif self.model.space.standardized != (data.config.scale == "standard"):
+            raise UserError(
+                f"The checkpoint was not made with scale={data.config.scale}. Resume with the same scaling."
+            )
+        fit = self.model.fit
+        if not data.survey.seekable and fit.phase == Phase.EXPLORE:
+            fit.phase = Phase.FINISH  # batches come in the file's order, to which exact passes are blind
+        data.follow(settings.k, settings.algorithm == "minibatch", settings.seed, lambda: fit.steps)
+
+    def _start_from_data(self, data: KMeansDataModule, settings: Settings) -> None:
+        survey = data.survey
         settings.require_rows(survey.count, len(survey.mean))
         size = settings.sample_rows(len(survey.mean))
         rows, weights, _ = data.sample(size, settings.seed)
-        space = Space(survey.mean, survey.deviation, data.config.scale == "standard", settings.distance == "cosine")
+        space = Space.around(
+            rows, survey.mean, survey.deviation, data.config.scale == "standard", settings.distance == "cosine"
+        )
         total = len(rows) if len(rows) < size else survey.count
         self._model = Model.start(settings, space, rows, weights, total, self.device, Team.of(self.trainer))
         self._model.columns, self._model.missing = data.source.columns, data.config.missing
@@ -183,7 +205,7 @@ class KMeansModule(lightning.LightningModule):
         settings.require_rows(math.inf if isinstance(settings.init, Tensor) else len(rows), rows.shape[1])
         total = len(rows) if last else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
         size = max(settings.sample_rows(rows.shape[1]), settings.k)
-        space = Space(mean, deviation, cosine=settings.distance == "cosine")
+        space = Space.around(rows, mean, deviation, False, settings.distance == "cosine")
         self._model = Model.start(settings, space, rows[:size], weights[:size], total, self.device, team)
         for batch in first.batches:
             self._learn(batch.to(self.device), last and batch is first.batches[-1])
@@ -200,7 +222,10 @@ class KMeansModule(lightning.LightningModule):
                 raise UserError(f"Batch {model.fit.steps - 1}, or one just before it, holds NaN or an infinity.")
             self.granted = {request for request, flag in zip(REQUESTS, flags.tolist(), strict=True) if flag}
             self.requested -= self.granted
-        if last:
+        if last and self._pass_spoilt:
+            self._pass_spoilt = False
+            model.fit.drop_pass()
+        elif last:
             limit = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
             inertia = model.fit.end_pass(self.settings.tol, passes_left=limit - trainer.current_epoch - 1)
             self._pass_inertia = inertia * model.space.unit**2

@@ -1,34 +1,60 @@
 """The float32 coordinates in which the kernels work, and the way back to the input's units."""
 
 import math
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
 
+from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-FAR = 4.0  # data whose mean is this many spreads from the origin is centered, at the price of a copy
-SAFE_SPREADS = (2.0**-30, 2.0**30)  # outside these, squares come near the limits of float32
+FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy
+SAFE_SPREAD = 2.0**30  # beyond this, or its inverse, squares come near the limits of float32
+FINEST_SPREAD = 2.0**-45  # squares of differences much finer than this are lost
+MEDIAN_ROWS = 1024
 
 
+@dataclass
 class Space:
     """Rows are centered and scaled in float64 and only then rounded, so that a large offset costs no digits."""
 
-    def __init__(self, mean: Tensor, deviation: Tensor, standardized: bool = False, cosine: bool = False) -> None:
-        self.mean, self.deviation, self.standardized, self.cosine = mean, deviation, standardized, cosine
-        spread = float(deviation.norm())
-        centered = standardized or (not cosine and float(mean.norm()) > FAR * spread)
-        extreme = not (standardized or cosine) and spread > 0 and not SAFE_SPREADS[0] < spread < SAFE_SPREADS[1]
-        # A distance between points, times `unit`, is the distance that users are told.
-        self.unit = 2.0 ** round(math.log2(spread)) if extreme else 1.0
-        self.offset = mean if centered else torch.zeros_like(mean)
-        self.scale = deviation if standardized else torch.full_like(mean, self.unit)
-        self._shifts, self._scales = centered or extreme, standardized or extreme
+    mean: Tensor
+    deviation: Tensor
+    offset: Tensor
+    unit: float  # a distance between points, times this, is the distance that users are told
+    standardized: bool
+    cosine: bool
+
+    def __post_init__(self) -> None:
+        self.scale = self.deviation if self.standardized else torch.full_like(self.mean, self.unit)
+        self._scales = self.standardized or self.unit != 1
+        self._shifts = self._scales or bool(self.offset.any())
         self._placed: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
+    @classmethod
+    def around(cls, sample: Tensor, mean: Tensor, deviation: Tensor, standardized: bool, cosine: bool) -> "Space":
+        """Choose coordinates for rows with this `mean` and `deviation`, of which `sample` is in random order."""
+        if standardized or cosine:
+            return cls(mean, deviation, mean * standardized, 1.0, standardized, cosine)
+        # Medians, since a few stand-ins such as 0 among timestamps pull the mean far from where digits are needed.
+        some = sample[:MEDIAN_ROWS].double()
+        middle = some.median(0).values
+        usual, spread = float((some - middle).norm(dim=1).median()), float(deviation.norm())
+        unit = 1.0
+        if spread and not 1 / SAFE_SPREAD < spread < SAFE_SPREAD:
+            unit = 2.0 ** round(math.log2(spread / SAFE_SPREAD))
+            if 0 < usual < FINEST_SPREAD * unit:
+                raise UserError(
+                    f"Column {int(deviation.argmax())} has values so far from the rest that float32 cannot hold both. "
+                    "If they stand for missing data, replace them with NaN and set data.missing."
+                )
+        far = float(middle.norm()) > FAR * min(usual, spread)
+        return cls(mean, deviation, middle * far, unit, standardized, cosine)
+
     def state(self) -> dict:
-        return {name: getattr(self, name) for name in ("mean", "deviation", "standardized", "cosine")}
+        return asdict(self)
 
     def project(self, rows: Tensor, device: torch.device) -> Tensor:
         """Return `rows` as points for a kernel on `device`. `rows` is left as it is."""

@@ -38,7 +38,12 @@ def inertia(rows, centers):
 
 
 def stock_trainer(**options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     return lightning.Trainer(**{"accelerator": "cpu", "max_epochs": 100} | quiet | options)
 
 

@@ -82,3 +82,10 @@ def test_partial_fit_follows_a_stream():
     for batch in np.split(rows, 30):
         model.partial_fit(batch)
     assert model.score(rows) == pytest.approx(KMeans(3, random_state=0).fit(rows).score(rows), rel=2e-3)
+
+
+def test_partial_fit_recovers_from_a_first_batch_of_copies():
+    model = KMeans(3, random_state=0).partial_fit(ROWS[[0] * 10])
+    for _ in range(3):
+        model.partial_fit(ROWS)
+    assert len(set(model.labels_)) == 3

@@ -73,6 +73,21 @@ def test_offsets_and_units_change_no_label(algorithm, offset, unit):
     assert moved.inertia_ == pytest.approx(plain.inertia_ * unit**2, rel=1e-3, abs=0)
 
 
+def test_timestamps_with_zeros_for_unknown():
+    truth = np.arange(1100) % 11 % 4
+    rows = np.where(truth, 1.7e9 + 20 * truth + np.random.default_rng(0).standard_normal(1100), 0)[:, None]
+    model = KMeans(4, random_state=0).fit(rows)
+    assert adjusted_rand_score(model.labels_, truth) == 1
+    assert model.inertia_ == pytest.approx(
+        sum(np.var(rows[truth == j]) * (truth == j).sum() for j in range(4)), rel=1e-4
+    )
+
+
+def test_a_no_data_value_at_the_end_of_float32_is_refused():
+    with pytest.raises(UserError, match="Column 1 has values so far from the rest"):
+        KMeans(4).fit(np.r_[blobs()[0], [[0, -3.4e38, 0]]])
+
+
 def test_close_clusters_beside_a_distant_one():
     rows = np.random.default_rng(0).normal([[0], [100_000], [100_001]] * 100, 0.05)
     assert adjusted_rand_score(KMeans(3, random_state=0).fit_predict(rows), [0, 1, 2] * 100) == 1
@@ -107,14 +122,18 @@ def test_the_last_row_of_over_two_billion_values(tmp_path):
     batches = KMeansDataModule(tmp_path / "sparse.npy").predict_dataloader().dataset
     last = batches[len(batches) - 1]
     labels = module.predict_step(last)
-    assert last.span.stop == len(rows) and (module.centers[labels[-1]] == 255).all() and (labels[:-1] != labels[-1]).all()
+    assert (
+        last.span.stop == len(rows) and (module.centers[labels[-1]] == 255).all() and (labels[:-1] != labels[-1]).all()
+    )
 
 
 def test_a_sorted_file_does_as_well_as_a_shuffled_one(tmp_path):
     rows = blobs(40_000, 8, 20, spread=3)[0]
     options = {"k": 20, "model": {"sample_size": 200}, "trainer": {"max_epochs": 2}}
     in_order = train(tmp_path / "a", {"path": rows, "batch_size": 1000}, **options)
-    shuffled = train(tmp_path / "b", {"path": np.random.default_rng(0).permutation(rows), "batch_size": 1000}, **options)
+    shuffled = train(
+        tmp_path / "b", {"path": np.random.default_rng(0).permutation(rows), "batch_size": 1000}, **options
+    )
     assert in_order["inertia"] == pytest.approx(shuffled["inertia"], rel=0.01)
 
 
@@ -181,16 +200,22 @@ def test_a_constant_column_has_no_effect_when_standardized(tmp_path):
     rows = blobs()[0]
     plain = train(tmp_path / "a", {"path": rows, "scale": "standard"}, k=5)
     padded = train(tmp_path / "b", {"path": np.c_[rows, np.full(600, 0.1)], "scale": "standard"}, k=5)
-    assert padded["inertia"] == pytest.approx(plain["inertia"]) and (np.load(tmp_path / "b/centers.npy")[:, 3] == 0.1).all()
+    assert (
+        padded["inertia"] == pytest.approx(plain["inertia"])
+        and (np.load(tmp_path / "b/centers.npy")[:, 3] == 0.1).all()
+    )
     module = KMeansModule.load_from_checkpoint(tmp_path / "b/model.ckpt")
     np.testing.assert_array_equal(module(np.c_[rows, np.full(600, 1e9)]), np.load(tmp_path / "b/labels.npy"))
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "k", "defined"), [(9, 2, 1, False), (9, 2, 9, False), (1, 1, 1, False), (9, 1, 3, True), (9, 4096, 3, True)]
+    ("rows", "width", "k", "defined"),
+    [(9, 2, 1, False), (9, 2, 9, False), (1, 1, 1, False), (9, 1, 3, True), (9, 4096, 3, True)],
 )
 def test_extreme_shapes(tmp_path, rows, width, k, defined):
     train(tmp_path / "out", {"path": np.random.default_rng(0).random((rows, width))}, k=k)
     summary = json.loads((tmp_path / "out/summary.json").read_text(), parse_constant=pytest.fail)
     assert min(summary["sizes"]) > 0 and len(summary["sizes"]) == k
-    assert [summary[score] is not None for score in ("calinski_harabasz", "davies_bouldin", "silhouette")] == [defined] * 3
+    assert [summary[score] is not None for score in ("calinski_harabasz", "davies_bouldin", "silhouette")] == [
+        defined
+    ] * 3

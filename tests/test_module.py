@@ -53,7 +53,10 @@ def test_validate_test_and_predict():
     labels, squares = brute_force(ROWS, module.centers)
     np.testing.assert_array_equal(torch.cat(trainer.predict(module, loader)), labels)
     for stage, run in (("val", trainer.validate), ("test", trainer.test)):
-        expected = {f"{stage}_inertia": squares.sum(), f"{stage}_calinski_harabasz": calinski_harabasz_score(ROWS, labels)}
+        expected = {
+            f"{stage}_inertia": squares.sum(),
+            f"{stage}_calinski_harabasz": calinski_harabasz_score(ROWS, labels),
+        }
         assert run(module, loader, verbose=False) == [pytest.approx(expected, rel=1e-5)]
 
 
@@ -79,7 +82,10 @@ def test_a_step_limit_before_the_sample_is_full_still_leaves_centers():
 
 
 def test_lightnings_own_checkpoints_load_weights_only_and_resume(tmp_path):
-    rows, options = torch.rand(4000, 4, generator=torch.Generator().manual_seed(0)), {"k": np.int64(9), "sample_size": 50}
+    rows, options = (
+        torch.rand(4000, 4, generator=torch.Generator().manual_seed(0)),
+        {"k": np.int64(9), "sample_size": 50},
+    )
     whole, resumed = KMeansModule(**options), KMeansModule(**options)
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     stock_trainer(max_epochs=4, callbacks=[saver], enable_checkpointing=True).fit(whole, KMeansDataModule(rows))
@@ -89,9 +95,45 @@ def test_lightnings_own_checkpoints_load_weights_only_and_resume(tmp_path):
     assert torch.load(saver.best_model_path, weights_only=True)["format_version"] == 1
     assert torch.equal(KMeansModule.load_from_checkpoint(saver.best_model_path)(rows), whole(rows))
     with pytest.raises(UserError, match="other data"):
-        stock_trainer().fit(KMeansModule(**options), KMeansDataModule(rows * 2), ckpt_path=saver.best_model_path)
+        stock_trainer().fit(KMeansModule(**options), KMeansDataModule(rows.flip(0)), ckpt_path=saver.best_model_path)
     with pytest.raises(UserError, match="has k=9"):
         stock_trainer().fit(KMeansModule(8), KMeansDataModule(rows), ckpt_path=saver.best_model_path)
+
+
+def test_a_pass_that_a_plain_loader_cannot_resume_moves_no_center(tmp_path):
+    options, saver = (
+        {"k": 7, "algorithm": "lloyd", "init": ROWS[::90]},
+        ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=17),
+    )
+    whole, resumed = KMeansModule(**options), KMeansModule(**options)
+    stock_trainer(max_epochs=2, callbacks=[saver], enable_checkpointing=True).fit(whole, DataLoader(ROWS, 50))
+    stock_trainer(max_epochs=3).fit(resumed, DataLoader(ROWS, 50), ckpt_path=saver.best_model_path)
+    assert torch.equal(resumed.centers, whole.centers)
+
+
+def test_a_second_fit_starts_from_the_centers_and_takes_the_new_scaling():
+    module = KMeansModule(5)
+    stock_trainer().fit(module, KMeansDataModule(ROWS))
+    labels = module(ROWS)
+    stock_trainer().fit(module, KMeansDataModule(ROWS + 0.1, scale="standard"))
+    assert module.model.space.standardized and torch.equal(module(ROWS), labels)
+
+
+def test_a_used_up_generator_ends_the_fit():
+    module, trainer = KMeansModule(5, "lloyd", tol=0), stock_trainer(max_epochs=-1)
+    trainer.fit(module, (batch for batch in ROWS.split(64)))
+    assert trainer.current_epoch == 2 and module.centers.isfinite().all()
+
+
+def test_limit_train_batches_shortens_the_pass():
+    module = KMeansModule(1, "lloyd")
+    stock_trainer(max_epochs=1, limit_train_batches=2).fit(module, KMeansDataModule(ROWS, batch_size=50))
+    torch.testing.assert_close(module.centers[0], ROWS[:100].mean(0), atol=1e-5, rtol=0)
+
+
+def test_rows_collated_into_columns_are_refused():
+    with pytest.raises(UserError, match="columns of rows that are lists"):
+        stock_trainer().fit(KMeansModule(), DataLoader(ROWS.tolist(), 100))
 
 
 def test_a_frames_columns_are_matched_by_name():

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.algorithm.relocation import plan_moves
-from kmeans_lit.algorithm.strays import farthest_of, find_strays, no_strays, refill
+from kmeans_lit.algorithm.relocation import best_splits, plan_moves
+from kmeans_lit.algorithm.strays import DISTANCE, farthest_of, find_strays, no_strays, refill
 from kmeans_lit.algorithm.totals import means, squared_shifts
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Kernel, totals_device
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Kernel, totals_device
 from kmeans_lit.team import Team
 
 BOLDNESS, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + BOLDNESS x COOLING^n times their gain
@@ -64,9 +64,19 @@ class Fit:
 
     def reopen(self) -> None:
         """Get ready for other data, keeping the centers and what they remember."""
-        self.totals = self.strays = self.stopped = None
-        self.passes, self.steps, self.last_inertia = 0, 0, math.inf
+        self.drop_pass()
+        self.passes, self.last_inertia, self.stopped = 0, math.inf, None
         self.phase = Phase.LLOYD if self.phase == Phase.LLOYD else Phase.EXPLORE
+
+    def drop_pass(self) -> None:
+        self.totals, self.strays, self.steps = None, None, 0
+
+    def revive(self) -> None:
+        """Move centers that have never had a row onto strays, for a stream in which no pass ends to do it."""
+        assert self.memory is not None and self.strays is not None
+        places = self.strays[self.strays[:, DISTANCE] > 0, :-EXTRAS]
+        unused = (self.memory[..., WEIGHT].sum(1) == 0).nonzero()[: len(places), 0].tolist()
+        self._place(unused, places[: len(unused)].float().to(self.centers.device))
 
     def step(self, points: Tensor, weights: Tensor | None, kernel: Kernel, team: Team, flags: Tensor) -> Tensor:
         """Take in this process's share of a batch. `flags` ride in the one all-reduce, and their sum is returned."""
@@ -75,8 +85,12 @@ class Fit:
         if self.totals is None or self.strays is None:
             self.totals, self.strays = torch.zeros_like(totals), no_strays(totals)
         strays = totals.new_zeros(team.size, *self.strays.shape)
-        # Strays matter only while some cluster has no row. On a GPU, finding that out costs more than they do.
-        if totals.device.type != "cpu" or not (self.totals[..., WEIGHT] + totals[..., WEIGHT]).sum(1).all():
+        # Lloyd needs strays only while some cluster has no row. On a GPU, finding that out costs more than they do.
+        if (
+            self.phase != Phase.LLOYD
+            or not totals.is_cpu
+            or not (self.totals[..., WEIGHT] + totals[..., WEIGHT]).sum(1).all()
+        ):
             strays[team.rank] = find_strays(points, weights, assignment)
         totals, strays, flags = team.add_up(totals, strays, flags)
         self.totals = self.totals + totals
@@ -106,7 +120,7 @@ class Fit:
         """
         halves, strays = self.totals, self.strays
         assert halves is not None and strays is not None
-        self.totals, self.strays, self.steps = None, None, 0
+        self.drop_pass()
         self.pass_weight, inertia = float(halves[..., WEIGHT].sum()), float(halves[..., ERROR].sum())
         empty = (halves[..., WEIGHT].sum(1) == 0).nonzero()[:, 0].tolist()
         if self.phase == Phase.LLOYD:
@@ -134,8 +148,9 @@ class Fit:
         progress, self.last_inertia = self.last_inertia - inertia, inertia
         # Bold moves take a few passes to pay off.
         daring = (explored and not self.searched) * COOLING**self.passes * min(1, max(0, passes_left - 2) / 4)
-        half_means = means(halves, before[:, None], self.cosine)
-        given_up, split, saved = plan_moves(before, half_means, halves, 1 + BOLDNESS * daring)
+        pairs, gains = best_splits(before, halves, strays, self.cosine)
+        given_up, split = plan_moves(before, gains, totals[:, UTILITY], 1 + BOLDNESS * daring)
+        saved = float(gains[split].sum() - totals[given_up, UTILITY].sum())
 
         stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (split and daring > 0.2)
         if explored and self.passes and (stalled or passes_left <= 1):
@@ -150,7 +165,7 @@ class Fit:
                 return
 
         filled = refill(totals, sorted(set(empty) - set(given_up)), strays, self.cosine)
-        places = [half_means[split, 0], half_means[split, 1], means(totals[filled], before[filled], self.cosine)]
+        places = [pairs[split, 0], pairs[split, 1], means(totals[filled], before[filled], self.cosine)]
         self._place(given_up + split + filled, torch.cat(places))
 
     def _place(self, moved: list[int], places: Tensor) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kmeans_lit.algorithm.totals import squared_shifts
-from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
+from kmeans_lit.algorithm.strays import DISTANCE, LABEL, as_totals
+from kmeans_lit.algorithm.totals import means, squared_shifts
+from kmeans_lit.kernels.base import ERROR, WEIGHT
 
 NEIGHBOR_BLOCK = 256
 MOST_MOVED = 0.25  # of the centers, at once
@@ -25,30 +26,46 @@ def expendable(centers: Tensor, utility: Tensor) -> Iterator[int]:
                 yield center
 
 
-def plan_moves(centers: Tensor, halves: Tensor, totals: Tensor, boldness: float) -> tuple[list[int], list[int], float]:
-    """Pair centers to give up with clusters to split. Return both lists, and the inertia that this saves at once.
+def best_splits(centers: Tensor, halves: Tensor, strays: Tensor, cosine: bool) -> tuple[Tensor, Tensor]:
+    """Return the K x 2 centers that each cluster would split into, and the inertia that this gains at once.
 
-    `halves` are the K x 2 means of `totals`. The gain of a split and the cost of a loss are both measured before
-    the neighbors adapt, which understates the one and overstates the other. So a `boldness` of 1 makes only sure
-    moves, and a higher one also those that cost up to that many times their gain.
+    A cluster splits into its halves, or else sheds its farthest row: one outlier barely tells in a half's mean.
     """
-    weights = totals[..., WEIGHT]
-    harmonic = (weights.prod(1) / weights.sum(1)).nan_to_num()
-    gains = torch.minimum(harmonic * squared_shifts(halves[:, 0], halves[:, 1], totals), totals[..., ERROR].sum(1))
-    costs = totals[..., UTILITY].sum(1)
-    gain_of, cost_of = gains.tolist(), costs.tolist()
-    best_first = iter(gains.argsort(descending=True, stable=True).tolist())
+    totals = halves.sum(1)
+    shed = torch.stack([totals, torch.zeros_like(totals)], 1)
+    for stray in strays[strays[:, DISTANCE] > 0].flip(0):  # the farthest comes last, and stays
+        shed[int(stray[LABEL]), 1] = as_totals(stray)
+    shed[:, 0] -= shed[:, 1]
+
+    def weigh(parts: Tensor) -> tuple[Tensor, Tensor]:
+        pairs, weights = means(parts, centers[:, None], cosine), parts[..., WEIGHT]
+        gains = (weights.prod(1) / weights.sum(1)).nan_to_num() * squared_shifts(pairs[:, 0], pairs[:, 1], parts)
+        return pairs, gains.clamp(max=totals[:, ERROR])
+
+    (half_pairs, half_gains), (shed_pairs, shed_gains) = weigh(halves), weigh(shed)
+    sheds = (shed_gains > half_gains).to(centers.device)
+    return torch.where(sheds[:, None, None], shed_pairs, half_pairs), torch.maximum(half_gains, shed_gains)
+
+
+def plan_moves(centers: Tensor, gains: Tensor, costs: Tensor, boldness: float) -> tuple[list[int], list[int]]:
+    """Pair centers to give up with clusters to split, and return both lists.
+
+    The gain of a split and the cost of a loss are both measured before the neighbors adapt, which understates the
+    one and overstates the other. So a `boldness` of 1 makes only sure moves, and a higher one also those that cost
+    up to that many times their gain.
+    """
+    gain_of, cost_of, cheapest_first = gains.tolist(), costs.tolist(), expendable(centers, costs)
     given_up: list[int] = []
     split: list[int] = []
     taken: set[int] = set()
-    for center in expendable(centers, costs):
-        if center in taken:
+    for target in gains.argsort(descending=True, stable=True).tolist():
+        if target in taken:
             continue
-        taken.add(center)
-        target = next((cluster for cluster in best_first if cluster not in taken), None)
-        if target is None or boldness * gain_of[target] <= cost_of[center] or len(split) > MOST_MOVED * len(centers):
-            break
         taken.add(target)
+        center = next((center for center in cheapest_first if center not in taken), None)
+        if center is None or boldness * gain_of[target] <= cost_of[center] or len(split) > MOST_MOVED * len(centers):
+            break
+        taken.add(center)
         given_up.append(center)
         split.append(target)
-    return given_up, split, float(gains[split].sum() - costs[given_up].sum())
+    return given_up, split

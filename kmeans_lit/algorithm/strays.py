@@ -1,4 +1,4 @@
-"""The rows farthest from their centers, which is where the centers of empty clusters go.
+"""The rows farthest from their centers, which is where empty clusters go, and where outliers show.
 
 A stray is a float64 row of D values and then its weight, its label and its squared distance.
 """
@@ -36,6 +36,11 @@ def farthest_of(kept: Tensor, more: Tensor) -> Tensor:
     return strays[strays[:, DISTANCE].argsort(descending=True, stable=True)[: len(kept)]]
 
 
+def as_totals(stray: Tensor) -> Tensor:
+    """Return the totals of a cluster that is this row alone."""
+    return stray[WEIGHT] * torch.cat([stray[:-EXTRAS], stray.new_tensor([1, 0, 0])])
+
+
 def refill(totals: Tensor, empty: list[int], strays: Tensor, cosine: bool) -> list[int]:
     """Move a stray to each empty cluster of K x (D + EXTRAS) `totals`, as scikit-learn does. Return those filled."""
     strays = strays[strays[:, DISTANCE] > (COSINE_ROUNDING if cosine else 0)]
@@ -43,10 +48,10 @@ def refill(totals: Tensor, empty: list[int], strays: Tensor, cosine: bool) -> li
         distinct = int((totals[:, WEIGHT] > 0).sum())
         kind = "direction" if cosine else "row"
         raise UserError(
-            f"k={len(totals)} is more than the {distinct} distinct {kind}{'s' * (distinct != 1)} in the data. "
-            f"Choose k of at most {distinct}."
+            f"k={len(totals)} is more than the {distinct} distinct {kind}{'s' * (distinct != 1)} in the data, to "
+            f"the precision of float32. Choose k of at most {distinct}."
         )
     for cluster, stray in zip(empty, strays, strict=False):
-        totals[cluster, :-EXTRAS], totals[cluster, WEIGHT] = stray[WEIGHT] * stray[:-EXTRAS], stray[WEIGHT]
+        totals[cluster] = as_totals(stray)
         totals[int(stray[LABEL])] -= totals[cluster]
     return empty[: len(strays)]

@@ -49,7 +49,12 @@ class Batch:
         weights = None
         if isinstance(batch, dict) and "rows" in batch:
             batch, weights = batch["rows"], batch.get("weights")
-        elif isinstance(batch, tuple | list) and batch and np.ndim(batch[0]) > 0:
+        elif isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor | np.ndarray):
+            if len(batch) > 1 and all(getattr(part, "ndim", 0) == 1 and part.dtype == batch[0].dtype for part in batch):
+                raise UserError(
+                    "This batch could be the columns of rows that are lists, or (x, y) with one feature. "
+                    "Make each row a tensor or an array, even one of a single value."
+                )
             batch = batch[0]
         if not isinstance(batch, Tensor | np.ndarray):
             raise UserError(

@@ -1,5 +1,6 @@
 """The LightningDataModule: any input as batches that count every row once, in any number of processes."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -126,14 +127,24 @@ class KMeansDataModule(lightning.LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if self.plan is None:
             return {}
-        return {"plan": asdict(self.plan), "fingerprint": self.source.fingerprint, "survey": asdict(self.survey)}
+        return {"plan": asdict(self.plan), "fingerprint": self._fingerprint(), "survey": asdict(self.survey)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.trainer is None or self.trainer.state.fn != "fit":
-            return
-        if state["fingerprint"] != self.source.fingerprint or not self.survey.matches(Survey(**state["survey"])):
+        if self.trainer is not None and self.trainer.state.fn == "fit":
+            self.require_same_rows(state)
+            self._resumed_plan = Plan(**state["plan"])
+
+    def require_same_rows(self, state: dict[str, Any]) -> None:
+        """A fingerprint samples the rows, and so sees their order. The survey sees an edit anywhere."""
+        if state["fingerprint"] != self._fingerprint() or not self.survey.matches(Survey(**state["survey"])):
             raise UserError("The checkpoint was made from other data. Resume with the same rows, or start a new run.")
-        self._resumed_plan = Plan(**state["plan"])
+
+    def _fingerprint(self) -> str:
+        if self.source.fingerprint:
+            return self.source.fingerprint
+        rows = self.source.features
+        starts = np.arange(0, rows.shape[0], 1 + rows.shape[0] // 256)
+        return hashlib.sha256(rows.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()
 
     @property
     def _device(self) -> torch.device:
@@ -149,7 +160,7 @@ class KMeansDataModule(lightning.LightningDataModule):
             source = open_files(config, expected=expected, progress=self.show_progress)
         else:
             source = open_builtin(config)
-        held_out = round(config.holdout * source.features.shape[0])
+        held_out = max(round(config.holdout * source.features.shape[0]), int(config.holdout > 0))
         return Rows(source, config.missing, held_out, config.split_seed or 0)
 
     def _in_order(self, part: str) -> Loader:

@@ -1,6 +1,9 @@
 """The DataLoader that follows a plan: whole batches, read ahead, from any step on."""
 
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -79,7 +82,7 @@ def make_loader(batches: Batches, first: Callable[[], int], workers: int, pin: b
         collate_fn=_unchanged,
         num_workers=workers,
         persistent_workers=workers > 0,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_outlive_signals,
         pin_memory=pin,
         generator=torch.Generator(),  # or each pass would draw from the user's global one
     )
@@ -99,6 +102,15 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _leave_process_group(worker: int) -> None:
-    # Ctrl-C goes to the whole group, and the workers must live until the run has saved.
-    os.setpgrp()
+def _outlive_signals(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too, but these must live until the run has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":  # elsewhere a signal does not tell who sent it
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
+
+
+def _exit_when_the_parent_asks() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)

@@ -53,8 +53,9 @@ def train(config: TrainConfig) -> dict[str, Any]:
     check_classes(config.k, data.source.classes)
     options = checkpointer.options = resuming.binding_options(config, module.settings, data.source.fingerprint)
     if finished := resuming.finished_summary(out, options, limits):
+        data.require_same_rows(read_checkpoint(out / "model.ckpt")[type(data).__qualname__])
         return finished
-    checkpoint = resuming.newest_checkpoint(out, options)
+    checkpoint = resuming.newest_checkpoint(out, options, limits)
     with working_in(out):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 

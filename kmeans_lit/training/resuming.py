@@ -23,6 +23,9 @@ def binding_options(config: TrainConfig, settings: Settings, fingerprint: str) -
     options = {"k": config.k, "seed": config.seed, "data": fingerprint}
     for group in ("data", "model"):
         options |= {f"{group}.{name}": value for name, value in asdict(getattr(config, group)).items()}
+    for name in ("data.label", "data.weight"):
+        if str(options[name]).lower().endswith(".npy"):
+            options[name] = "a file"  # which may move, since the fingerprint covers its contents
     options["model.tol"] = settings.tol
     if isinstance(settings.init, Tensor):
         options["model.init"] = "centers " + hashlib.sha256(settings.init.numpy().tobytes()).hexdigest()[:12]
@@ -51,7 +54,7 @@ def finished_summary(out: Path, options: dict[str, Any], limits: dict[str, float
     return None if rose else summary
 
 
-def newest_checkpoint(out: Path, options: dict[str, Any]) -> Path | None:
+def newest_checkpoint(out: Path, options: dict[str, Any], limits: dict[str, float | None]) -> Path | None:
     saved = saved_in(out) or [path for path in [out / "model.ckpt"] if path.exists()]
     if not saved:
         return None
@@ -61,6 +64,8 @@ def newest_checkpoint(out: Path, options: dict[str, Any]) -> Path | None:
         fallback = f"go on from {saved[-2].name}" if len(saved) > 1 else "start afresh"
         raise UserError(f"{error} Delete it to {fallback}.") from None
     _require_same(checkpoint.get("options", {}), options, out)
+    if checkpoint["epoch"] > (limits["max_epochs"] or checkpoint["epoch"]):
+        raise UserError(f"Cannot resume {out}, which has made {checkpoint['epoch']} epochs. Raise trainer.max_epochs.")
     return saved[-1]
 
 

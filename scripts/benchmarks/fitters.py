@@ -9,8 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 Fit = Callable[[np.ndarray, int, int], np.ndarray]
+
+
+def warn_of_slow_blas() -> None:
+    """The old OpenBLAS in faiss's wheel does not know recent CPUs, and then runs four times slower than it could."""
+    if any(library.get("architecture") == "Prescott" for library in threadpool_info()):
+        print("This is unfair to faiss: set OPENBLAS_CORETYPE to SkylakeX (AVX-512) or Haswell (AVX2).", flush=True)
 
 
 def ours(**options: Any) -> Fit:
@@ -49,6 +56,8 @@ def scikit_learn(name: str) -> Fit:
 
 def faiss() -> Fit:
     import faiss
+
+    warn_of_slow_blas()
 
     def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
         model = faiss.Kmeans(rows.shape[1], k, seed=seed)

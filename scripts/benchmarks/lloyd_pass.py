@@ -11,6 +11,7 @@ import faiss
 import numpy as np
 import sklearn.cluster
 import torch
+from fitters import warn_of_slow_blas
 from threadpoolctl import threadpool_limits
 
 from kmeans_lit import KMeans
@@ -46,6 +47,7 @@ def milliseconds_per_pass(fits: list[Callable], rows: np.ndarray, k: int, long: 
 
 
 def main() -> None:
+    warn_of_slow_blas()
     threads = torch.get_num_threads()
     faiss.omp_set_num_threads(threads)
     print(f"{threads} threads, ms per pass{'kmeans_lit':>18}{'scikit-learn':>14}{'faiss':>9}{'speed-up':>10}")

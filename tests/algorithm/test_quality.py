@@ -43,6 +43,14 @@ def test_the_stream_alone_escapes_a_bad_start():
     assert finds_all(model.cluster_centers_, true_means(rows, truth))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_outliers_that_the_sample_misses_get_their_own_centers(seed):
+    rows = blobs(20_000, 4, 5)[0]
+    rows[:5] = np.random.default_rng(seed).standard_normal((5, 4)) * 1e4
+    ours = KMeans(10, sample_size=1000, random_state=0).fit(rows)
+    assert ours.inertia_ <= 1.001 * sklearn.cluster.KMeans(10, random_state=0).fit(rows).inertia_
+
+
 def test_a_small_sample_still_beats_scikit_learn():
     rows = blobs(20_000, 24, 300, spread=4)[0].astype(np.float32)
     theirs = sklearn.cluster.KMeans(100, random_state=0).fit(rows)

@@ -32,7 +32,9 @@ def test_two_blobs_give_scikit_learns_answer(out):
     summary, rows = train(out, {"name": "two_blobs"}, k=2), open_builtin(DataConfig("two_blobs")).features.array
     theirs = sklearn.cluster.KMeans(2, n_init=10, random_state=0).fit(rows)
     np.testing.assert_allclose(np.sort(np.load(out / "centers.npy"), 0), np.sort(theirs.cluster_centers_, 0), atol=1e-6)
-    assert summary["calinski_harabasz"] == pytest.approx(metrics.calinski_harabasz_score(rows, theirs.labels_), rel=1e-6)
+    assert summary["calinski_harabasz"] == pytest.approx(
+        metrics.calinski_harabasz_score(rows, theirs.labels_), rel=1e-6
+    )
 
 
 def test_blobs_give_their_four_means_and_a_log(out):
@@ -129,7 +131,10 @@ def test_a_predict_that_fails_late_leaves_no_result(out, tmp_path, monkeypatch):
 def test_a_dominant_column_is_pointed_out_and_not_scaled(out, capsys):
     rows = blobs()[0] * [1, 1000, 1]
     summary = train(out, {"path": rows}, k=2)
-    assert "Column 1 holds 100.0% of the variance" in capsys.readouterr().out and "data.scale=standard" in summary["notes"][-1]
+    assert (
+        "Column 1 holds 100.0% of the variance" in capsys.readouterr().out
+        and "data.scale=standard" in summary["notes"][-1]
+    )
     assert summary["inertia"] == pytest.approx(brute_force(rows, np.load(out / "centers.npy"))[1].sum(), rel=1e-6)
 
 

@@ -109,6 +109,18 @@ def test_sigterm_on_two_processes_saves_and_one_process_goes_on(start):
     assert_like_one_process("out", "minibatch")
 
 
+STREAMED = "import sys, kmeans_lit.cli as cli, kmeans_lit.data.datamodule as d; d.KEPT_BYTES = 0; sys.exit(cli.main())"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a worker tell who sent a signal")
+def test_sigterm_to_the_workers_too_still_saves(start):
+    process = start("-c", STREAMED, "train", *OPTIONS, "data.workers=1", "checkpoint.every_steps=3", "out=out")
+    wait_for(process, "out/checkpoints/*.ckpt")
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process, succeeds=False)
+    assert "resume=true" in output and "Traceback" not in output
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the child in /proc")
 @pytest.mark.parametrize("victim", ["parent", "child"])
 def test_the_death_of_one_process_ends_the_other(start, victim):
@@ -149,7 +161,9 @@ def test_a_stock_ddp_trainer(start):
     for name, rows in (("loader", ROWS[:7000]), ("module", ROWS)):
         centers = np.load(f"{name}-0.npy")
         np.testing.assert_array_equal(np.load(f"{name}-1.npy"), centers)
-        np.testing.assert_array_equal(KMeansModule.load_from_checkpoint(next(Path(name).rglob("*.ckpt"))).centers, centers)
+        np.testing.assert_array_equal(
+            KMeansModule.load_from_checkpoint(next(Path(name).rglob("*.ckpt"))).centers, centers
+        )
         assert inertia(rows, centers) == pytest.approx(sklearn.cluster.KMeans(10, init=ROWS[::701]).fit(rows).inertia_)
 
 

@@ -84,6 +84,13 @@ def test_other_data_or_options_are_refused(tmp_path, finished):
     assert files(out) == before
 
 
+def test_an_edit_that_the_fingerprint_misses_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("kmeans_lit.data.readers.files.content_digest", lambda files: "unchanged")
+    run(tmp_path / "out")
+    with pytest.raises(UserError, match="other data"):
+        run(tmp_path / "out", rows=np.where(np.arange(2000)[:, None] == 777, 2, ROWS))
+
+
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:999] + b"?" + b[1000:]])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_still_resumes(tmp_path, damage):
     out = tmp_path / "out"
