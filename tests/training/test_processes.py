@@ -180,4 +180,4 @@ if __name__ == "__main__":
 def test_the_estimator_on_two_devices_is_as_silent(start):
     Path("user.py").write_text(ESTIMATOR)
     one, two = map(float, finish(start("user.py")).split())
-    assert two == pytest.approx(one, rel=1e-6) and sorted(os.listdir()) == ["rows.npy", "user.py"]
+    assert two == pytest.approx(one, rel=1e-6) and sorted(Path().iterdir()) == [Path("rows.npy"), Path("user.py")]
