@@ -51,10 +51,10 @@ def measure(method: str, workload: str, rows: np.ndarray, seeds: int, limit: flo
         start_up, fits = ours.recv(), []
         while len(fits) < seeds:
             if not ours.poll(limit):
+                process.kill()
                 return None
             fits.append(ours.recv())
     finally:
-        process.kill()
         process.join()
     inertias, empties = zip(*(exact_inertia(rows, centers) for _, centers in fits), strict=True)
     return Result(
