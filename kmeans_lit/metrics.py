@@ -98,11 +98,11 @@ class DaviesBouldin(Metric):
         means, radii = self.means[filled], (self.distances / self.sizes)[filled]
         if not 1 < len(means) < self.sizes.sum():
             return radii.new_tensor(torch.nan)
-        worst = []
+        worst = torch.empty_like(radii)
         for block in torch.arange(len(means), device=means.device).split(max(64, CPU_TILE_CELLS // len(means))):
             gaps = torch.cdist(means[block], means).scatter_(1, block[:, None], 0)
-            worst.append(torch.where(gaps > 0, (radii[block, None] + radii) / gaps, 0).amax(1))
-        return torch.cat(worst).mean()
+            worst[block] = torch.where(gaps > 0, (radii[block, None] + radii) / gaps, 0).amax(1)
+        return worst.mean()
 
 
 class Contingency(Metric):

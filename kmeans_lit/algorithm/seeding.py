@@ -40,14 +40,19 @@ def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.rando
     norms, ones = centered.square().sum(1, keepdim=True), torch.ones_like(rows[:, :1])
     # [-2c, 1, |c|^2] . [x, |x|^2, 1] is the squared distance from c to x.
     targets = torch.cat([centered, norms, ones], 1).T.contiguous()
-    chosen = [draw(weights, 1, rng)]
-    nearest = (rows - rows[chosen[0]]).square().sum(1, keepdim=True).T
-    while len(chosen) < k:
-        picks = max(1, min(k - len(chosen), len(chosen) // 8, BLOCK_CELLS // (trials * len(rows))))
+    # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
+    chosen, count = draw(weights, 1, rng).repeat(k), 1
+    most_picks = max(1, min(k // 8, BLOCK_CELLS // (trials * len(rows))))
+    scratch = rows.new_empty(most_picks * trials, len(rows))
+    nearest = (rows - rows[chosen[:1]]).square().sum(1, keepdim=True).T.contiguous()
+    while count < k:
+        picks = max(1, min(k - count, count // 8, most_picks))
         candidates = draw(nearest[0].clamp(min=0) * weights, picks * trials, rng)
-        block = torch.cat([-2 * centered[candidates], ones[candidates], norms[candidates]], 1) @ targets
+        probes = torch.cat([-2 * centered[candidates], ones[candidates], norms[candidates]], 1)
+        block = torch.mm(probes, targets, out=scratch[: len(probes)])
         for rivals, distances in zip(candidates.split(trials), block.split(trials), strict=True):
             best = (distances.clamp_(max=nearest) @ weights).argmin(0, keepdim=True)
-            chosen.append(rivals[best])
-            nearest = distances.index_select(0, best)
-    return rows[torch.cat(chosen)]
+            chosen[count : count + 1] = rivals[best]
+            torch.index_select(distances, 0, best, out=nearest)
+            count += 1
+    return rows[chosen]
