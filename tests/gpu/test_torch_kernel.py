@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kmeans_lit.kernels import tiled
-from kmeans_lit.kernels.runs import SHORTEST_PIECE, sort_into_runs
+from kmeans_lit.kernels.runs import SHORTEST_PIECE, add_by_slot, sort_into_runs
 from kmeans_lit.kernels.tiled import tiled_kernel
 from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, gaussian
 from tests.gpu.fake_cuda import Watch, fake_cuda
@@ -22,6 +22,9 @@ def cuda_branch(rows, *rest):
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_branch_matches_float64(name, monkeypatch):
     monkeypatch.setattr(tiled, "GPU_TILE_CELLS", 2**13)
+    monkeypatch.setattr(
+        tiled, "add_by_slot", lambda to, slots, terms: add_by_slot(to, slots, terms.as_subclass(ClaimsCuda))
+    )
     monkeypatch.setattr(torch.Tensor, "index_add_", None)  # which is atomic on CUDA
     assert_matches_float64(CASES[name], cuda_branch(*CASES[name]))
 
