@@ -190,7 +190,7 @@ class KMeansModule(lightning.LightningModule):
         survey = data.survey
         settings.require_rows(survey.count, len(survey.mean))
         size = settings.sample_rows(len(survey.mean))
-        rows, weights, _ = data.sample(size, settings.seed)
+        rows, weights = data.sample(size, settings.seed)
         space = Space.around(
             rows, survey.mean, survey.deviation, data.config.scale == "standard", settings.distance == "cosine"
         )

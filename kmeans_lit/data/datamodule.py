@@ -81,7 +81,7 @@ class KMeansDataModule(lightning.LightningDataModule):
         if stage == "fit":
             self.survey  # noqa: B018
 
-    def sample(self, size: int, seed: int) -> tuple[Tensor, Tensor, np.ndarray]:
+    def sample(self, size: int, seed: int) -> tuple[Tensor, Tensor]:
         return draw_sample(self.rows, size, seed, Team.of(self.trainer), self.show_progress)
 
     def follow(self, k: int, mixed: bool, seed: int, next_step: Callable[[], int]) -> None:

@@ -68,13 +68,13 @@ def survey(rows: Rows, team: Team, show_progress: bool) -> Survey:
     return Survey(count, weight, mean, deviation, all(team.gather(rows.source.seekable)))
 
 
-def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: bool) -> tuple[Tensor, Tensor, np.ndarray]:
-    """Return the values, weights and positions of up to `size` fitted rows of some weight, in random order.
+def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: bool) -> tuple[Tensor, Tensor]:
+    """Return the values and weights of up to `size` fitted rows of some weight, in random order.
 
     Each process reads a share of them, and all get the same sample, however many they are.
     """
     total = rows.source.features.shape[0]
-    parts: list[tuple[Tensor, Tensor, np.ndarray]] = []
+    parts: list[tuple[Tensor, Tensor]] = []
     found = 0
     with progress_bar("Sampling", min(size, total), show_progress and team.leads) as bar:
         for first in range(0, total, size):
@@ -82,21 +82,21 @@ def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: boo
             wanted = permute(draws[team.share(len(draws))], total, (seed, 2))
             with team.failing_together():
                 mine = _read_in_this_order(rows, wanted)
-            for values, weights, places in team.gather(mine):
-                parts.append((values[: size - found], weights[: size - found], places[: size - found]))
+            for values, weights in team.gather(mine):
+                parts.append((values[: size - found], weights[: size - found]))
                 found += len(parts[-1][0])
                 bar.update(len(parts[-1][0]))
             if found == size:
                 break
-    values, weights, places = zip(*parts, strict=True)
-    return torch.cat(values), torch.cat(weights), np.concatenate(places)
+    value_parts, weight_parts = zip(*parts, strict=True)
+    return torch.cat(value_parts), torch.cat(weight_parts)
 
 
-def _read_in_this_order(rows: Rows, wanted: np.ndarray) -> tuple[Tensor, Tensor, np.ndarray]:
+def _read_in_this_order(rows: Rows, wanted: np.ndarray) -> tuple[Tensor, Tensor]:
     order = np.argsort(wanted)
     values, weights, kept = rows.read(wanted[order], wanted[order] + 1)
     order = order if kept is None else order[kept]
     weights = torch.ones(len(values), dtype=torch.float64) if weights is None else weights
     back = torch.from_numpy(np.argsort(order))
     back = back[weights[back] > 0]
-    return values.index_select(0, back), weights[back], wanted[order[back.numpy()]]
+    return values.index_select(0, back), weights[back]
