@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 
 from kmeans_lit.data.batch import Batch, as_tensor
 from kmeans_lit.data.datamodule import KMeansDataModule
-from kmeans_lit.data.matrix import ArrayMatrix
 from kmeans_lit.data.plan import Plan
-from kmeans_lit.data.source import Source
 from kmeans_lit.errors import UserError, require_whole
+from kmeans_lit.io.matrix import ArrayMatrix
+from kmeans_lit.io.source import Source
 from kmeans_lit.metrics import Inertia, Representatives
 from kmeans_lit.module import KMeansModule
 from kmeans_lit.training.trainer import QuietWhenSpawned, make_trainer, quiet_lightning

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from kmeans_lit.kernels.runs import add_by_slot
+from kmeans_lit.kernels.sorted_sums import add_by_slot
 from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
 
 

@@ -16,12 +16,12 @@ from kmeans_lit.algorithm.fit import Fit, Phase
 from kmeans_lit.algorithm.start import SEEDINGS, Sample, default_sample_size, start_fit
 from kmeans_lit.config import DataConfig
 from kmeans_lit.data.batch import as_tensor
-from kmeans_lit.data.readers import open_memory
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.io import open_memory
 from kmeans_lit.kernels import KERNELS, TINY_WORK, choose_kernel
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.space import Space
-from kmeans_lit.team import Team
 
 FORMAT_VERSION = 1
 KERNEL_HOMES = {"numba": "cpu", "triton": "cuda", "triton-tf32": "cuda"}
@@ -112,7 +112,7 @@ class Model:
         weights: Tensor,
         total: int,
         device: torch.device,
-        team: Team,
+        world: World,
     ) -> "Model":
         """Start from a random sample of `total` rows, which every process holds. They all get the leader's centers."""
         k, init, state = settings.k, settings.init, None
@@ -128,23 +128,23 @@ class Model:
             init = space.project(init, device)
         elif total < k or not len(points):
             raise UserError(f"k={k} is more than the {len(points)} rows that have a weight or direction. Lower k.")
-        if team.leads:
+        if world.is_leader:
             kernel = choose_kernel(settings.kernel, device, len(points) * k)
             sample, lloyd = Sample(points, weights, total), settings.algorithm == "lloyd"
             with torch.autocast(device.type, enabled=False), _threads_for(len(points) * k):
                 state = start_fit(sample, k, init, lloyd, space.cosine, kernel, settings.seed).state()
-        return cls(space, Fit(**team.from_leader(state) or {}).to(device), settings.kernel)
+        return cls(space, Fit(**world.broadcast(state) or {}).to(device), settings.kernel)
 
     @property
     def centers(self) -> Tensor:
         return self.space.restore(self.fit.centers)
 
-    def step(self, rows: Tensor, weights: Tensor | None, team: Team, flags: Tensor) -> Tensor:
+    def step(self, rows: Tensor, weights: Tensor | None, world: World, flags: Tensor) -> Tensor:
         points = self._project(rows)
         if self.space.cosine:
             weights = _has_direction(points) if weights is None else weights * _has_direction(points)
         kernel = choose_kernel(self.kernel, points.device, len(points) * len(self.fit.centers))
-        return self.fit.step(points, weights, kernel, team, flags)
+        return self.fit.step(points, weights, kernel, world, flags)
 
     def label(self, rows: Tensor) -> Labelled:
         if self.missing == "mean" and rows.is_floating_point():
@@ -153,7 +153,7 @@ class Model:
         # A fitted model moves between devices, and its kernel may not be able to follow.
         name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
         kernel = choose_kernel(name, points.device, len(points) * len(self.fit.centers))
-        labels, squares, _ = kernel(points, self.fit.centers, tally=False)
+        labels, squares, _ = kernel(self.fit.centers).assign(points, tally=False)
         if len(squares) and not squares.max().isfinite():
             row = int(squares.isfinite().byte().argmin())
             raise UserError(f"Row {row} holds NaN, an infinity or a value far too large for this model.")

@@ -14,12 +14,12 @@ from kmeans_lit.algorithm.fit import Phase
 from kmeans_lit.data.batch import Batch
 from kmeans_lit.data.datamodule import KMeansDataModule, Schema
 from kmeans_lit.data.first_batches import FirstBatches
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.metrics import CalinskiHarabasz, Inertia
 from kmeans_lit.model import FORMAT_VERSION, Model, Settings
 from kmeans_lit.space import Space
-from kmeans_lit.team import Team
 
 REQUESTS = ("save", "stop")
 GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
@@ -104,7 +104,7 @@ class KMeansModule(lightning.LightningModule):
             if self._model is not None:
                 self._learn(batch, last)
             else:
-                held = self._first_batches.add(batch, Team.of(self.trainer))
+                held = self._first_batches.add(batch, World.of(self.trainer))
                 if last or held >= self.settings.sample_rows(batch.rows.shape[1]):
                     self._start_from_first_batches(last)
         return self.anchor.detach()
@@ -195,18 +195,18 @@ class KMeansModule(lightning.LightningModule):
             rows, survey.mean, survey.deviation, data.config.scale == "standard", settings.distance == "cosine"
         )
         total = len(rows) if len(rows) < size else survey.count
-        self._model = Model.start(settings, space, rows, weights, total, self.device, Team.of(self.trainer))
+        self._model = Model.start(settings, space, rows, weights, total, self.device, World.of(self.trainer))
         self._model.columns, self._model.missing = data.source.columns, data.config.missing
 
     def _start_from_first_batches(self, last: bool) -> None:
-        settings, team, first = self.settings, Team.of(self.trainer), self._first_batches
+        settings, world, first = self.settings, World.of(self.trainer), self._first_batches
         self._first_batches = FirstBatches()
-        rows, weights, mean, deviation = first.sample(team, settings.seed)
+        rows, weights, mean, deviation = first.sample(world, settings.seed)
         settings.require_rows(math.inf if isinstance(settings.init, Tensor) else len(rows), rows.shape[1])
         total = len(rows) if last else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
         size = max(settings.sample_rows(rows.shape[1]), settings.k)
         space = Space.around(rows, mean, deviation, False, settings.distance == "cosine")
-        self._model = Model.start(settings, space, rows[:size], weights[:size], total, self.device, team)
+        self._model = Model.start(settings, space, rows[:size], weights[:size], total, self.device, world)
         for batch in first.batches:
             self._learn(batch.to(self.device), last and batch is first.batches[-1])
 
@@ -215,7 +215,7 @@ class KMeansModule(lightning.LightningModule):
         flags = torch.zeros(len(REQUESTS), dtype=torch.float64, device=totals_device(self.device))
         for request in self.requested:
             flags[REQUESTS.index(request)].fill_(1)
-        flags = model.step(batch.rows, batch.weights, Team.of(trainer), flags)
+        flags = model.step(batch.rows, batch.weights, World.of(trainer), flags)
         self.granted = set()
         if last or flags.device.type == "cpu" or model.fit.steps % GPU_STEPS_PER_LOOK == 0:
             if not model.fit.is_finite():

@@ -12,8 +12,8 @@ from torch import Tensor
 from kmeans_lit.algorithm.relocation import best_splits, plan_moves
 from kmeans_lit.algorithm.strays import DISTANCE, farthest_of, find_strays, no_strays, refill
 from kmeans_lit.algorithm.totals import means, squared_shifts
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Kernel, totals_device
-from kmeans_lit.team import Team
+from kmeans_lit.distributed import World
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, totals_device
 
 BOLDNESS, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + BOLDNESS x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which exact passes take over
@@ -78,21 +78,23 @@ class Fit:
         unused = (self.memory[..., WEIGHT].sum(1) == 0).nonzero()[: len(places), 0].tolist()
         self._place(unused, places[: len(unused)].float().to(self.centers.device))
 
-    def step(self, points: Tensor, weights: Tensor | None, kernel: Kernel, team: Team, flags: Tensor) -> Tensor:
+    def step(
+        self, points: Tensor, weights: Tensor | None, kernel: type[Assigner], world: World, flags: Tensor
+    ) -> Tensor:
         """Take in this process's share of a batch. `flags` ride in the one all-reduce, and their sum is returned."""
-        assignment = kernel(points, self.centers, weights, self.axes)
+        assignment = kernel(self.centers, self.axes).assign(points, weights)
         totals = assignment.totals
         if self.totals is None or self.strays is None:
             self.totals, self.strays = torch.zeros_like(totals), no_strays(totals)
-        strays = totals.new_zeros(team.size, *self.strays.shape)
+        strays = totals.new_zeros(world.size, *self.strays.shape)
         # Lloyd needs strays only while some cluster has no row. On a GPU, finding that out costs more than they do.
         if (
             self.phase != Phase.LLOYD
             or not totals.is_cpu
             or not (self.totals[..., WEIGHT] + totals[..., WEIGHT]).sum(1).all()
         ):
-            strays[team.rank] = find_strays(points, weights, assignment)
-        totals, strays, flags = team.add_up(totals, strays, flags)
+            strays[world.rank] = find_strays(points, weights, assignment)
+        totals, strays, flags = world.all_reduce(totals, strays, flags)
         self.totals = self.totals + totals
         self.strays = farthest_of(self.strays, strays.flatten(0, 1))
         self.steps += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kmeans_lit.algorithm.relocation import expendable
 from kmeans_lit.algorithm.totals import means
-from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Kernel
+from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Assigner
 
 
 class Solution(NamedTuple):
@@ -24,7 +24,7 @@ class Solution(NamedTuple):
 class Search:
     rows: Tensor
     weights: Tensor
-    kernel: Kernel
+    kernel: type[Assigner]
     cosine: bool
     rng: np.random.Generator
     passes: int  # over the sample, still to be spent. Work is counted, not timed, so that a seed fixes the result.
@@ -34,7 +34,7 @@ class Search:
         """Run Lloyd's algorithm until a pass gains less than `tol` of the inertia."""
         last = math.inf
         while True:
-            totals = self.kernel(self.rows, centers, self.weights).totals[:, 0]
+            totals = self.kernel(centers).assign(self.rows, self.weights).totals[:, 0]
             inertia = float(totals[:, ERROR].sum())
             self.passes -= 1
             if last - inertia <= tol * inertia or self.passes <= 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 from kmeans_lit.algorithm.fit import Fit, Phase
 from kmeans_lit.algorithm.search import Search
 from kmeans_lit.algorithm.seeding import greedy_kmeans_plus_plus, random_rows
-from kmeans_lit.kernels.base import Kernel
+from kmeans_lit.kernels.base import Assigner
 
 SEEDINGS = {"k-means++": greedy_kmeans_plus_plus, "random": random_rows}
 SAMPLE_BYTES = 2**26
@@ -33,7 +33,9 @@ def default_sample_size(k: int, width: int) -> int:
     return max(4 * k, min(max(2**16, 256 * k), SAMPLE_BYTES // (4 * width)))
 
 
-def start_fit(sample: Sample, k: int, init: str | Tensor, lloyd: bool, cosine: bool, kernel: Kernel, seed: int) -> Fit:
+def start_fit(
+    sample: Sample, k: int, init: str | Tensor, lloyd: bool, cosine: bool, kernel: type[Assigner], seed: int
+) -> Fit:
     """Seed the centers and, unless they are given or the algorithm is Lloyd's, improve them where that is cheap."""
     points, weights, drawn_from = sample
     rng = np.random.default_rng([seed, 1])
@@ -64,5 +66,5 @@ def start_fit(sample: Sample, k: int, init: str | Tensor, lloyd: bool, cosine: b
         fit.centers, fit.searched = best.centers, True
         if whole:
             fit.centers, fit.phase = search.descend(best.centers, 0).centers, Phase.FINISH
-    fit.remember(kernel(points, fit.centers, weights, fit.axes).totals)
+    fit.remember(kernel(fit.centers, fit.axes).assign(points, weights).totals)
     return fit

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.config import DataConfig
-from kmeans_lit.data.builtin import open_builtin
 from kmeans_lit.data.loader import Batches, Loader, make_loader
-from kmeans_lit.data.matrix import ArrayMatrix
 from kmeans_lit.data.plan import Plan
-from kmeans_lit.data.readers import open_files, open_memory
 from kmeans_lit.data.rows import Rows
-from kmeans_lit.data.source import Source
 from kmeans_lit.data.survey import Survey, draw_sample, survey
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_choice, require_whole
-from kmeans_lit.team import Team
+from kmeans_lit.io import open_files, open_memory
+from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io.matrix import ArrayMatrix
+from kmeans_lit.io.source import Source
 
 KEPT_BYTES = 2**28  # on a CPU, an input this small is read once and its batches are kept
 KEPT_SHARE = 0.4  # of a GPU's memory, likewise
@@ -70,7 +70,7 @@ class KMeansDataModule(lightning.LightningDataModule):
     def survey(self) -> Survey:
         """Check the whole input, the first time that this is asked. Every process must ask."""
         if self._survey is None:
-            self._survey = survey(self.rows, Team.of(self.trainer), self.show_progress)
+            self._survey = survey(self.rows, World.of(self.trainer), self.show_progress)
             self._rows = replace(self.rows, fill=self._survey.mean, complete=self.config.missing == "error")
         return self._survey
 
@@ -82,13 +82,13 @@ class KMeansDataModule(lightning.LightningDataModule):
             self.survey  # noqa: B018
 
     def sample(self, size: int, seed: int) -> tuple[Tensor, Tensor]:
-        return draw_sample(self.rows, size, seed, Team.of(self.trainer), self.show_progress)
+        return draw_sample(self.rows, size, seed, World.of(self.trainer), self.show_progress)
 
     def follow(self, k: int, mixed: bool, seed: int, next_step: Callable[[], int]) -> None:
         """Plan the batches of a fit. Each pass over the loader begins at `next_step()`."""
         gpu, mixed = self._device.type != "cpu", mixed and self.survey.seekable
         chosen = Plan.choose(
-            *self.source.features.shape, k, self.config.batch_size, mixed, gpu, seed, Team.of(self.trainer).size
+            *self.source.features.shape, k, self.config.batch_size, mixed, gpu, seed, World.of(self.trainer).size
         )
         self.plan, self._next_step = self._resumed_plan or chosen, next_step
 
@@ -107,12 +107,12 @@ class KMeansDataModule(lightning.LightningDataModule):
             self.setup("fit")
             self.follow(1, True, 0, int)
         assert self.plan is not None
-        features, team = self.source.features, Team.of(self.trainer)
+        features, world = self.source.features, World.of(self.trainer)
         budget: float = KEPT_BYTES
         if self._device.type == "cuda":
             budget = KEPT_SHARE * torch.cuda.get_device_properties(self._device).total_memory
-        keep = features.shape[0] * (features.shape[1] * features.dtype.itemsize + 8) <= budget * team.size
-        return self._loader(Batches(self.rows, self.plan, team, "fitted", keep), self._next_step)
+        keep = features.shape[0] * (features.shape[1] * features.dtype.itemsize + 8) <= budget * world.size
+        return self._loader(Batches(self.rows, self.plan, world, "fitted", keep), self._next_step)
 
     def val_dataloader(self) -> Loader | list:
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
@@ -166,8 +166,10 @@ class KMeansDataModule(lightning.LightningDataModule):
     def _in_order(self, part: str) -> Loader:
         if self.trainer is not None and (schema := getattr(self.trainer.lightning_module, "schema", None)):
             self.expect(schema)
-        team = Team.of(self.trainer)
-        return self._loader(Batches(self.rows, Plan.in_order(*self.source.features.shape, team.size), team, part), int)
+        world = World.of(self.trainer)
+        return self._loader(
+            Batches(self.rows, Plan.in_order(*self.source.features.shape, world.size), world, part), int
+        )
 
     def _loader(self, batches: Batches, first: Callable[[], int]) -> Loader:
         cuda = self._device.type == "cuda"

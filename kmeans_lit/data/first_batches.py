@@ -6,8 +6,8 @@ from torch import Tensor
 
 from kmeans_lit.data.batch import Batch
 from kmeans_lit.data.moments import Moments
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
-from kmeans_lit.team import Team
 
 
 class FirstBatches:
@@ -17,13 +17,13 @@ class FirstBatches:
         self.batches: list[Batch] = []
         self.count = 0  # rows, in all processes
 
-    def add(self, batch: Batch, team: Team) -> int:
+    def add(self, batch: Batch, world: World) -> int:
         # A copy, since the loader may fill the same memory again.
         self.batches.append(Batch(batch.rows.to("cpu", copy=True), batch.weights))
-        self.count += sum(team.gather(len(batch.rows)))
+        self.count += sum(world.all_gather(len(batch.rows)))
         return self.count
 
-    def sample(self, team: Team, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def sample(self, world: World, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return all processes' rows and weights in random order, and the columns' mean and deviation."""
         mine = [
             (
@@ -32,7 +32,7 @@ class FirstBatches:
             )
             for batch in self.batches
         ]
-        rows, weights = map(torch.cat, zip(*(part for parts in team.gather(mine) for part in parts), strict=True))
+        rows, weights = map(torch.cat, zip(*(part for parts in world.all_gather(mine) for part in parts), strict=True))
         moments = Moments.of(rows)
         if not np.isfinite(moments.squares).all():
             column = int(np.isfinite(moments.squares).argmin())

@@ -14,14 +14,14 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from kmeans_lit.data.batch import Batch
 from kmeans_lit.data.plan import Plan
 from kmeans_lit.data.rows import Rows
-from kmeans_lit.team import Team
+from kmeans_lit.distributed import World
 
 
 class Batches(Dataset):
     """Item `step` is this process's share of that step. `part` is "fitted", "held out" or "all"."""
 
-    def __init__(self, rows: Rows, plan: Plan, team: Team, part: str, keep: bool = False) -> None:
-        self.rows, self.plan, self.team, self.part = rows, plan, team, part
+    def __init__(self, rows: Rows, plan: Plan, world: World, part: str, keep: bool = False) -> None:
+        self.rows, self.plan, self.world, self.part = rows, plan, world, part
         self.kept: dict[int, Batch] | None = {} if keep else None
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class Batches(Dataset):
         return self.kept[step]
 
     def _read(self, step: int) -> Batch:
-        starts, stops = self.plan.ranges(step, self.team)
+        starts, stops = self.plan.ranges(step, self.world)
         values, weights, kept = self.rows.read(starts, stops, fitted_only=self.part == "fitted")
         batch = Batch(values, weights, last=step == len(self.plan) - 1)
         if self.part != "fitted":

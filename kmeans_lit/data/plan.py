@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kmeans_lit.team import Team
+from kmeans_lit.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
@@ -51,9 +51,9 @@ class Plan:
     seed: int = 0
 
     @classmethod
-    def in_order(cls, rows: int, width: int, team_size: int = 1) -> "Plan":
+    def in_order(cls, rows: int, width: int, world_size: int = 1) -> "Plan":
         """Return the plan of a pass that trains nothing."""
-        return cls(rows, team_size * max(1, BATCH_BYTES // _row_bytes(width)))
+        return cls(rows, world_size * max(1, BATCH_BYTES // _row_bytes(width)))
 
     @classmethod
     def choose(
@@ -65,10 +65,10 @@ class Plan:
         mixed: bool,
         gpu: bool,
         seed: int,
-        team_size: int = 1,
+        world_size: int = 1,
     ) -> "Plan":
         if batch_size is None:
-            batch_size = team_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
+            batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
                 batch_size = min(batch_size, math.ceil(rows / STEPS_PER_PASS))
             batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)
@@ -82,11 +82,11 @@ class Plan:
         block = self.block or 1
         return math.ceil(math.ceil(self.rows / block) / (self.batch_size // block))
 
-    def ranges(self, step: int, team: Team) -> tuple[np.ndarray, np.ndarray]:
+    def ranges(self, step: int, world: World) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts and stops of this process's rows in `step`. There may be none."""
         blocks = math.ceil(self.rows / (self.block or 1))
         mine = range(blocks * step // len(self), blocks * (step + 1) // len(self))
-        mine = mine[team.share(len(mine))]
+        mine = mine[world.share(len(mine))]
         if not self.block:
             return np.array([mine.start]), np.array([mine.stop])
         starts = np.sort(permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))) * self.block

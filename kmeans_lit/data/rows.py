@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.data.batch import as_tensor
-from kmeans_lit.data.matrix import positions
 from kmeans_lit.data.plan import permute
-from kmeans_lit.data.source import Source
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.matrix import positions
+from kmeans_lit.io.source import Source
 
 
 class Block(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from kmeans_lit.data.moments import Moments
 from kmeans_lit.data.plan import Plan, permute
 from kmeans_lit.data.rows import Rows
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.progress import progress_bar
-from kmeans_lit.team import Team
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,21 @@ class Survey:
         return bool((gaps <= slack).all())
 
 
-def survey(rows: Rows, team: Team, show_progress: bool) -> Survey:
+def survey(rows: Rows, world: World, show_progress: bool) -> Survey:
     """Read every row once, each process its share, and refuse what cannot be clustered."""
     total, width = rows.source.features.shape
-    plan = Plan.in_order(total, width, team.size)
+    plan = Plan.in_order(total, width, world.size)
     count, weight, moments = 0, 0.0, Moments.of(torch.empty(0, width))
-    with team.failing_together(), progress_bar("Checking", total, show_progress and team.leads) as bar:
+    with world.failing_together(), progress_bar("Checking", total, show_progress and world.is_leader) as bar:
         for step in range(len(plan)):
-            block = rows.read(*plan.ranges(step, team))
+            block = rows.read(*plan.ranges(step, world))
             moments += Moments.of(block.rows, gaps=rows.missing == "mean")
             count += len(block.rows)
             weight += len(block.rows) if block.weights is None else float(block.weights.sum())
             bar.update(total / len(plan))
-    count, weight, moments = (reduce(add, parts) for parts in zip(*team.gather((count, weight, moments)), strict=True))
+    count, weight, moments = (
+        reduce(add, parts) for parts in zip(*world.all_gather((count, weight, moments)), strict=True)
+    )
 
     def name(columns: np.ndarray) -> str:
         column = int(columns.argmax())
@@ -65,10 +67,10 @@ def survey(rows: Rows, team: Team, show_progress: bool) -> Survey:
     if not np.isfinite(moments.squares).all():
         raise UserError(f"Column {name(~np.isfinite(moments.squares))} has values too large to square. Rescale it.")
     mean, deviation = moments.mean_and_deviation(count)
-    return Survey(count, weight, mean, deviation, all(team.gather(rows.source.seekable)))
+    return Survey(count, weight, mean, deviation, all(world.all_gather(rows.source.seekable)))
 
 
-def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: bool) -> tuple[Tensor, Tensor]:
+def draw_sample(rows: Rows, size: int, seed: int, world: World, show_progress: bool) -> tuple[Tensor, Tensor]:
     """Return the values and weights of up to `size` fitted rows of some weight, in random order.
 
     Each process reads a share of them, and all get the same sample, however many they are.
@@ -76,13 +78,13 @@ def draw_sample(rows: Rows, size: int, seed: int, team: Team, show_progress: boo
     total = rows.source.features.shape[0]
     parts: list[tuple[Tensor, Tensor]] = []
     found = 0
-    with progress_bar("Sampling", min(size, total), show_progress and team.leads) as bar:
+    with progress_bar("Sampling", min(size, total), show_progress and world.is_leader) as bar:
         for first in range(0, total, size):
             draws = np.arange(first, min(first + size, total))
-            wanted = permute(draws[team.share(len(draws))], total, (seed, 2))
-            with team.failing_together():
+            wanted = permute(draws[world.share(len(draws))], total, (seed, 2))
+            with world.failing_together():
                 mine = _read_in_this_order(rows, wanted)
-            for values, weights in team.gather(mine):
+            for values, weights in world.all_gather(mine):
                 parts.append((values[: size - found], weights[: size - found]))
                 found += len(parts[-1][0])
                 bar.update(len(parts[-1][0]))

@@ -1,13 +1,12 @@
-"""Rows and centers in, labels and totals out: three kernels behind one signature."""
+"""Rows and centers in, labels and totals out: three kernels behind one interface, `Assigner`."""
 
-from functools import partial
 from importlib.util import find_spec
 
 import torch
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.base import Kernel
-from kmeans_lit.kernels.tiled import tiled_kernel
+from kmeans_lit.kernels.base import Assigner
+from kmeans_lit.kernels.tiled import TiledAssigner
 
 KERNELS = ("auto", "torch", "numba", "triton", "triton-tf32")
 TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba has loaded
@@ -16,25 +15,25 @@ TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba has l
 TRITON_VERIFIED: tuple[tuple[int, int], ...] = ()
 
 
-def choose_kernel(name: str, device: torch.device, work: int) -> Kernel:
+def choose_kernel(name: str, device: torch.device, work: int) -> type[Assigner]:
     """Return the kernel called `name`. `work` is the job's rows x K, which guides "auto"."""
     if name not in KERNELS:
         raise UserError(f"There is no kernel called {name!r}. Set model.kernel to one of {', '.join(KERNELS)}.")
     if name == "auto":
         name = _fastest(device, work)
     if name == "torch":
-        return tiled_kernel
+        return TiledAssigner
     if name == "numba":
         if device.type != "cpu":
             raise UserError(f"model.kernel=numba runs on the CPU, not on {device.type}. Use model.kernel=auto.")
-        from kmeans_lit.kernels.fused import fused_kernel
+        from kmeans_lit.kernels.fused import FusedAssigner
 
-        return fused_kernel
+        return FusedAssigner
     if obstacle := _triton_obstacle(device):
         raise UserError(f"model.kernel={name} {obstacle}, or use model.kernel=auto.")
-    from kmeans_lit.kernels.triton_kernel import triton_kernel
+    from kmeans_lit.kernels.triton_kernel import TritonAssigner, TritonTF32Assigner
 
-    return partial(triton_kernel, exact=name == "triton")
+    return TritonAssigner if name == "triton" else TritonTF32Assigner
 
 
 def _fastest(device: torch.device, work: int) -> str:

@@ -1,6 +1,7 @@
-"""The one signature that every kernel has."""
+"""The one interface that every kernel has."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,27 +19,31 @@ class Assignment(NamedTuple):
     totals: Tensor  # K x sides x (D + EXTRAS), float64, on `totals_device`
 
 
-class Kernel(Protocol):
-    def __call__(
-        self,
-        rows: Tensor,
-        centers: Tensor,
-        weights: Tensor | None = None,
-        axes: Tensor | None = None,
-        tally: bool = True,
-    ) -> Assignment:
+class Assigner(ABC):
+    """Finds the nearest of a set of centers. Whatever depends on the centers alone is prepared once, here.
+
+    Args:
+        centers: K x D, contiguous float32.
+        axes: K x D, like `centers`. With axes each cluster is totalled in two sides: side 1 has the rows for which
+            (row - center) . axis > 0. Without them there is one side.
+    """
+
+    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
+        self.centers, self.axes = centers, axes
+
+    @abstractmethod
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         """Give each row to its nearest center, and total the rows of each cluster, without ever holding N x K.
 
         Args:
             rows: N x D, contiguous float32, float16 or bfloat16. N may be 0. A row that is not finite gets some
                 valid label and a distance that is not finite.
-            centers: K x D, contiguous float32.
             weights: N, float64 on `totals_device`; all 1 when None.
-            axes: K x D, float32. With axes each cluster is totalled in two sides: side 1 has the rows for which
-                (row - center) . axis > 0. Without them there is one side.
             tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
         """
-        ...
+
+    def sides(self, tally: bool) -> int:
+        return tally * (1 if self.axes is None else 2)
 
 
 def totals_device(device: torch.device) -> torch.device:
@@ -46,6 +51,6 @@ def totals_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def rounding_slack(width: int) -> float:
-    """Return the share of |row|^2 + |center|^2 within which float32 products cannot rank two centers."""
-    return 2.0**-22 * (2 + width**0.5)
+def rounding_slack(width: int, dtype: torch.dtype = torch.float32) -> float:
+    """Return the share of |row|^2 + |center|^2 within which products in `dtype` cannot rank two centers."""
+    return 2 * torch.finfo(dtype).eps * (2 + width**0.5)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assignment, rounding_slack
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, rounding_slack
 from kmeans_lit.kernels.simd import (
     BLOCK,
     LANES,
@@ -43,42 +43,44 @@ inlined = compiled(cache=False, forceinline=True, _nrt=False, no_cpython_wrapper
 _pool_lock = threading.Lock()
 
 
-def fused_kernel(
-    rows: Tensor, centers: Tensor, weights: Tensor | None = None, axes: Tensor | None = None, tally: bool = True
-) -> Assignment:
-    """See `Kernel`."""
-    (count, width), k = rows.shape, len(centers)
-    sides = tally * (1 if axes is None else 2)
-    threads = max(1, min(torch.get_num_threads(), count * k * (width + 4) // THREAD_WORK))
-    # With huge totals, adding up is a sliver of the work, and one thread does it afterwards into one copy.
-    private = threads * k * sides * (width + EXTRAS) <= PRIVATE_TOTALS
-    totals = np.zeros((threads if private else 1, k, sides, width + EXTRAS))
-    labels, distances = np.empty(count, np.int32), np.empty(count, np.float32)
-    margins = np.empty(0 if private else count, np.float32)
-    job = (
-        rows.float().numpy(),
-        centers.numpy(),
-        NO_WEIGHTS if weights is None else weights.numpy(),
-        NO_AXES if axes is None else axes.numpy(),
-        labels,
-        distances,
-        margins,
-    )
-    packed, slack = _pack(job[1]), rounding_slack(width)
-    if threads == 1:
-        _assign(job, packed, slack, totals[0], 0, count)
-    else:
-        with _pool_lock:
-            torch_threads = torch.get_num_threads()
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-            # Starting its pool makes Numba reset the OpenMP thread count that it shares with torch.
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-            _assign_in_parallel(*job, packed, slack, totals, threads)
-    if not private:
-        _tally(job, margins, totals[0], 0, count)
-    total = totals[0] if len(totals) == 1 else totals.sum(0)
-    return Assignment(torch.from_numpy(labels), torch.from_numpy(distances), torch.from_numpy(total))
+class FusedAssigner(Assigner):
+    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
+        super().__init__(centers, axes)
+        self._packed = _pack(centers.numpy())
+
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
+        (count, width), k = rows.shape, len(self.centers)
+        sides = self.sides(tally)
+        threads = max(1, min(torch.get_num_threads(), count * k * (width + 4) // THREAD_WORK))
+        # With huge totals, adding up is a sliver of the work, and one thread does it afterwards into one copy.
+        private = threads * k * sides * (width + EXTRAS) <= PRIVATE_TOTALS
+        totals = np.zeros((threads if private else 1, k, sides, width + EXTRAS))
+        labels, distances = np.empty(count, np.int32), np.empty(count, np.float32)
+        margins = np.empty(0 if private else count, np.float32)
+        job = (
+            rows.float().numpy(),
+            self.centers.numpy(),
+            NO_WEIGHTS if weights is None else weights.numpy(),
+            NO_AXES if self.axes is None else self.axes.numpy(),
+            labels,
+            distances,
+            margins,
+        )
+        packed, slack = self._packed, rounding_slack(width)
+        if threads == 1:
+            _assign(job, packed, slack, totals[0], 0, count)
+        else:
+            with _pool_lock:
+                torch_threads = torch.get_num_threads()
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+                # Starting its pool makes Numba reset the OpenMP thread count that it shares with torch.
+                if torch.get_num_threads() != torch_threads:
+                    torch.set_num_threads(torch_threads)
+                _assign_in_parallel(*job, packed, slack, totals, threads)
+        if not private:
+            _tally(job, margins, totals[0], 0, count)
+        total = totals[0] if len(totals) == 1 else totals.sum(0)
+        return Assignment(torch.from_numpy(labels), torch.from_numpy(distances), torch.from_numpy(total))
 
 
 @compiled

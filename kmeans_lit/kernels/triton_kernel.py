@@ -5,32 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assignment
-from kmeans_lit.kernels.runs import sort_into_runs, sum_between
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment
+from kmeans_lit.kernels.sorted_sums import sort_into_runs, sum_between
 from kmeans_lit.kernels.triton_launch import column_block, row_block
-from kmeans_lit.kernels.triton_nearest import find_nearest
+from kmeans_lit.kernels.triton_nearest import find_nearest, split_values
 
 
-def triton_kernel(
-    rows: Tensor,
-    centers: Tensor,
-    weights: Tensor | None = None,
-    axes: Tensor | None = None,
-    tally: bool = True,
-    *,
-    exact: bool = True,
-) -> Assignment:
-    """See `Kernel`. Without `exact` the centers are ranked at the precision of TF32, in a third of the products."""
-    k, width = centers.shape
-    sides = tally * (1 if axes is None else 2)
-    with torch.cuda.device_of(rows):  # Triton launches on the current device, wherever the tensors are
-        labels, margins = find_nearest(rows, centers, exact)
-        distances, slots = _measure(rows, centers, labels, axes.contiguous() if tally and axes is not None else None)
-        if tally:
-            totals = _total(rows, weights, distances, margins, slots, k * sides)
-        else:
-            totals = centers.new_empty(0, dtype=torch.float64)
-    return Assignment(labels, distances, totals.view(k, sides, width + EXTRAS))
+class TritonAssigner(Assigner):
+    exact = True
+
+    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
+        super().__init__(centers, None if axes is None else axes.contiguous())
+        with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
+            self._split = split_values(centers, 2 if self.exact else 1)
+
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
+        (k, width), sides = self.centers.shape, self.sides(tally)
+        with torch.cuda.device_of(rows):
+            labels, margins = find_nearest(rows, self.centers, self._split)
+            distances, slots = _measure(rows, self.centers, labels, self.axes if tally else None)
+            if tally:
+                totals = _total(rows, weights, distances, margins, slots, k * sides)
+            else:
+                totals = rows.new_empty(0, dtype=torch.float64)
+        return Assignment(labels, distances, totals.view(k, sides, width + EXTRAS))
+
+
+class TritonTF32Assigner(TritonAssigner):
+    """Ranks the centers at the precision of TF32, in a third of the products."""
+
+    exact = False
 
 
 def _measure(rows: Tensor, centers: Tensor, labels: Tensor, axes: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -27,18 +27,15 @@ class Split(NamedTuple):
     norms: Tensor  # N, squared
 
 
-def find_nearest(rows: Tensor, centers: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
+def find_nearest(rows: Tensor, centers: Tensor, split_centers: Split) -> tuple[Tensor, Tensor]:
     """Return each row's nearest center, and how much farther (squared) the second-nearest is.
 
-    Without `exact` only the high parts are multiplied, and no row is ranked again.
+    If the centers have no low part, only the high parts are multiplied, and no row is ranked again.
     """
-    (count, width), k = rows.shape, len(centers)
-    resident = width <= DEEPEST_TILE  # the rows of a program are then loaded once, not once per tile of centers
-    depth = max(SHORTEST_PRODUCT, triton.next_power_of_2(width)) if resident else CHUNK
-    padded = triton.cdiv(width, depth) * depth
+    (count, width), (k, center_parts, padded) = rows.shape, split_centers.parts.shape
+    exact, resident, depth = center_parts == 2, width <= DEEPEST_TILE, _depth(width)
     row_parts = 2 if exact and rows.dtype == torch.float32 else 1  # 16-bit values have no low part
-    center_parts = 2 if exact else 1
-    split_rows, split_centers = _split(rows, row_parts, padded), _split(centers, center_parts, padded)
+    split_rows = split_values(rows, row_parts)
 
     labels = rows.new_empty(count, dtype=torch.int32)
     margins = rows.new_empty(count, dtype=torch.float32)
@@ -58,8 +55,14 @@ def find_nearest(rows: Tensor, centers: Tensor, exact: bool) -> tuple[Tensor, Te
     return labels, margins
 
 
-def _split(points: Tensor, parts: int, padded: int) -> Split:
+def _depth(width: int) -> int:
+    """Return the columns per product. Rows that fit in one are loaded once, not once per tile of centers."""
+    return max(SHORTEST_PRODUCT, triton.next_power_of_2(width)) if width <= DEEPEST_TILE else CHUNK
+
+
+def split_values(points: Tensor, parts: int) -> Split:
     count, width = points.shape
+    padded = triton.cdiv(width, _depth(width)) * _depth(width)
     split = Split(
         points.new_empty(count, parts, padded, dtype=torch.float16),
         points.new_empty(count, dtype=torch.float32),

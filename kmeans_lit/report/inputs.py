@@ -1,6 +1,6 @@
 """Tell the user how the input was read, before any work rests on it."""
 
-from kmeans_lit.data.source import Source
+from kmeans_lit.io.source import Source
 from kmeans_lit.report.text import counted, printable
 
 MOST_NAMED = 40

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.data.source import Source
+from kmeans_lit.io.source import Source
 
 # A spreadsheet runs a cell that starts like this, unless it is just a signed number.
 FORMULA = r"^(\s*[-+=@]|[\t\r])"

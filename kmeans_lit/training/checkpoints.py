@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from kmeans_lit.config import CheckpointConfig
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import Interrupted, UserError, require_whole
-from kmeans_lit.team import Team
 from kmeans_lit.training.files import move_durably, writing_to
 
 KEPT = 2  # the newest, and one to fall back on should the disk damage it
@@ -50,7 +50,7 @@ class CheckpointFiles(TorchCheckpointIO):
         """Write in the leader, after Lightning's barrier, so that a failure reaches every process."""
         trainer.save_checkpoint(path, weights_only=False)
         checkpoint, self._pending = self._pending, None
-        with Team.of(trainer).failing_together(), writing_to(path.parent):
+        with World.of(trainer).failing_together(), writing_to(path.parent):
             if checkpoint is not None:
                 contents, partial = io.BytesIO(), path.with_name(".writing")
                 torch.save(checkpoint, contents)  # to memory first, as torch turns a full disk into a cryptic error

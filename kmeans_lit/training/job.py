@@ -12,15 +12,15 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig, PredictConfig, TrainConfig
 from kmeans_lit.data.datamodule import KMeansDataModule
-from kmeans_lit.data.stamps import input_stamps
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.io.stamps import input_stamps
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.module import KMeansModule, check_trainer
 from kmeans_lit.report.clusters import write_clusters
 from kmeans_lit.report.inputs import describe_input
 from kmeans_lit.report.tables import write_centers_csv, write_labels_csv
 from kmeans_lit.report.text import printable
-from kmeans_lit.team import Team
 from kmeans_lit.training import resuming
 from kmeans_lit.training import summary as entries
 from kmeans_lit.training.checkpoints import Checkpointer, read_checkpoint
@@ -59,9 +59,9 @@ def train(config: TrainConfig) -> dict[str, Any]:
     with working_in(out):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 
-    team, model, notes = Team.of(trainer), module.model, entries.dominance_note(data)
+    world, model, notes = World.of(trainer), module.model, entries.dominance_note(data)
     _tell("".join(map(printable, notes)), trainer)
-    with staging(out, team.leads) as folder:
+    with staging(out, world.is_leader) as folder:
         results = Labeller(module, data, folder).run(_labelling_trainer(config.trainer), davies_bouldin=True)
         summary = entries.describe_labelling(results, data) | entries.describe_clusters(results)
         if data.source.labels is not None:
@@ -78,15 +78,15 @@ def train(config: TrainConfig) -> dict[str, Any]:
         }
         checkpointer.files.save(trainer, folder / "model.ckpt")
         sample = entries.draw_view_sample(data)
-        with team.failing_together(), writing_to(out):
-            if team.leads:
+        with world.failing_together(), writing_to(out):
+            if world.is_leader:
                 view, silhouette = entries.view_run(model, data, sample, results["representatives"].view(-1))
                 seconds = round(time.monotonic() - began, 3)
                 summary |= {"silhouette": silhouette, "silhouette_rows": len(sample), "seconds": seconds}
                 _write_centers(folder, data, view.centers, model.cluster_names)
                 write_clusters(folder, view, summary)
                 _write_results(folder, data, summary, model.cluster_names)
-    return team.from_leader(summary)
+    return world.broadcast(summary)
 
 
 @quiet_lightning()
@@ -116,7 +116,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
         summary = entries.describe_labelling(results, data)
         if data.source.labels is not None:
             summary |= entries.describe_agreement(results, data.source.classes, names)
-        with Team.of(trainer).failing_together(), writing_to(out):
+        with World.of(trainer).failing_together(), writing_to(out):
             if trainer.is_global_zero:
                 _write_results(folder, data, summary, names)
     return summary

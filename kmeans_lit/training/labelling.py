@@ -13,12 +13,12 @@ from torch import Tensor
 
 from kmeans_lit.data.batch import Batch
 from kmeans_lit.data.datamodule import KMeansDataModule
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, Representatives
 from kmeans_lit.module import KMeansModule
 from kmeans_lit.progress import progress_bar
-from kmeans_lit.team import Team
 from kmeans_lit.training.files import writing_to
 
 OUTPUTS = ("labels.npy", "distances.npy")
@@ -56,9 +56,9 @@ class Labeller(lightning.LightningModule):
         return self.results
 
     def on_predict_start(self) -> None:
-        model, team = self.module.model, Team.of(self.trainer)
+        model, world = self.module.model, World.of(self.trainer)
         k, classes = len(model.fit.centers), len(self.data.source.classes)
-        options: dict[str, Any] = {"sync_on_compute": team.size > 1}
+        options: dict[str, Any] = {"sync_on_compute": world.size > 1}
         if self.stage == "Scoring":
             scores: dict[str, Any] = {"davies_bouldin": DaviesBouldin(self.results["means"], **options)}
         else:
@@ -69,8 +69,8 @@ class Labeller(lightning.LightningModule):
                 "fitted_classes": Contingency(k, classes, **options),
                 "held_out_classes": Contingency(k, classes, **options),
             }
-            with team.failing_together(), writing_to(self.folder):
-                if team.leads:
+            with world.failing_together(), writing_to(self.folder):
+                if world.is_leader:
                     self._open_outputs()
         self._scores = {name: score.to(totals_device(self.device)) for name, score in scores.items()}
 
@@ -86,17 +86,17 @@ class Labeller(lightning.LightningModule):
             self._scores["davies_bouldin"].update(points[fitted], labels[fitted])
 
     def on_predict_end(self) -> None:
-        team, results = Team.of(self.trainer), self.results
+        world, results = World.of(self.trainer), self.results
         for name, score in self._scores.items():
             results[name] = score.compute().cpu()
         if self.stage == "Labelling":
             results["sizes"], results["means"] = self._scores["calinski_harabasz"].sizes_and_means()
             results["inertia"] = results["inertia"] * self.module.model.space.unit**2
             for name in ("rows_dropped", "rows_held_out"):
-                results[name] = sum(team.gather(results[name]))
+                results[name] = sum(world.all_gather(results[name]))
 
     def _label(self, batch: Batch, positions: Tensor, held_out: Tensor, fitted: Tensor | slice) -> None:
-        model, scores, team = self.module.model, self._scores, Team.of(self.trainer)
+        model, scores, world = self.module.model, self._scores, World.of(self.trainer)
         assert batch.span is not None
         points, labels, squares = model.label(batch.rows)
         scores["inertia"].update(squares[fitted], None if batch.weights is None else batch.weights[fitted])
@@ -111,10 +111,10 @@ class Labeller(lightning.LightningModule):
         self.results["rows_dropped"] += len(batch.span) - len(positions)
         self.results["rows_held_out"] += int(held_out.sum())
 
-        shares = team.to_leader(
+        shares = world.gather(
             (batch.spread(labels, -1).numpy(), batch.spread(model.distances(squares), np.nan).numpy())
         )
-        with team.failing_together(), writing_to(self.folder):
+        with world.failing_together(), writing_to(self.folder):
             self._spool.write(labels.cpu().numpy().tobytes())
             for share in shares:
                 for file, values in zip(self._files, share, strict=True):

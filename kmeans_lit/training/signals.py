@@ -8,8 +8,8 @@ from typing import Any
 
 import lightning
 
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import Interrupted
-from kmeans_lit.team import Team
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -45,7 +45,7 @@ class Signals(lightning.Callback):
 
     def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
         # A signal during the very last step came too late for its all-reduce.
-        if any(Team.of(trainer).gather("stop" in module.requested)):
+        if any(World.of(trainer).all_gather("stop" in module.requested)):
             raise Interrupted("Stopped by a signal after the last step, which is saved.")
 
     def on_predict_start(self, trainer: lightning.Trainer, module: Any) -> None:

@@ -26,7 +26,7 @@ sys.path.insert(0, str(ROOT))
 from kmeans_lit import KMeansDataModule, KMeansModule  # noqa: E402
 from kmeans_lit.data import datamodule  # noqa: E402
 from kmeans_lit.kernels import choose_kernel  # noqa: E402
-from kmeans_lit.kernels.base import WEIGHT, Kernel  # noqa: E402
+from kmeans_lit.kernels.base import WEIGHT, Assigner  # noqa: E402
 from kmeans_lit.training.trainer import make_trainer, quiet_lightning  # noqa: E402
 
 
@@ -82,8 +82,8 @@ def report_ceilings(device: torch.device, side: int) -> None:
     print(f"  {'memory, read + write':24}{rate / 1e9:10.2f} GB/s")
 
 
-def our_pass(kernel: Kernel, rows: Tensor, centers: Tensor) -> Tensor:
-    totals = kernel(rows, centers).totals[:, 0]
+def our_pass(kernel: type[Assigner], rows: Tensor, centers: Tensor) -> Tensor:
+    totals = kernel(centers).assign(rows).totals[:, 0]
     return (totals[:, :WEIGHT] / totals[:, WEIGHT, None].clamp(min=1)).float()
 
 
@@ -184,7 +184,7 @@ def report_errors(shape: Shape, device: torch.device) -> None:
         squares = torch.cdist((rows + offset).double(), (centers + offset).double()).square()
         least, nearest = squares.min(1)
         for name in names:
-            labels = choose_kernel(name, device, 0)(rows + offset, centers + offset, tally=False).labels.long()
+            labels = choose_kernel(name, device, 0)(centers + offset).assign(rows + offset, tally=False).labels.long()
             excess = squares.gather(1, labels[:, None]).sum() / least.sum() - 1
             wrong = int((labels != nearest).sum())
             print(f"  {f'{name}, offset {offset}':24}{wrong:10} other labels, inertia {excess:+.1e}")

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.data import datamodule
-from kmeans_lit.data.matrix import ArrayMatrix, FileMatrix, StackedMatrix, positions
 from kmeans_lit.data.moments import Moments
 from kmeans_lit.data.plan import Plan, permute
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
-from kmeans_lit.team import Team
+from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, StackedMatrix, positions
 from tests.support import blobs, stock_trainer
 
 
@@ -28,15 +28,15 @@ def test_permute_is_uniform():
 def test_a_pass_counts_every_row_once_in_the_same_batches_for_any_team(rows, batch_size, mixed, size):
     plan, seen = Plan.choose(rows, 4, 3, batch_size, mixed, gpu=False, seed=0), []
     for step in range(len(plan)):
-        shares = [positions(*plan.ranges(step, Team(rank, size))) for rank in range(size)]
+        shares = [positions(*plan.ranges(step, World(rank, size))) for rank in range(size)]
         seen.append(np.concatenate(shares))
-        assert sorted(seen[-1]) == positions(*plan.ranges(step, Team())).tolist() and len(seen[-1]) <= plan.batch_size
+        assert sorted(seen[-1]) == positions(*plan.ranges(step, World())).tolist() and len(seen[-1]) <= plan.batch_size
     assert sorted(np.concatenate(seen)) == list(range(rows))
 
 
 def test_a_batch_draws_on_the_whole_input():
     plan = Plan.choose(10**9, 768, 1024, None, mixed=True, gpu=False, seed=0)
-    assert np.histogram(positions(*plan.ranges(7, Team())), 10, (0, 10**9))[0].all()
+    assert np.histogram(positions(*plan.ranges(7, World())), 10, (0, 10**9))[0].all()
 
 
 @given(st.lists(st.integers(0, 50), max_size=12, unique=True), st.lists(st.integers(0, 50), max_size=4))

@@ -19,6 +19,10 @@ class Case(NamedTuple):
         return Case(*(part.to(device) if isinstance(part, Tensor) else part for part in self))
 
 
+def assign(assigner, rows, centers, weights=None, axes=None, tally=True):
+    return assigner(centers, axes).assign(rows, weights, tally)
+
+
 def gaussian(count, width, k, dtype=torch.float32, weights=False, axes=False, tally=True, scale=1.0, offset=0.0):
     generator = torch.Generator().manual_seed(width + k)
     rows, centers, directions = (torch.randn(n, width, generator=generator) for n in (count, k, k))

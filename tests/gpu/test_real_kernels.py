@@ -1,15 +1,18 @@
 """The kernels on a real GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from kmeans_lit.kernels import choose_kernel, tiled_kernel
+from kmeans_lit.kernels import TiledAssigner, choose_kernel
 from kmeans_lit.kernels.base import WEIGHT
 from tests.gpu.cases import (
     CASES,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
     assert_matches_float64,
+    assign,
     gaussian,
     squared_distances,
 )
@@ -19,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(params=["torch", "triton"])
 def kernel(request, device):
-    return choose_kernel(request.param, device, 0)
+    return partial(assign, choose_kernel(request.param, device, 0))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -32,7 +35,7 @@ def test_rows_that_are_not_finite_stay_apart(kernel, device):
 
 
 def test_low_precision_errs_only_within_tf32(device):
-    assert_errs_only_within_tf32(choose_kernel("triton-tf32", device, 0), device)
+    assert_errs_only_within_tf32(partial(assign, choose_kernel("triton-tf32", device, 0)), device)
 
 
 @pytest.mark.parametrize("width", [16, 128, 768])
@@ -40,7 +43,7 @@ def test_agrees_with_the_cpu_whatever_the_global_precision(kernel, device, matmu
     case = gaussian(5000 if device.type == "cuda" else 100, width, 300, tally=False, offset=3.0)
     with torch.autocast(device.type, torch.bfloat16):
         labels = kernel(*case.to(device)).labels.cpu()
-    pairs = torch.stack([labels, tiled_kernel(*case).labels], 1).long()
+    pairs = torch.stack([labels, assign(TiledAssigner, *case).labels], 1).long()
     torch.testing.assert_close(*squared_distances(case).gather(1, pairs).T, rtol=1e-6, atol=0)
 
 

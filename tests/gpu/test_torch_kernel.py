@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kmeans_lit.kernels import tiled
-from kmeans_lit.kernels.runs import SHORTEST_PIECE, add_by_slot, sort_into_runs
-from kmeans_lit.kernels.tiled import tiled_kernel
-from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, gaussian
+from kmeans_lit.kernels.sorted_sums import SHORTEST_PIECE, add_by_slot, sort_into_runs
+from kmeans_lit.kernels.tiled import TiledAssigner
+from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, assign, gaussian
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
 
@@ -15,8 +15,12 @@ class ClaimsCuda(torch.Tensor):
     is_cuda, is_cpu = True, False
 
 
-def cuda_branch(rows, *rest):
-    return tiled_kernel(rows.as_subclass(ClaimsCuda), *rest)
+def tiled_kernel(*case):
+    return assign(TiledAssigner, *case)
+
+
+def cuda_branch(rows, centers, *rest):
+    return tiled_kernel(rows.as_subclass(ClaimsCuda), centers.as_subclass(ClaimsCuda), *rest)
 
 
 @pytest.mark.parametrize("name", CASES)

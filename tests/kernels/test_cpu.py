@@ -1,4 +1,5 @@
 import multiprocessing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from scipy.spatial.distance import cdist
 
 from kmeans_lit.kernels import fused
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
-from kmeans_lit.kernels.fused import fused_kernel
-from kmeans_lit.kernels.tiled import tiled_kernel
+from kmeans_lit.kernels.fused import FusedAssigner
+from kmeans_lit.kernels.tiled import TiledAssigner
+from tests.gpu.cases import assign
 
+tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, FusedAssigner)
 both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
 
 

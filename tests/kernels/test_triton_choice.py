@@ -7,7 +7,7 @@ import torch
 
 from kmeans_lit import kernels
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels import choose_kernel, tiled_kernel
+from kmeans_lit.kernels import TiledAssigner, choose_kernel
 
 CUDA = torch.device("cuda:0")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -17,12 +17,12 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not
 def test_auto_picks_triton_only_on_verified_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(kernels, "TRITON_VERIFIED", ((8, 0),))
-    assert choose_kernel("auto", CUDA, 10**9) is tiled_kernel
+    assert choose_kernel("auto", CUDA, 10**9) is TiledAssigner
     monkeypatch.setattr(kernels, "TRITON_VERIFIED", ((9, 0),))
-    assert choose_kernel("auto", CUDA, 10**9).keywords == {"exact": True}
-    assert choose_kernel("auto", torch.device("mps"), 10**9) is tiled_kernel
+    assert choose_kernel("auto", CUDA, 10**9).exact
+    assert choose_kernel("auto", torch.device("mps"), 10**9) is TiledAssigner
     monkeypatch.setattr(kernels, "find_spec", lambda name: None)
-    assert choose_kernel("auto", CUDA, 10**9) is tiled_kernel
+    assert choose_kernel("auto", CUDA, 10**9) is TiledAssigner
 
 
 @needs_triton
@@ -43,7 +43,7 @@ def test_package_works_without_triton():
 import sys; sys.modules["triton"] = None
 import torch
 from kmeans_lit.kernels import choose_kernel
-print(choose_kernel("auto", torch.device("cpu"), 0)(torch.eye(2), torch.eye(2)).labels.tolist())
+print(choose_kernel("auto", torch.device("cpu"), 0)(torch.eye(2)).assign(torch.eye(2)).labels.tolist())
 choose_kernel("triton", torch.device("cuda"), 0)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

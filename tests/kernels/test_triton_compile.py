@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.gpu.cases import assign
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
 triton = pytest.importorskip("triton")
@@ -18,7 +19,7 @@ SHARED_KIB = {80: 163, 86: 99, 90: 227}  # per program: A100, RTX 30, H100
 def compile_launches(monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from kmeans_lit.kernels.triton_kernel import triton_kernel
+    from kmeans_lit.kernels.triton_kernel import TritonAssigner, TritonTF32Assigner
 
     def compile_launches(arch, width, dtype, extras, exact):
         compiled, run = {}, triton.JITFunction.run
@@ -40,7 +41,9 @@ def compile_launches(monkeypatch):
             patch.setattr(torch.cuda, "get_device_properties", lambda device: card)
             rows, centers = torch.empty(5000, width, dtype=dtype, device=device), torch.empty(300, width, device=device)
             weights = torch.empty(5000, dtype=torch.float64, device=device)
-            assignment = triton_kernel(rows, centers, *((weights, centers) if extras else ()), exact=exact)
+            assignment = assign(
+                TritonAssigner if exact else TritonTF32Assigner, rows, centers, *((weights, centers) if extras else ())
+            )
         assert {part.device for part in assignment} == {device}
         return compiled
 

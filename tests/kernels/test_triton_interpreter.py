@@ -8,7 +8,13 @@ import pytest
 import torch
 
 from kmeans_lit.kernels import choose_kernel
-from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_errs_only_within_tf32, assert_matches_float64
+from tests.gpu.cases import (
+    CASES,
+    assert_bad_rows_stay_apart,
+    assert_errs_only_within_tf32,
+    assert_matches_float64,
+    assign,
+)
 
 pytest.importorskip("triton")
 
@@ -27,7 +33,7 @@ def interpreted():
 
 
 def run_in(child, kernel, *case):
-    return child.submit(kernel, *case).result()
+    return child.submit(assign, kernel, *case).result()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kmeans_lit.data.matrix import ArrayMatrix
-from kmeans_lit.data.source import Source
+from kmeans_lit.io.matrix import ArrayMatrix
+from kmeans_lit.io.source import Source
 from kmeans_lit.report.tables import as_text, write_centers_csv, write_labels_csv
 
 

@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from kmeans_lit import KMeansDataModule
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.data import plan
-from kmeans_lit.data.builtin import open_builtin
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.builtin import open_builtin
 from kmeans_lit.training.job import predict
 from tests.support import blobs, brute_force, shared, train
 

@@ -85,7 +85,7 @@ def test_other_data_or_options_are_refused(tmp_path, finished):
 
 
 def test_an_edit_that_the_fingerprint_misses_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("kmeans_lit.data.readers.files.content_digest", lambda files: "unchanged")
+    monkeypatch.setattr("kmeans_lit.io.files.content_digest", lambda files: "unchanged")
     run(tmp_path / "out")
     with pytest.raises(UserError, match="other data"):
         run(tmp_path / "out", rows=np.where(np.arange(2000)[:, None] == 777, 2, ROWS))

@@ -1,6 +1,0 @@
-"""Open files and in-memory data as a `Source`. Table libraries load only when a table is opened."""
-
-from kmeans_lit.data.readers.files import open_files
-from kmeans_lit.data.readers.memory import open_memory
-
-__all__ = ["open_files", "open_memory"]

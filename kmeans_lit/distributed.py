@@ -1,0 +1,74 @@
+"""The processes that share a job, and the few ways in which they talk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kmeans_lit.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """Every process must make the same calls in the same order. A world of one makes no use of torch.distributed."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, trainer: Any) -> "World":
+        return cls() if trainer is None else cls(trainer.global_rank, trainer.world_size)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> slice:
+        """Return this process's part of `count` things. The parts follow one another in order of rank."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def all_reduce(self, *tensors: Tensor) -> list[Tensor]:
+        """Return the sum of each tensor over the processes, in one all-reduce."""
+        if self.size == 1:
+            return list(tensors)
+        packed = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(packed)
+        parts = packed.split([tensor.numel() for tensor in tensors])
+        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def all_gather(self, mine: T) -> list[T]:
+        everyone = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, mine)
+        return everyone
+
+    def gather(self, mine: T) -> list[T]:
+        """Return everyone's in the leader, and nothing in the others."""
+        everyone = [mine] * self.size if self.is_leader else None
+        if self.size > 1:
+            dist.gather_object(mine, everyone, dst=0)
+        return everyone or []
+
+    def broadcast(self, mine: T) -> T:
+        parcel = [mine]
+        if self.size > 1:
+            dist.broadcast_object_list(parcel, src=0)
+        return parcel[0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise in every process the mistake that one of them meets. The block must not talk to the others."""
+        failure = None
+        try:
+            yield
+        except (UserError, OSError) as error:
+            failure = error
+        for reported in self.all_gather(failure):
+            if reported is not None:
+                raise reported

@@ -1,0 +1,127 @@
+"""Input without column names, and labels and weights that come as arrays of their own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.binary import check_real, matrix_shape, open_npy
+from kmeans_lit.io.classes import class_name, encode_labels
+from kmeans_lit.io.fingerprint import content_digest, digest
+from kmeans_lit.io.limits import check_width
+from kmeans_lit.io.matrix import ArrayMatrix, Matrix
+from kmeans_lit.io.paths import reporting_os_errors
+from kmeans_lit.io.roles import assign_roles, column_name, is_side_file, names_a_column
+from kmeans_lit.io.source import Source
+
+Locate = Callable[[int, int | None], str]
+
+
+@dataclass(frozen=True)
+class ColumnsMatrix:
+    """Some columns of another matrix."""
+
+    whole: Matrix
+    columns: list[int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.whole.shape[0], len(self.columns)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.whole.dtype
+
+    def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self.whole.read(starts, stops).take(self.columns, axis=1)
+
+
+def array_source(name: str, whole: Source, config: DataConfig, progress: bool = False) -> Source:
+    """Split the columns of `whole` into features, label and weight."""
+    matrix = whole.features
+    rows, width = matrix.shape
+    if not rows or not width:
+        raise UserError(f"{name} is empty: it has {rows} rows of {width} columns.")
+    roles = assign_roles(config, None, width, None)
+    check_width(name, len(roles.features or range(width)))
+    if roles.features is None and not roles.reserved:
+        return whole
+    features = roles.features or sorted(set(range(width)) - set(roles.reserved))
+    if not features:
+        raise UserError(f"{name} has no column besides data.label and data.weight.")
+    reasons = dict.fromkeys(sorted(set(range(width)) - set(features)), "not in data.columns") | roles.reserved
+    labels, classes = None, list[str]()
+    if roles.label is not None:
+        labels, classes = encode_labels(ColumnsMatrix(matrix, [roles.label]), width, progress)
+    return replace(
+        whole,
+        features=ColumnsMatrix(matrix, features),
+        fingerprint=whole.fingerprint and digest(whole.fingerprint, roles),
+        labels=labels,
+        classes=classes,
+        weights=None if roles.weight is None else ColumnsMatrix(matrix, [roles.weight]),
+        left_out={column_name(None, column): reason for column, reason in reasons.items()},
+        locate=partial(_locate_feature, whole.locate, features),
+    )
+
+
+def with_side_arrays(source: Source, config: DataConfig, progress: bool = False) -> Source:
+    """Add the labels and weights that are given as a .npy file or an array."""
+    rows = source.features.shape[0]
+    if config.label is not None and not names_a_column(config.label):
+        labels, classes = encode_labels(_open_vector("data.label", config.label, rows), 1, progress)
+        source = replace(source, labels=labels, classes=classes)
+    if config.weight is not None and not names_a_column(config.weight):
+        weights = _open_vector("data.weight", config.weight, rows)
+        check_real("data.weight", weights.dtype)
+        source = replace(source, weights=weights)
+    if source.fingerprint and (files := side_files(config)):
+        source = replace(source, fingerprint=digest(source.fingerprint, content_digest(files)))
+    return source
+
+
+def side_files(config: DataConfig) -> list[Path]:
+    return [Path(option).expanduser() for option in (config.label, config.weight) if is_side_file(option)]
+
+
+def to_numpy(name: str, data: Any) -> np.ndarray:
+    """Return an array, a tensor or a list as rows x columns, without a copy where NumPy can share the memory."""
+    if hasattr(data, "tocsr") or "sparse" in str(getattr(data, "layout", "")):
+        raise UserError(f"{name} is sparse, and only dense rows are clustered. Pass x.toarray() or x.to_dense().")
+    if hasattr(data, "detach"):
+        data = data.detach().cpu()
+        if data.is_floating_point() and data.element_size() < 4 and str(data.dtype) != "torch.float16":
+            data = data.float()  # NumPy has neither bfloat16 nor the 8-bit floats
+        data = data.numpy(force=True)
+    if np.ma.is_masked(data):
+        data = data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"{name} must be rows of equal length: {error}") from error
+    matrix_shape(name, array.shape)
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _open_vector(option: str, given: Any, rows: int) -> Matrix:
+    vector: Matrix
+    if is_side_file(given):
+        with reporting_os_errors():
+            vector = open_npy(Path(given).expanduser())
+    else:
+        values = to_numpy(option, given)
+        if values.dtype.kind in "OT" and option == "data.label":
+            values = np.array([class_name(value) for value in values.flat]).reshape(values.shape)
+        vector = ArrayMatrix(values)
+    if vector.shape != (rows, 1):
+        raise UserError(f"{option} holds {vector.shape[0]:,} x {vector.shape[1]} values. Give one per row: {rows:,}.")
+    return vector
+
+
+def _locate_feature(locate: Locate, features: list[int], row: int, feature: int | None) -> str:
+    return locate(row, None if feature is None else features[feature])

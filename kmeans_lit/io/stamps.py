@@ -1,0 +1,14 @@
+"""Tell, without reading them, whether an input's files have changed."""
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.io.arrays import side_files
+from kmeans_lit.io.fingerprint import stamp
+from kmeans_lit.io.paths import find_shards, reporting_os_errors
+
+
+def input_stamps(config: DataConfig) -> list[tuple[int, ...]]:
+    if not config.path:
+        return []
+    with reporting_os_errors():
+        beside = side_files(config)
+        return [stamp(file) for file in (*find_shards(config.path, beside)[0], *beside)]

@@ -1,0 +1,1 @@
+"""Text, sheets, Parquet and frames: from cells to rows of numbers."""

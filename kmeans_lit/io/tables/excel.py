@@ -1,0 +1,96 @@
+"""One sheet of an .xlsx workbook, as a table of strings."""
+
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.paths import listing
+from kmeans_lit.io.tables.cells import Notation, stated_notation
+from kmeans_lit.io.tables.layout import HEAD_ROWS, Row, find_layout
+from kmeans_lit.io.tables.table import Block, Table
+
+CELLS_PER_BLOCK = 100_000
+
+
+class SheetTable(Table):
+    may_end_in_totals = True
+
+    def __init__(self, path: Path, config: DataConfig) -> None:
+        self.name, self.path = str(path), path.absolute()
+        self.notation = stated_notation(config.decimal) or Notation()
+        with self._workbook() as book:
+            titles = [sheet.title for sheet in book.worksheets]
+            self.sheet = self._choose_sheet(book, titles, config.sheet)
+            rows = list(islice(self._rows(book[self.sheet], (config.skip_rows or 0) + 1), HEAD_ROWS))
+        if not rows:
+            raise UserError(f"Sheet '{self.sheet}' of {self.name} is empty. Choose with data.sheet: {listing(titles)}.")
+        width = max(len(row.cells) for row in rows)
+        layout = find_layout(self.name, [_padded(row, width) for row in rows], config)
+        self.names, self.first_line = layout.names, layout.first_line
+        self.types = [pa.string()] * width
+        self.notes = layout.notes
+        if config.sheet is None and len(titles) > 1:
+            self.notes = [f"Read sheet '{self.sheet}' of {self.name}; data.sheet chooses another.", *layout.notes]
+
+    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+        width = len(self.types)
+        with self._workbook() as book:
+            rows = self._rows(book[self.sheet], self.first_line)
+            while block := [_padded(row, width) for row in islice(rows, 1 + CELLS_PER_BLOCK // width)]:
+                if wide := next((row for row in block if len(row.cells) > width), None):
+                    raise UserError(f"{self.locate(wide.line)} has a cell to the right of the table. Remove it.")
+                cells = {column: pa.array([row.cells[column] for row in block]) for column in range(width)}
+                yield Block(cells, np.array([row.line for row in block]))
+
+    @contextmanager
+    def _workbook(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as file:
+                with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
+                    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                with closing(book):
+                    yield book
+        except (BadZipFile, KeyError, SyntaxError, EOFError, zlib.error) as error:
+            raise UserError(f"{self.name} is truncated, encrypted or not an .xlsx file. Save it again.") from error
+
+    def _choose_sheet(self, book: Any, titles: list[str], wanted: Any) -> str:
+        if wanted is None:
+            shown = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+            return next((sheet.title for sheet in shown if any(self._rows(sheet, 1))), titles[0])
+        if isinstance(wanted, int) and 0 <= wanted < len(titles):
+            return titles[wanted]
+        if str(wanted) not in titles:
+            raise UserError(f"data.sheet: {self.name} has no sheet {wanted!r}. It has: {listing(titles)}.")
+        return str(wanted)
+
+    def _rows(self, sheet: Any, first_line: int) -> Iterator[Row]:
+        sheet.reset_dimensions()  # some programs state too few rows, which would cut the sheet short
+        for line, values in enumerate(sheet.iter_rows(min_row=first_line, values_only=True), first_line):
+            cells = [self._as_text(value) for value in values]
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                yield Row(line, cells)
+
+    def _as_text(self, value: object) -> str:
+        if isinstance(value, float):
+            return repr(value).replace(".", self.notation.decimal)
+        if isinstance(value, datetime) and value.time() == time():
+            value = value.date()
+        return "" if value is None else str(value)
+
+
+def _padded(row: Row, width: int) -> Row:
+    return Row(row.line, row.cells + [""] * (width - len(row.cells)))

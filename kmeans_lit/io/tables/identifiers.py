@@ -1,0 +1,77 @@
+"""Tell a numeric column that names the rows from one that measures them."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.io.tables.table import Table
+
+SAVED_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1|row[._ ]?names?", re.IGNORECASE)
+ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
+ID_ENDINGS = ("编号", "序号", "編號", "序號", "番号", "번호")
+# These also name measurements (NO is a gas), so the values must bear them out.
+COUNTER_NAME = re.compile(
+    r"#|№|index|idx|level_0|obs|key|(row|record|serial|line|s|sl|sr)?[._ ]*(no|nr|num|number)?\.?"
+)
+COUNTER_ENDINGS = ("id", "no", "no.", "nr", "number", "nummer", "index", "key", "code")
+# Matched with all but the letters removed. A "customer number" may be a count, so it must be distinct as well.
+THINGS = "(user|customer|cust|client|member|patient|student|employee|emp|account|order|invoice|product|item|movie)"
+CODE_NAME = re.compile(rf"{THINGS}id|zip(code)?|post(al)?code|(tele)?phone(no|number)|ssn|sku|isbn")
+NUMBERED_THING = re.compile(rf"{THINGS}(no|nr|num|number|code|key)|(tele)?phone")
+DATE_NAME = re.compile(r"date|datum|fecha|day|日期|日付", re.IGNORECASE)
+MIN_ROWS_TO_TRUST_A_COUNT = 10
+
+
+def identifier_reason(table: Table, column: int, cells: pa.Array, values: np.ndarray) -> str | None:
+    """Return why the column is plainly an identifier, going by its name and its first rows, or else None."""
+    name = table.names[column] if table.names else None
+    if name is not None and (name in table.saved_index or SAVED_INDEX.fullmatch(name)):
+        return "a saved index"
+    values = values[~np.isnan(values)]
+    if not len(values) or (values != np.round(values)).any():
+        return None
+    if name == "" and column == 0:
+        return "a saved index"
+    if name and DATE_NAME.search(name) and _are_dates(values):
+        return "dates or times"
+    distinct = len(np.unique(values)) == len(values)
+    if name and _is_named_as_identifier(name, values, distinct):
+        return "an identifier"
+    if distinct and _is_zero_padded(cells):
+        return "an identifier"
+    # R calls its row names X once they have been saved and read back.
+    unnamed = not name or (name == "X" and "Y" not in (table.names or []))
+    return "the row number" if unnamed and column == 0 and counts_rows(values) and values[0] in (0, 1) else None
+
+
+def counts_rows(values: np.ndarray) -> bool:
+    """Whether the values rise by one, with room for a few deleted rows or a total."""
+    return len(values) >= MIN_ROWS_TO_TRUST_A_COUNT and bool(np.mean(np.diff(values) == 1) >= 0.9)
+
+
+def _is_named_as_identifier(name: str, values: np.ndarray, distinct: bool) -> bool:
+    spaced = re.sub(r"(?<=[^A-Z])(?=[A-Z])", " ", name).lower()
+    words = re.findall(r"[^\W_]+", spaced) or [""]
+    if words[-1] in ID_WORDS or (words[0] in ID_WORDS and distinct) or name.endswith(ID_ENDINGS):
+        return True
+    letters = "".join(words)
+    if CODE_NAME.fullmatch(letters) or (distinct and NUMBERED_THING.fullmatch(letters)):
+        return True
+    name = name.lower()
+    consecutive = counts_rows(values) or (len(values) > 2 and bool((np.diff(values) == 1).all()))
+    if COUNTER_NAME.fullmatch(name) and name != "s":
+        return consecutive or (distinct and name in ("#", "index", "idx", "level_0", "row"))
+    return consecutive and name.endswith(COUNTER_ENDINGS)
+
+
+def _are_dates(values: np.ndarray) -> bool:
+    """Whether all are written like 20240131."""
+    return all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d", f"{value:.0f}") for value in values)
+
+
+def _is_zero_padded(cells: pa.Array) -> bool:
+    if cells.type != pa.string() or len(cells) < MIN_ROWS_TO_TRUST_A_COUNT:
+        return False
+    return bool(pc.all(pc.match_substring_regex(cells[:MIN_ROWS_TO_TRUST_A_COUNT], r"^\s*0\d{3,}\s*$")).as_py())

@@ -1,0 +1,160 @@
+"""Decide which columns of a table are the features."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.limits import check_width
+from kmeans_lit.io.paths import listing
+from kmeans_lit.io.roles import Roles, assign_roles
+from kmeans_lit.io.tables.cells import count_numbers_and_words, quantity_among
+from kmeans_lit.io.tables.identifiers import counts_rows, identifier_reason
+from kmeans_lit.io.tables.table import Block, Table, is_embedding, is_number
+
+SAMPLE_ROWS = 10_000
+TEXT, EMPTY, NESTED = "text", "empty", "not a single value"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Columns by position. It is kept in the cache as JSON."""
+
+    features: list[int]
+    embedding: int  # the length of the lists if the one feature column holds lists, else 0
+    dtype: str
+    label: int | None
+    weight: int | None
+    carried: list[int]
+    # Left out for what their first rows hold, which the other rows may yet overturn.
+    watched: list[int]
+    left_out: dict[str, str]
+    notes: list[str]
+
+    @property
+    def needed(self) -> list[int]:
+        return [column for column in (*self.features, *{self.label, self.weight}) if column is not None]
+
+
+def tally(cells: pa.Array) -> np.ndarray:
+    """Count a column's numbers and its words. Missing cells are neither."""
+    if cells.type == pa.string():
+        return np.array(count_numbers_and_words(cells))
+    if not is_number(cells.type):
+        return np.array([0, len(cells) - cells.null_count])
+    return np.array([len(cells) - pc.sum(cells.is_null(nan_is_null=True)).as_py(), 0])
+
+
+def is_numeric(numbers: int, words: int) -> bool:
+    return numbers >= max(1, words)
+
+
+def make_plan(
+    tables: list[Table], sample: Block, config: DataConfig, expected: list[str] | None, tallies: dict[int, np.ndarray]
+) -> Plan:
+    """Plan by the first rows, and by `tallies` for the columns that have been counted to the end."""
+    table, sample = tables[0], sample.first(SAMPLE_ROWS)
+    lists = [column for column, kind in enumerate(table.types) if is_embedding(kind)]
+    if lists and not set(expected or []) & set(table.names or []):
+        expected = None  # the numbers of an embedding go by position
+    roles = assign_roles(config, table.names, len(table.types), expected)
+    chosen = roles.features or _only_embedding(table, lists)
+    judged = sorted(set(sample.columns) - set(chosen or []))
+    faults = {column: _fault(table, column, sample.columns[column], tallies.get(column)) for column in judged}
+    features = chosen or [column for column in judged if not faults[column] and column not in roles.reserved]
+    unchosen = "not in data.columns" if config.columns is not None else "not a feature of the model"
+    if lists and not roles.features:
+        unchosen = "beside the embedding"
+    reasons = {column: faults[column] or unchosen for column in sorted(set(judged) - set(features))} | roles.reserved
+    _check_types(tables, features, roles)
+    return Plan(
+        features=features,
+        embedding=_embedding_length(table, sample, features),
+        dtype=_common_dtype(tables, features),
+        label=roles.label,
+        weight=roles.weight,
+        carried=[column for column in judged if faults[column] not in (None, EMPTY, NESTED) or column == roles.label],
+        watched=[] if chosen else [column for column, reason in reasons.items() if reason in (TEXT, EMPTY)],
+        left_out={table.column_name(column): reason for column, reason in reasons.items()},
+        notes=[] if chosen else _counter_notes(table, sample, features) + _quantity_notes(table, sample, reasons),
+    )
+
+
+def _fault(table: Table, column: int, cells: pa.Array, counted: np.ndarray | None) -> str | None:
+    """Return why a column is no feature, or None if it is one."""
+    if pa.types.is_nested(cells.type):
+        return NESTED
+    if pa.types.is_temporal(cells.type):
+        return "dates or times"
+    numbers, words = tally(cells) if counted is None else counted
+    if not is_numeric(numbers, words):
+        return TEXT if words else EMPTY
+    return identifier_reason(table, column, cells, _values(table, cells))
+
+
+def _values(table: Table, cells: pa.Array) -> np.ndarray:
+    if cells.type == pa.string():
+        return table.notation.parse_leniently(cells)
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _counter_notes(table: Table, sample: Block, features: list[int]) -> list[str]:
+    # A counter is at either end of a table, which spares looking at thousands of columns.
+    return [
+        f"'{table.column_name(column)}' rises by one from row to row. If it is an identifier, omit it by data.columns."
+        for column in sorted({*features[:1], *features[-1:]})
+        if counts_rows(_values(table, sample.columns[column]))
+    ]
+
+
+def _quantity_notes(table: Table, sample: Block, reasons: dict[int, str]) -> list[str]:
+    return [
+        f"'{table.column_name(column)}' is left out as text, but holds values such as {example[:40]!r}. "
+        "If it is a feature, save it as plain numbers, with empty cells for missing ones."
+        for column, reason in reasons.items()
+        if reason == TEXT and table.types[column] == pa.string() and (example := quantity_among(sample.columns[column]))
+    ]
+
+
+def _only_embedding(table: Table, lists: list[int]) -> list[int] | None:
+    if len(lists) > 1:
+        names = listing([table.column_name(column) for column in lists])
+        raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
+    return lists or None
+
+
+def _check_types(tables: list[Table], features: list[int], roles: Roles) -> None:
+    for table in tables:
+        embedded = len(features) == 1 and is_embedding(tables[0].types[features[0]])
+        for column in [*features, *([] if roles.weight is None else [roles.weight])]:
+            kind = table.types[column]
+            scalar = is_number(kind) or kind in (pa.string(), pa.null())
+            if not (is_embedding(kind) if embedded and column in features else scalar):
+                raise UserError(
+                    f"Column '{table.column_name(column)}' of {table.name} holds {kind}. Give data.columns columns "
+                    "that are numeric in every shard, or one column of lists."
+                )
+        if roles.label is not None and pa.types.is_nested(table.types[roles.label]):
+            raise UserError(f"data.label must have one value per row, not {table.types[roles.label]}.")
+
+
+def _embedding_length(table: Table, sample: Block, features: list[int]) -> int:
+    if not features or not is_embedding(table.types[features[0]]):
+        return 0
+    lengths = pc.list_value_length(sample.columns[features[0]])
+    lengths = lengths.filter(pc.greater(lengths, 0))
+    if not len(lengths):
+        raise UserError(f"{table.locate(0, features[0])} and the rows after it hold no numbers. Remove them.")
+    length: int = pc.mode(lengths)[0]["mode"].as_py()
+    check_width(table.name, length)
+    return length
+
+
+def _common_dtype(tables: list[Table], features: list[int]) -> str:
+    kinds = {table.types[column] for table in tables for column in features}
+    kinds = {kind.value_type if is_embedding(kind) else kind for kind in kinds}
+    narrow = all(kind == pa.float32() or (is_number(kind) and kind.bit_width <= 16) for kind in kinds)
+    return "float32" if narrow else "float64"

@@ -1,0 +1,96 @@
+"""What text files, sheets, Parquet files and data frames have in common: columns, in blocks of rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.io.roles import column_name
+from kmeans_lit.io.tables.cells import Notation
+
+
+@dataclass(frozen=True)
+class Block:
+    """At least one row of a table."""
+
+    columns: dict[int, pa.Array]
+    places: np.ndarray  # each row's line or row number
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def first(self, rows: int) -> "Block":
+        return Block({column: cells[:rows] for column, cells in self.columns.items()}, self.places[:rows])
+
+    def where(self, keep: np.ndarray) -> "Block":
+        mask = pa.array(keep)
+        return Block({column: cells.filter(mask) for column, cells in self.columns.items()}, self.places[keep])
+
+
+class Table:
+    """One shard. It pickles, and holds no open file."""
+
+    name: str
+    names: list[str] | None  # the empty string for a column without one
+    types: list[pa.DataType]
+    notes: Sequence[str] = ()
+    notation = Notation()
+    rows: int | None = None  # where known without decoding
+    saved_index: Sequence[str] = ()  # the columns that pandas marked as its index
+    place = "row"
+    may_end_in_totals = False
+
+    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+        """Yield every row of data, with at least the given columns: all of them if it may end in totals."""
+        raise NotImplementedError
+
+    def locate(self, place: int, column: int | None = None) -> str:
+        row = f"{self.name}, {self.place} {place}"
+        if column is None:
+            return row
+        return (
+            f"{row}, column '{self.names[column]}'" if self.names and self.names[column] else f"{row}, column {column}"
+        )
+
+    def column_name(self, column: int) -> str:
+        return column_name(self.names, column)
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Trim the names, and number those that repeat."""
+    seen = Counter[str]()
+    result = []
+    for name in (name.strip() for name in names):
+        while name and seen[name]:
+            seen[name] += 1
+            name = f"{name} ({seen[name]})"
+        seen[name] += 1
+        result.append(name)
+    return result
+
+
+def plain_type(stored: pa.DataType) -> pa.DataType:
+    """Return the type in which blocks hold a column, so that there is only one kind of text."""
+    if pa.types.is_dictionary(stored):
+        return plain_type(stored.value_type)
+    return pa.string() if pa.types.is_large_string(stored) or pa.types.is_string_view(stored) else stored
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
+    return any(test(kind) for test in tests)
+
+
+def is_embedding(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return is_list and is_number(kind.value_type)
+
+
+def as_typed(cells: pa.Array) -> list[str]:
+    try:
+        return pc.fill_null(cells.cast(pa.string()), "").to_pylist()
+    except pa.ArrowException:  # bytes, or a type that Arrow cannot print
+        return ["" if cell is None else str(cell) for cell in cells.to_pylist()]

@@ -1,0 +1,197 @@
+"""Delimited text, plain or gzipped, as a table of strings."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.limits import MAX_LINE_BYTES
+from kmeans_lit.io.tables.cells import infer_notation, is_number_like, stated_notation
+from kmeans_lit.io.tables.delimiter import SPACES, Lines, find_delimiter, split_head
+from kmeans_lit.io.tables.layout import HEAD_ROWS, find_layout
+from kmeans_lit.io.tables.records import TextFile
+from kmeans_lit.io.tables.table import Block, Table
+
+HEAD_CHARACTERS = 200_000
+UNIT_SEPARATOR = "\x1f"  # in no real table, so as a delimiter it leaves lines whole
+
+
+class TextTable(Table):
+    place = "line"
+    may_end_in_totals = True
+
+    def __init__(self, path: Path, config: DataConfig) -> None:
+        self.name = str(path)
+        self.file = TextFile(path.absolute(), _codec(config.encoding))
+        lines = self._read_head(config.skip_rows or 0)
+        self.delimiter = find_delimiter(self.name, lines, config)
+        rows = split_head(lines, self.delimiter)
+        if not rows:
+            raise UserError(f"{self.name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
+        layout = find_layout(self.name, rows, config)
+        self.names, self.notes, self.first_line = layout.names, layout.notes, layout.first_line
+        self.types = [pa.string()] * layout.width
+        cells = [(row.line, cell) for row in rows if row.line >= self.first_line for cell in row.cells]
+        self.rows = None if cells else 0
+        self.notation = stated_notation(config.decimal) or infer_notation(self.name, cells, self.delimiter == ";")
+
+    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+        if self.rows == 0:
+            return
+        with self._reporting():
+            for block in self._split_at_spaces() if self.delimiter == SPACES else self._split_at_delimiter():
+                if len(block := _without_blank_rows(block)):
+                    yield block
+
+    def _read_head(self, skip: int) -> Lines:
+        lines: Lines = []
+        encoding = "utf-8-sig" if self.file.encoding == "utf-8" else self.file.encoding
+        characters = filled = 0
+        with (
+            self._reporting(),
+            (gzip.open if self.file.gzipped else open)(self.file.path, "rt", encoding=encoding) as file,
+        ):
+            for line, text in islice(enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1), skip, None):
+                if len(text) > MAX_LINE_BYTES:
+                    raise self._too_long()
+                lines.append((line, text))
+                characters, filled = characters + len(text), filled + bool(text.strip())
+                if filled >= HEAD_ROWS or (filled >= 10 and characters > HEAD_CHARACTERS):
+                    break
+        return lines
+
+    def _split_at_delimiter(self) -> Iterator[Block]:
+        blank: list[int] = []
+        ragged: list[csv.InvalidRow] = []
+
+        def set_aside(row: csv.InvalidRow) -> str:
+            if not row.text.replace(self.delimiter, "").strip(" \t\x1a"):
+                blank.append(row.number)
+            elif not ragged:
+                ragged.append(row)
+            return "skip"
+
+        dialect = {"delimiter": self.delimiter, "newlines_in_values": True}
+        # Arrow counts records; line breaks inside quotes put the lines ahead of them.
+        record, ahead = self.first_line, 0
+        for batch in self.file.records(record, len(self.types), set_aside, **dialect):
+            if not len(batch):
+                continue
+            records = np.setdiff1d(np.arange(record, record + len(batch) + len(blank)), blank, True)[: len(batch)]
+            breaks = _line_breaks(batch)
+            block = Block(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
+            self._refuse_swallowed_rows(block, breaks)
+            if ragged and ragged[0].number <= records[-1]:
+                ahead += breaks[records < ragged[0].number].sum()
+                break
+            record, ahead = records[-1] + 1, ahead + breaks.sum()
+            blank[:] = [number for number in blank if number >= record]
+            yield block
+        if ragged:
+            raise self._ragged(ragged[0].number + ahead, ragged[0].actual_columns)
+
+    def _split_at_spaces(self) -> Iterator[Block]:
+        line, width = self.first_line, len(self.types)
+        for batch in self.file.records(line, 1, lambda _: "error", delimiter=UNIT_SEPARATOR, quote_char=False):
+            texts = pc.ascii_trim_whitespace(batch.column(0))
+            filled = pc.binary_length(texts).to_numpy() > 0
+            texts, lines = texts.filter(filled), line + np.flatnonzero(filled)
+            line += len(batch)
+            if _holds(texts, b'"'):
+                marked = pc.replace_substring_regex(texts, r'(?:"([^"]*)"|(\S+))\s*', rf"{UNIT_SEPARATOR}\1\2")
+                rows = pc.list_slice(pc.split_pattern(marked, UNIT_SEPARATOR), 1)
+            else:
+                rows = pc.ascii_split_whitespace(texts)
+            widths = pc.list_value_length(rows).to_numpy()
+            if len(wrong := np.flatnonzero(widths != width)):
+                raise self._ragged(lines[wrong[0]], int(widths[wrong[0]]))
+            cells, firsts = rows.flatten(), np.arange(len(rows)) * width
+            yield Block({column: cells.take(firsts + column) for column in range(width)}, lines)
+
+    def _refuse_swallowed_rows(self, block: Block, breaks: np.ndarray) -> None:
+        """A stray quote makes one cell of the rows up to the next quote, and Arrow lets that pass."""
+        if not breaks.any():
+            return
+        broken = block.where(breaks > 0)
+        for column, cells in broken.columns.items():
+            for line, cell in zip(broken.places, cells.to_pylist(), strict=True):
+                rows = [text.split(self.delimiter) for text in cell.splitlines()[1:3]]
+                if rows and all(len(row) == len(self.types) and any(map(is_number_like, row)) for row in rows):
+                    raise UserError(
+                        f"{self.locate(line, column)} opens a quote that takes in the rows below. Close or remove it."
+                    )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise self._not_text() from error
+        except pa.ArrowInvalid as error:
+            if "straddl" in str(error):
+                raise self._too_long() from error
+            if "UTF8" in str(error):
+                raise self._not_text() from error
+            raise UserError(f"{self.name} is not a readable table: {str(error)[:200]}") from error
+        except (EOFError, zlib.error, OSError) as error:
+            if not self.file.gzipped:
+                raise
+            raise UserError(f"{self.name} is truncated or damaged ({error}). Copy or write it again.") from error
+
+    def _ragged(self, line: int, fields: int) -> UserError:
+        return UserError(
+            f"{self.locate(line)} has {fields} field{'s' * (fields != 1)}, but the table has {len(self.types)}. "
+            "Mend or remove that line, or check data.delimiter, data.skip_rows and data.encoding."
+        )
+
+    def _too_long(self) -> UserError:
+        return UserError(
+            f"{self.name} has a line over the limit of {MAX_LINE_BYTES >> 20} MB, or a quote that is never closed. "
+            "Save such wide rows as .npy or Parquet."
+        )
+
+    def _not_text(self) -> UserError:
+        return UserError(
+            f"{self.name} is not {self.file.encoding} text. Save it as UTF-8, or name its encoding, "
+            "such as data.encoding=cp1252, data.encoding=utf-16 or data.encoding=gb18030."
+        )
+
+
+def _codec(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # refuses codecs that are not for text, too
+    except LookupError:
+        raise UserError(f"data.encoding={encoding} is unknown. Give one such as utf-8, cp1252 or utf-16.") from None
+    return codecs.lookup(encoding).name
+
+
+def _holds(cells: pa.Array, character: bytes) -> bool:
+    """Search all cells at once, many times faster than cell by cell."""
+    return character in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+
+
+def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
+    breaks = np.zeros(len(batch), np.int64)
+    for cells in batch.columns:
+        if _holds(cells, b"\n") or _holds(cells, b"\r"):
+            breaks += pc.count_substring_regex(cells, r"\r\n|\r|\n").to_numpy()
+    return breaks
+
+
+def _without_blank_rows(block: Block) -> Block:
+    blank = np.ones(len(block), bool)
+    for cells in block.columns.values():
+        blank &= pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() == 0
+        if not blank.any():
+            return block
+    return block.where(~blank)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.io import open_files
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    return tmp_path / ".cache" / "kmeans-lit"
+
+
+@pytest.fixture
+def rows():
+    """Read a whole matrix."""
+    return lambda matrix: matrix.read(np.array([0]), np.array([matrix.shape[0]]))
+
+
+@pytest.fixture
+def load():
+    return lambda path, expected=None, **options: open_files(DataConfig(path=str(path), **options), expected=expected)
+
+
+@pytest.fixture
+def load_text(tmp_path, load):
+    def write_and_load(text, **options):
+        content = text if isinstance(text, bytes) else text.encode()
+        path = tmp_path / ("table.csv.gz" if content.startswith(b"\x1f\x8b") else "table.csv")
+        path.write_bytes(content)
+        return load(path, **options)
+
+    return write_and_load
+
+
+@pytest.fixture
+def carried():
+    def gather(source):
+        blocks = list(source.carried())
+        return {name: [cell for block in blocks for cell in block[name]] for name in (blocks[0] if blocks else [])}
+
+    return gather
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Make a few hundred lines span many blocks."""
+    monkeypatch.setattr("kmeans_lit.io.tables.records.MAX_LINE_BYTES", 512)

@@ -1,0 +1,64 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io import open_memory
+
+X = np.array([[0.0, 255], [3, 4], [5, 1]])
+
+
+@pytest.mark.parametrize(
+    "array", [X, np.asfortranarray(X), X.astype(">f4"), X > 2, X[:, 0], np.broadcast_to(X, X.shape)]
+)
+def test_an_array_is_not_copied(array, rows):
+    assert np.shares_memory(rows(open_memory(array, DataConfig()).features), array)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [X.tolist(), X.astype(object), torch.tensor(X, requires_grad=True), torch.tensor(X).bfloat16(), pd.DataFrame(X)],
+)
+def test_other_containers(data, rows):
+    source = open_memory(data, DataConfig())
+    assert (rows(source.features).tolist(), source.columns, source.fingerprint) == (X.tolist(), None, "")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (scipy.sparse.csr_array(X), "sparse"),
+        (torch.tensor(X).to_sparse(), "sparse"),
+        (X * 1j, "complex"),
+        (pd.DataFrame(X * 1j), "complex"),
+        ([[1, 2], [3]], "equal length"),
+        ([["a"]], "not real numbers"),
+        ([], "empty"),
+        (5, "rows x columns"),
+        (pd.DataFrame({"a": [1, "oops", 3]}), "row 1, column 'a'"),
+    ],
+)
+def test_unfit_data_is_refused(data, message):
+    with pytest.raises(UserError, match=message):
+        open_memory(data, DataConfig())
+
+
+@pytest.mark.parametrize("label", [["b", None, "a"], pd.Series(["b", np.nan, "a"], dtype="category")])
+def test_labels_and_weights_as_arrays(label, rows):
+    source = open_memory(X, DataConfig(label=label, weight=torch.tensor([1, 2, 3])))
+    assert (source.classes, rows(source.labels).tolist()) == (["a", "b"], [[1], [-1], [0]])
+    assert rows(source.weights).tolist() == [[1], [2], [3]]
+
+
+def test_a_frame_follows_the_rules_of_tables(rows, carried):
+    frame = pd.DataFrame({"Id": [4, 5], "a": [1, "n/a"], "b": pd.array([None, 2], "Int64"), "kind": ["x", "y"]})
+    source = pickle.loads(pickle.dumps(open_memory(frame, DataConfig())))
+    assert source.columns == ["a", "b"]
+    np.testing.assert_array_equal(rows(source.features), [[1, np.nan], [np.nan, 2]])
+    assert carried(source) == {"Id": ["4", "5"], "kind": ["x", "y"]}
+    assert open_memory(frame, DataConfig(), expected=["b", "a"]).columns == ["b", "a"]
