@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """Every process must make the same calls in the same order. A world of one makes no use of torch.distributed."""
+    """Every process must make the same calls in the same order. One process alone makes no use of torch.distributed."""
 
     rank: int = 0
     size: int = 1
@@ -33,12 +33,12 @@ class World:
         """Return this process's part of `count` things. The parts follow one another in order of rank."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def all_reduce(self, *tensors: Tensor) -> list[Tensor]:
-        """Return the sum of each tensor over the processes, in one all-reduce."""
+    def all_reduce(self, *tensors: Tensor, op: str = "SUM") -> list[Tensor]:
+        """Return the sum, or the "MIN" or "MAX", of each tensor over the processes, in one message."""
         if self.size == 1:
             return list(tensors)
         packed = torch.cat([tensor.flatten() for tensor in tensors])
-        dist.all_reduce(packed)
+        dist.all_reduce(packed, getattr(dist.ReduceOp, op))
         parts = packed.split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -72,3 +72,23 @@ class World:
         for reported in self.all_gather(failure):
             if reported is not None:
                 raise reported
+
+
+@dataclass
+class Requests:
+    """A request is made in any process, rides in a step's all-reduce, and is granted in all at the same step."""
+
+    KINDS = ("save", "stop")
+    pending: set[str] = field(default_factory=set)
+    granted: set[str] = field(default_factory=set)
+
+    def votes(self, device: torch.device) -> Tensor:
+        votes = torch.zeros(len(self.KINDS), dtype=torch.float64, device=device)
+        for kind in tuple(self.pending):  # a signal handler may add to it meanwhile
+            votes[self.KINDS.index(kind)].fill_(1)
+        self.granted = set()
+        return votes
+
+    def grant(self, votes: Tensor) -> None:
+        self.granted = {kind for kind, count in zip(self.KINDS, votes.tolist(), strict=True) if count}
+        self.pending -= self.granted

@@ -13,9 +13,10 @@ def require_choice(option: str, value: object, choices: Collection[str]) -> None
         raise UserError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def require_whole(option: str, value: object, least: int) -> None:
+def require_whole(option: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UserError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 class Interrupted(Exception):

@@ -1,30 +1,36 @@
-"""The scikit-learn face: arrays in and out, over the same module and Trainer."""
+"""The scikit-learn face: arrays in and out, over the same `Fitter` as the module."""
 
-import signal
 from typing import Any, Self
 
 import numpy as np
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from kmeans_lit.data.batch import Batch, as_tensor
-from kmeans_lit.data.datamodule import KMeansDataModule
-from kmeans_lit.data.plan import Plan
+from kmeans_lit.config import DataConfig
+from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.evaluation import Labelled, Sink, evaluate
+from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.metrics import Inertia, Representatives
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.state import Phase
+from kmeans_lit.data.arguments import read_init
+from kmeans_lit.data.dataset import Dataset, read_options
+from kmeans_lit.data.first_read import start_fit, surveyed
+from kmeans_lit.data.loader import Batches, Loader, plan_training
+from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.source import Source
-from kmeans_lit.metrics import Inertia, Representatives
-from kmeans_lit.module import KMeansModule
-from kmeans_lit.training.trainer import QuietWhenSpawned, make_trainer, quiet_lightning
+
+CPU = torch.device("cpu")
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
-    """K-means on rows in memory. It prints nothing and leaves no files.
+    """K-means on N x D rows in memory. It prints nothing and leaves no files.
 
     Args:
         n_clusters: K.
@@ -37,9 +43,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         random_state: A seed, a NumPy RandomState, or None for NumPy's global one.
 
     Attributes:
-        cluster_centers_, labels_, inertia_, n_iter_: As in scikit-learn.
-        representatives_: For each cluster, the position of the row nearest its center.
-        module_: The fitted `KMeansModule`.
+        cluster_centers_ (K x D), labels_ (N), inertia_, n_iter_: As in scikit-learn.
+        representatives_ (K): For each cluster, the position of the row nearest its center.
+        module_: The fitted model as a `KMeansModule`.
+
+    >>> model = KMeans(2, random_state=0).fit([[0], [2], [10], [12]])
+    >>> model.cluster_centers_[model.predict([[3], [9]])].tolist(), model.inertia_
+    ([[1.0], [11.0]], 4.0)
     """
 
     def __init__(
@@ -63,51 +73,68 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.accelerator, self.devices, self.random_state = accelerator, devices, random_state
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        # The data module's survey looks for NaN, and says where it is.
+        # The survey looks for NaN, and says where it is.
         rows, weights = self._validate(X, sample_weight, reset=True, ensure_all_finite=False)
-        require_whole("max_iter", self.max_iter, 1)
-        module = self._new_module(rows)
-        source = Source(ArrayMatrix(rows), weights=None if weights is None else ArrayMatrix(weights[:, None]))
-        self._train(module, KMeansDataModule(source, batch_size=self.batch_size), self.max_iter, self.devices)
-        self.n_iter_ = module.model.fit.passes
-        return self._describe(module, rows, weights)
+        fitter, passes = self._new_fitter(rows), require_whole("max_iter", self.max_iter, 1)
+        dataset = Dataset.open(*read_options(_source(rows, weights), {"batch_size": self.batch_size}))
+        if self.accelerator == "cpu" and self.devices == 1:
+            dataset = _fit_here(fitter, dataset, passes)
+        else:
+            from kmeans_lit.lightning.spawning import fit_under_trainer
+
+            fitter = fit_under_trainer(fitter.params, dataset, passes, self.accelerator, self.devices)
+        self._fitter = fitter
+        self.n_iter_ = self._model.state.passes
+        return self._describe(dataset, _float_type(rows))
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one mini-batch step on these rows, which are part of a stream with no end."""
-        first = not hasattr(self, "module_")
+        first = not hasattr(self, "_fitter")
         if self.algorithm == "lloyd":
             raise UserError("partial_fit needs algorithm='minibatch': Lloyd's algorithm updates once per whole pass.")
         rows, weights = self._validate(X, sample_weight, reset=first)
-        module = self._new_module(rows) if first else self.module_
-        batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights), last=False)
-        self._train(module, DataLoader([batch], batch_size=None, generator=torch.Generator()), 1, 1)  # type: ignore[arg-type]
+        fitter = self._new_fitter(rows) if first else self._fitter
+        if fitter.model is not None:
+            fitter.model.state.phase, fitter.model.state.stopped = Phase.EXPLORE, None
+        fitter.begin(World(), self._device(), resume=True)
+        fitter.step(Batch(as_tensor(rows), None if weights is None else as_tensor(weights)).to(fitter.device), False)
+        fitter.finish()
+        self._fitter, self.n_iter_ = fitter, 1 if first else self.n_iter_ + 1
         if isinstance(self.init, str):  # seeds from a first batch with few distinct rows lie on top of each other
-            module.model.fit.revive()
-        self.n_iter_ = 1 if first else self.n_iter_ + 1
-        return self._describe(module, rows, weights)
+            self._model.state.revive()
+        return self._describe(Dataset(_source(rows, weights), DataConfig()), _float_type(rows))
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self._label(*self._validate(X, None, reset=False))[0]
+        self._evaluate(Dataset(_source(*self._validate(X, None, reset=False)), DataConfig()), labels := _Labels())
+        return np.concatenate(labels)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the inertia of these rows, negated so that higher is better."""
         check_is_fitted(self)
-        return -self._label(*self._validate(X, sample_weight, reset=False))[1]
+        inertia = Inertia(World(), self._model.state.centers, self._model.scaler.unit)
+        self._evaluate(Dataset(_source(*self._validate(X, sample_weight, reset=False)), DataConfig()), inertia)
+        return -float(inertia.compute())
 
     def transform(self, X: Any) -> np.ndarray:
         """Return N x K distances to the centers: Euclidean, or 1 - cos."""
         check_is_fitted(self)
-        rows, model = self._validate(X, None, reset=False)[0], self.module_.model
-        if model.space.cosine:
-            distances = (
-                1 - model.space.project(as_tensor(rows), torch.device("cpu")).double() @ model.centers.T
-            ).clamp(0, 2)
+        rows, model = self._validate(X, None, reset=False)[0], self._model
+        if model.scaler.cosine:
+            distances = (1 - model.points(as_tensor(rows)).double() @ model.centers.T).clamp(0, 2)
         else:
             distances = torch.cdist(
                 as_tensor(rows).double(), model.centers, compute_mode="donot_use_mm_for_euclid_dist"
             )
         return distances.numpy().astype(_float_type(rows), copy=False)
+
+    @property
+    def module_(self) -> Any:
+        from kmeans_lit.lightning.module import KMeansModule
+
+        module = KMeansModule(**vars(self._fitter.params))
+        module.fitter = self._fitter
+        return module
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -123,60 +150,65 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         rows = validate_data(self, X, **options)
         if sample_weight is None:
             return rows, None
-        return rows, _check_sample_weight(sample_weight, rows, dtype=np.float64, ensure_non_negative=True)
+        weights = np.full(len(rows), sample_weight) if np.isscalar(sample_weight) else sample_weight
+        weights = check_array(weights, ensure_2d=False, dtype=np.float64, ensure_non_negative=True, input_name="weight")
+        check_consistent_length(rows, weights)
+        if weights.ndim > 1:
+            raise UserError(f"sample_weight must be one number per row, and has the shape {weights.shape}.")
+        return rows, weights
 
-    def _new_module(self, rows: np.ndarray) -> KMeansModule:
-        require_whole("n_clusters", self.n_clusters, 1)
-        if len(rows) < self.n_clusters and isinstance(self.init, str):
-            raise UserError(f"n_clusters={self.n_clusters} is more than the rows: n_samples={len(rows)}.")
-        seed = self.random_state
+    def _new_fitter(self, rows: np.ndarray) -> Fitter:
+        k, seed = require_whole("n_clusters", self.n_clusters, 1), self.random_state
+        if len(rows) < k and isinstance(self.init, str):
+            raise UserError(f"n_clusters={k} is more than the rows: n_samples={len(rows)}.")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        return KMeansModule(
-            self.n_clusters,
-            self.algorithm,
-            self.init,
-            self.distance,
-            self.tol,
-            self.kernel,
-            int(seed),
-            self.sample_size,
-        )
+        options = {name: getattr(self, name) for name in ("algorithm", "distance", "tol", "kernel", "sample_size")}
+        return Fitter(Hyperparameters(k=k, seed=seed, init=read_init(self.init), **options))
 
-    @quiet_lightning()
-    def _train(self, module: KMeansModule, data: Any, epochs: int, devices: Any) -> None:
-        options = {"accelerator": self.accelerator, "devices": devices, "max_epochs": int(epochs)}
-        # Spawned, so that the user's script is not run again; and alone, even inside a SLURM or torchrun job.
-        options |= {"strategy": "auto" if devices == 1 else "ddp_spawn", "enable_progress_bar": False}
-        trainer = make_trainer(options, [QuietWhenSpawned()], plugins=[LightningEnvironment()])
-        try:
-            trainer.fit(module, data)
-        except SystemExit as stop:  # Lightning's answer to Ctrl-C, and to SIGTERM, for which it reports success
-            raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt) from stop
-        finally:
-            module.trainer = None  # type: ignore[assignment]  # which holds on to the rows
-        self._device = trainer.strategy.root_device
+    def _device(self) -> torch.device:
+        if self.accelerator == "cpu":
+            return CPU
+        from kmeans_lit.lightning.spawning import first_device
 
-    def _describe(self, module: KMeansModule, rows: np.ndarray, weights: np.ndarray | None) -> Self:
-        self.module_, self._n_features_out = module.to(self._device), self.n_clusters
-        self.labels_, self.inertia_, self.representatives_ = self._label(rows, weights)
-        self.cluster_centers_: np.ndarray = module.cpu().centers.numpy().astype(_float_type(rows))
+        return first_device(self.accelerator, self.devices)
+
+    @property
+    def _model(self) -> Model:
+        assert self._fitter.model is not None
+        return self._fitter.model
+
+    def _describe(self, dataset: Dataset, dtype: type) -> Self:
+        centers, labels = self._model.to(self._fitter.device).state.centers, _Labels()
+        inertia, nearest = Inertia(World(), centers, self._model.scaler.unit), Representatives(World(), centers)
+        self._evaluate(dataset, labels, inertia, nearest)
+        self.labels_, self.inertia_ = np.concatenate(labels), float(inertia.compute())
+        self.representatives_, self._n_features_out = nearest.compute().numpy(), len(centers)
+        self.cluster_centers_: np.ndarray = self._model.to(CPU).centers.numpy().astype(dtype)
         return self
 
-    def _label(self, rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, float, np.ndarray]:
-        model, step = self.module_.model, Plan.in_order(*rows.shape).batch_size
-        labels = np.empty(len(rows), np.int32)
-        inertia, nearest = (
-            Inertia(sync_on_compute=False),
-            Representatives(len(model.fit.centers), sync_on_compute=False),
-        )
-        for start in range(0, len(rows), step):
-            span = slice(start, start + step)
-            _, found, squares = model.label(Batch(as_tensor(rows[span])).to(self.module_.device).rows)
-            labels[span] = found.cpu().numpy()
-            inertia.update(squares, None if weights is None else as_tensor(weights[span]))
-            nearest.update(found, squares, torch.arange(start, start + len(found)))
-        return labels, float(inertia.compute()) * model.space.unit**2, nearest.compute().view(-1).numpy()
+    def _evaluate(self, dataset: Dataset, *sinks: Sink) -> None:
+        evaluate(self._model, Loader.in_order(dataset, World(), self._model.device), sinks)
+
+
+class _Labels(list[np.ndarray]):
+    def update(self, labelled: Labelled) -> None:
+        self.append(labelled.labels.cpu().numpy())
+
+
+def _fit_here(fitter: Fitter, dataset: Dataset, passes: int) -> Dataset:
+    """Make the module's steps without a Trainer, whose import and start cost more than a small fit."""
+    start_fit(fitter, dataset := surveyed(dataset, World()))
+    loader = Loader(Batches(dataset, plan_training(dataset, fitter.params, World(), CPU), World(), "fitted"), CPU)
+    while passes and not fitter.stopped:
+        passes -= 1
+        for batch in loader:
+            fitter.step(batch, bool(batch.last), passes)
+    return dataset
+
+
+def _source(rows: np.ndarray, weights: np.ndarray | None) -> Source:
+    return Source(ArrayMatrix(rows), weights=None if weights is None else ArrayMatrix(weights[:, None]))
 
 
 def _float_type(rows: np.ndarray) -> type:

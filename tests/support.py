@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from kmeans_lit.config import CheckpointConfig, DataConfig, ModelConfig, TrainConfig
-from kmeans_lit.training import job
+from kmeans_lit.runs import jobs
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,4 +64,4 @@ def train(out, data=None, model=None, trainer=None, every_steps=None, **options)
         trainer={"enable_progress_bar": False} | (trainer or {}),
         **options,
     )
-    return job.train(config)
+    return jobs.train(config)

@@ -97,7 +97,7 @@ def test_thirty_million_rows_add_up():
     side = np.float32(0.3**0.5)
     rows = np.tile(np.array([-side, side], np.float32), 15_000_000)[:, None]
     model = KMeans(1, algorithm="lloyd", random_state=0).fit(rows)
-    assert model.inertia_ == pytest.approx(9e6, rel=1e-6) and model.module_.model.fit.pass_weight == 30_000_000
+    assert model.inertia_ == pytest.approx(9e6, rel=1e-6) and model.module_.model.state.pass_weight == 30_000_000
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8])
@@ -119,8 +119,8 @@ def test_the_last_row_of_over_two_billion_values(tmp_path):
     rows.flush()
     module = KMeansModule(2)
     stock_trainer().fit(module, DataLoader(torch.tensor([[0.0], [255.0]]).expand(2, 1024), 2))
-    batches = KMeansDataModule(tmp_path / "sparse.npy").predict_dataloader().dataset
-    last = batches[len(batches) - 1]
+    batches = KMeansDataModule(tmp_path / "sparse.npy").predict_dataloader().batches
+    last = batches[len(batches.plan) - 1]
     labels = module.predict_step(last)
     assert (
         last.span.stop == len(rows) and (module.centers[labels[-1]] == 255).all() and (labels[:-1] != labels[-1]).all()

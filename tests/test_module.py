@@ -1,15 +1,20 @@
 """The module under a stock Trainer, with users' own loaders."""
 
+import re
+import warnings
+
+import lightning
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn.cluster
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import adjusted_rand_score, calinski_harabasz_score
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from kmeans_lit import KMeansDataModule, KMeansModule
+from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.errors import UserError
 from tests.support import ROOT, blobs, brute_force, inertia, stock_trainer
 
@@ -63,7 +68,7 @@ def test_validate_test_and_predict():
 def test_a_data_module_validates_on_its_held_out_rows():
     module, trainer, data = KMeansModule(5), stock_trainer(), KMeansDataModule(ROWS, holdout=0.25)
     trainer.fit(module, data)
-    held_out = ROWS[data.rows.held_out(np.arange(600))]
+    held_out = ROWS[data.dataset().held_out(np.arange(600))]
     assert len(held_out) == 150
     assert float(trainer.callback_metrics["val_inertia"]) == pytest.approx(inertia(held_out, module.centers), rel=1e-5)
 
@@ -116,7 +121,7 @@ def test_a_second_fit_starts_from_the_centers_and_takes_the_new_scaling():
     stock_trainer().fit(module, KMeansDataModule(ROWS))
     labels = module(ROWS)
     stock_trainer().fit(module, KMeansDataModule(ROWS + 0.1, scale="standard"))
-    assert module.model.space.standardized and torch.equal(module(ROWS), labels)
+    assert module.model.scaler.standardized and torch.equal(module(ROWS), labels)
 
 
 def test_a_used_up_generator_ends_the_fit():
@@ -168,4 +173,30 @@ def test_precisions_that_round_the_data_are_refused(precision):
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_made():
     with pytest.raises(UserError, match="over the limit"):
-        KMeansModule(2**20).settings.require_rows(2**30, 4096)
+        KMeansModule(2**20).fitter.params.require_room(4096)
+
+
+@pytest.mark.parametrize("loader", ["data module", "a loader of workers"])
+def test_ordinary_use_raises_no_warning_and_leaves_the_filters_alone(loader, tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.data_connector.suggested_max_num_workers", lambda _: 8)
+    data = KMeansDataModule(ROWS) if loader == "data module" else DataLoader(ROWS, 300, num_workers=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        module, filters = KMeansModule(5), list(warnings.filters)
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=2, default_root_dir=tmp_path, logger=CSVLogger(tmp_path)
+        )
+        for run in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
+            run(module, data)
+        assert warnings.filters == filters
+    # The others are Lightning's use of torch, and advice on the user's own machine and loader.
+    theirs = "LeafSpec|GPU available" + ("" if loader == "data module" else "|worker processes")
+    assert not [warning.message for warning in caught if not re.search(theirs, str(warning.message))]
+
+
+@pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+def test_the_estimator_makes_the_modules_steps(algorithm):
+    rows, options = np.random.default_rng(0).random((5000, 4)), {"algorithm": algorithm, "sample_size": 100}
+    module = KMeansModule(9, seed=3, **options)
+    stock_trainer(max_epochs=6).fit(module, KMeansDataModule(rows))
+    assert torch.equal(KMeans(9, max_iter=6, random_state=3, **options).fit(rows).module_.centers, module.centers)

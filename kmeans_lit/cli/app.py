@@ -12,7 +12,7 @@ from typing import NoReturn
 from kmeans_lit.cli import ranks
 from kmeans_lit.cli.arguments import parse_arguments
 from kmeans_lit.errors import Interrupted, UserError
-from kmeans_lit.report.text import printable
+from kmeans_lit.report.wording import printable
 
 _INTERRUPTED = 128 + signal.SIGINT
 _GRACE_SECONDS = 15

@@ -15,8 +15,8 @@ from hydra.types import RunMode
 
 from kmeans_lit.cli import ranks
 from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, to_options
+from kmeans_lit.cli.multirun import run_sweep
 from kmeans_lit.cli.quoting import quote, quote_override
-from kmeans_lit.cli.sweep import run_sweep
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, require_choice
 from kmeans_lit.report.ranking import SCORES
@@ -74,7 +74,7 @@ def _folder(options: TrainConfig | PredictConfig) -> Iterator[Path]:
 def _run_once(options: TrainConfig | PredictConfig, out: Path) -> None:
     if (out / "sweep.json").exists():
         raise UserError(f"{out} holds a sweep. Add -m and resume=true to go on with it, or choose another out.")
-    from kmeans_lit.training.job import predict, train  # takes seconds, so all that can be refused comes first
+    from kmeans_lit.runs.jobs import predict, train  # takes seconds, so all that can be refused comes first
 
     options.out = str(out)
     summary = train(options) if isinstance(options, TrainConfig) else predict(options)

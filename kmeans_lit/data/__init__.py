@@ -1,1 +1,1 @@
-"""From files and arrays to batches of rows."""
+"""An opened input as an immutable dataset: its survey, its sample and its batches."""

@@ -1,4 +1,4 @@
-"""The DataLoader that follows a plan: whole batches, read ahead, from any step on."""
+"""Batches that follow a plan: whole, read ahead, and from any step on."""
 
 import os
 import signal
@@ -6,65 +6,84 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader
 
-from kmeans_lit.data.batch import Batch
-from kmeans_lit.data.plan import Plan
-from kmeans_lit.data.rows import Rows
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.data.batch_plan import BatchPlan
+from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.distributed import World
+from kmeans_lit.io.matrix import ArrayMatrix
+
+KEPT_BYTES = 2**28  # on a CPU, the training batches of an input this small are kept
+KEPT_SHARE = 0.4  # of a GPU's memory, likewise
 
 
-class Batches(Dataset):
-    """Item `step` is this process's share of that step. `part` is "fitted", "held out" or "all"."""
+@dataclass(frozen=True)
+class Batches:
+    """Item `step` is this process's share of that step.
 
-    def __init__(self, rows: Rows, plan: Plan, world: World, part: str, keep: bool = False) -> None:
-        self.rows, self.plan, self.world, self.part = rows, plan, world, part
-        self.kept: dict[int, Batch] | None = {} if keep else None
+    `part` is "fitted" for training, or else "held out" or "all", in input order.
+    """
 
-    def __len__(self) -> int:
-        return len(self.plan)
+    dataset: Dataset
+    plan: BatchPlan
+    world: World
+    part: str
 
     def __getitem__(self, step: int) -> Batch:
-        if self.kept is None:
-            return self._read(step)
-        if step not in self.kept:
-            self.kept[step] = self._read(step)
-        return self.kept[step]
-
-    def _read(self, step: int) -> Batch:
         starts, stops = self.plan.ranges(step, self.world)
-        values, weights, kept = self.rows.read(starts, stops, fitted_only=self.part == "fitted")
-        batch = Batch(values, weights, last=step == len(self.plan) - 1)
-        if self.part != "fitted":
-            batch.span, batch.kept = range(starts[0], stops[0]), kept
-        if self.part == "held out":
-            chosen = self.rows.held_out(batch.positions())
-            return Batch(values[chosen], None if weights is None else weights[chosen])
-        return batch
+        if self.part == "fitted":
+            batch = self.dataset.read(starts, stops)
+            batch.last = step == len(self.plan) - 1
+            return batch
+        batch = self.dataset.read_span(range(starts[0], stops[0]))
+        return batch if self.part == "all" or batch.held_out is None else batch.select(batch.held_out.nonzero()[:, 0])
 
 
-class Steps(DistributedSampler):
-    """The steps left in the pass. Lightning would wrap a sampler of any other class in one that repeats rows."""
+class Loader:
+    """Not a DataLoader, to which Lightning would add a sampler that repeats rows."""
 
-    def __init__(self, count: int, first: Callable[[], int]) -> None:
-        self.count, self.first = count, first
+    def __init__(self, batches: Batches, device: torch.device, first_step: Callable[[], int] = int) -> None:
+        """Every pass begins at `first_step()`."""
+        self.batches, self.first_step, self._steps = batches, first_step, list[int]()
+        cuda, source = device.type == "cuda", batches.dataset.source
+        budget = KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if cuda else KEPT_BYTES
+        size = source.features.shape[0] * (source.features.shape[1] * source.features.dtype.itemsize + 8)
+        keep = len(self) == 1 or (batches.part == "fitted" and size <= budget * batches.world.size)
+        self._kept = cache(batches.__getitem__) if keep else None
+        # Workers would each decode a file that cannot be read by position from its start.
+        workers = batches.dataset.config.workers if source.seekable else 0
+        self._read_ahead = not workers and (cuda or not isinstance(source.features, ArrayMatrix))
+        self._reader: DataLoader = DataLoader(
+            batches,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._steps,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            worker_init_fn=_outlive_signals,
+            pin_memory=cuda,
+            generator=torch.Generator(),  # or each pass would draw from the user's global one
+        )
+
+    @classmethod
+    def in_order(cls, dataset: Dataset, world: World, device: torch.device, part: str = "all") -> "Loader":
+        return cls(Batches(dataset, BatchPlan.in_order(*dataset.shape, world.size), world, part), device)
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.batches.plan)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(self.first(), self.count))
-
-
-class Loader(DataLoader):
-    read_ahead = False
-
-    def __iter__(self) -> Any:
-        batches = super().__iter__()
-        return _one_ahead(batches) if self.read_ahead else batches
+    def __iter__(self) -> Iterator[Batch]:
+        self._steps[:] = range(self.first_step(), len(self))
+        if self._kept is not None:
+            return map(self._kept, self._steps)
+        return _one_ahead(iter(self._reader)) if self._read_ahead else iter(self._reader)
 
     # The module's checkpoint holds the step. Having these tells Lightning that the loader can resume.
     def state_dict(self) -> dict:
@@ -74,20 +93,10 @@ class Loader(DataLoader):
         pass
 
 
-def make_loader(batches: Batches, first: Callable[[], int], workers: int, pin: bool, read_ahead: bool) -> Loader:
-    loader = Loader(
-        batches,
-        batch_size=None,
-        sampler=Steps(len(batches), first),
-        collate_fn=_unchanged,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        worker_init_fn=_outlive_signals,
-        pin_memory=pin,
-        generator=torch.Generator(),  # or each pass would draw from the user's global one
-    )
-    loader.read_ahead = read_ahead and not workers
-    return loader
+def plan_training(dataset: Dataset, params: Hyperparameters, world: World, device: torch.device) -> BatchPlan:
+    assert dataset.survey is not None
+    mixed, gpu = params.algorithm == "minibatch" and dataset.survey.seekable, device.type != "cpu"
+    return BatchPlan.choose(*dataset.shape, params.k, dataset.config.batch_size, mixed, gpu, params.seed, world.size)
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

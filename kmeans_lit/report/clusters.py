@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 
 from kmeans_lit.report.figures import colors, literal, png
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.text import counted, printable
 from kmeans_lit.report.view import RunView
+from kmeans_lit.report.wording import counted, printable
 
 _MAX_NUMBERED = 50
 _MAX_NAMED = 12

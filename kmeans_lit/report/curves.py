@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from kmeans_lit.report.figures import colors, literal
 from kmeans_lit.report.ranking import SCORES, Group, Ranking
-from kmeans_lit.report.text import printable
+from kmeans_lit.report.wording import printable
 
 MAX_GROUPS = 8
 _PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.9  # inches

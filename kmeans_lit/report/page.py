@@ -16,7 +16,7 @@ from kmeans_lit.report.figures import colors, png
 from kmeans_lit.report.ranking import SCORES, Group, Job, Ranking, Setting
 from kmeans_lit.report.scoreboard import scoreboard
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.text import counted, number, printable
+from kmeans_lit.report.wording import counted, number, printable
 
 _MAX_THUMBNAILS = 60
 _NOTABLE_OFFSET = 0.25  # in standard deviations; a center nearer the mean than this is ordinary in that column

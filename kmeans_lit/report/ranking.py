@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from kmeans_lit.report.text import printable
+from kmeans_lit.report.wording import printable
 
 T = TypeVar("T")
 

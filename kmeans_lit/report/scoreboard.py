@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kmeans_lit.report.ranking import SCORES, Ranking, Setting
-from kmeans_lit.report.text import counted, number
+from kmeans_lit.report.wording import counted, number
 
 
 class Row(NamedTuple):

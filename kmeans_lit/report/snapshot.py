@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from sklearn.decomposition import PCA
 
-from kmeans_lit.report.text import printable
 from kmeans_lit.report.view import RunView
+from kmeans_lit.report.wording import printable
 
 FILE_NAME = "snapshot.npz"
 MAX_CLUSTERS = 2_000
@@ -106,17 +107,10 @@ def _flatten(
     if len(names) == 2:
         return list(names), [sample, *marks]
     measured = _as_measured(view, sample)
-    origin = measured.mean(axis=0)
-    axes, shares = _principal_plane(measured - origin)
+    with np.errstate(invalid="ignore", divide="ignore"):  # rows that are all alike have no variance to share
+        plane = PCA(2, svd_solver="randomized", random_state=0).fit(
+            measured.repeat(2, 0) if len(sample) < 2 else measured
+        )
+    shares = np.nan_to_num(plane.explained_variance_ratio_)
     axis_names = [f"principal component {i} ({share:.0%} of the variance)" for i, share in enumerate(shares, 1)]
-    return axis_names, [(_as_measured(view, rows) - origin) @ axes for rows in (sample, *marks)]
-
-
-def _principal_plane(centered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the two leading axes (D x 2) and their shares of the variance, by randomized subspace iteration."""
-    basis = np.random.default_rng(0).normal(size=(centered.shape[1], 12))
-    for _ in range(3):
-        basis = np.linalg.qr(centered.T @ (centered @ basis)).Q
-    reduced = centered @ basis
-    variances, rotation = np.linalg.eigh(reduced.T @ reduced)
-    return basis @ rotation[:, [-1, -2]], _divide(abs(variances[[-1, -2]]), np.square(centered).sum())
+    return axis_names, [plane.transform(_as_measured(view, rows)) for rows in (sample, *marks)]

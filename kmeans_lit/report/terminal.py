@@ -6,7 +6,7 @@ from typing import Any
 
 from kmeans_lit.report.ranking import SCORES, Ranking
 from kmeans_lit.report.scoreboard import score_text, scoreboard
-from kmeans_lit.report.text import counted, number, printable
+from kmeans_lit.report.wording import counted, number, printable
 
 _MAX_CLUSTERS = 20
 _MAX_SETTINGS = 120

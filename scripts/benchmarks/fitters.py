@@ -29,11 +29,11 @@ def ours(**options: Any) -> Fit:
 def ours_streamed() -> Fit:
     """From a file, with no batch kept in memory and a sample of at most a quarter of the rows."""
     from kmeans_lit import KMeansDataModule, KMeansModule
-    from kmeans_lit.algorithm.start import default_sample_size
-    from kmeans_lit.data import datamodule
-    from kmeans_lit.training.trainer import make_trainer, quiet_lightning
+    from kmeans_lit.core.start import default_sample_size
+    from kmeans_lit.data import loader
+    from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 
-    datamodule.KEPT_BYTES = 0
+    loader.KEPT_BYTES = 0
 
     @quiet_lightning()
     def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:

@@ -24,10 +24,10 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
 from kmeans_lit import KMeansDataModule, KMeansModule  # noqa: E402
-from kmeans_lit.data import datamodule  # noqa: E402
+from kmeans_lit.data import loader  # noqa: E402
 from kmeans_lit.kernels import choose_kernel  # noqa: E402
 from kmeans_lit.kernels.base import WEIGHT, Assigner  # noqa: E402
-from kmeans_lit.training.trainer import make_trainer, quiet_lightning  # noqa: E402
+from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning  # noqa: E402
 
 
 class Shape(NamedTuple):
@@ -159,7 +159,7 @@ def fitted_pass_seconds(rows: Tensor, centers: Tensor, device: torch.device, kep
     options = {"accelerator": device.type, "max_epochs": 1 + REPEATS, "enable_progress_bar": False}
     module = KMeansModule(len(centers), "lloyd", centers, tol=0, kernel="triton")
     budget = math.inf if kept else 0
-    with mock.patch.multiple(datamodule, KEPT_SHARE=budget, KEPT_BYTES=budget):
+    with mock.patch.multiple(loader, KEPT_SHARE=budget, KEPT_BYTES=budget):
         make_trainer(options, [clock]).fit(module, datamodule=KMeansDataModule(rows.numpy()))
     return statistics.median(clock.times[1:])
 

@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 from workloads import mixture
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.training.trainer import make_logger, make_trainer, quiet_lightning
+from kmeans_lit.lightning.trainer import make_logger, make_trainer, quiet_lightning
 
 TRAIN = Path(__file__).parents[1] / "train.py"
 BLOCK_CELLS = 2**24

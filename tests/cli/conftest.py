@@ -35,7 +35,7 @@ def recorded(monkeypatch, failures):
     """Replace the job with a recorder, and return the options that it is called with."""
     calls = []
 
-    def train(options):
+    def train(options, opened=None):
         calls.append(options)
         if options.k in failures:
             raise failures[options.k]
@@ -44,5 +44,5 @@ def recorded(monkeypatch, failures):
         summary = {"k": options.k, "rows": options.k, "sizes": [1] * options.k, "seconds": 1.0, "basis": {}}
         return summary | {"calinski_harabasz": 10.0 * options.k, "silhouette": None}
 
-    monkeypatch.setitem(sys.modules, "kmeans_lit.training.job", SimpleNamespace(train=train, predict=None))
+    monkeypatch.setitem(sys.modules, "kmeans_lit.runs.jobs", SimpleNamespace(train=train, predict=None))
     return calls

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.data import datamodule
-from kmeans_lit.data.moments import Moments
-from kmeans_lit.data.plan import Plan, permute
+from kmeans_lit.core.moments import Moments
+from kmeans_lit.data import loader
+from kmeans_lit.data.batch_plan import BatchPlan, permute
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, StackedMatrix, positions
@@ -26,7 +26,7 @@ def test_permute_is_uniform():
 
 @given(st.integers(1, 20_000), st.none() | st.integers(200, 3000), st.booleans(), st.integers(1, 5))
 def test_a_pass_counts_every_row_once_in_the_same_batches_for_any_team(rows, batch_size, mixed, size):
-    plan, seen = Plan.choose(rows, 4, 3, batch_size, mixed, gpu=False, seed=0), []
+    plan, seen = BatchPlan.choose(rows, 4, 3, batch_size, mixed, gpu=False, seed=0), []
     for step in range(len(plan)):
         shares = [positions(*plan.ranges(step, World(rank, size))) for rank in range(size)]
         seen.append(np.concatenate(shares))
@@ -35,7 +35,7 @@ def test_a_pass_counts_every_row_once_in_the_same_batches_for_any_team(rows, bat
 
 
 def test_a_batch_draws_on_the_whole_input():
-    plan = Plan.choose(10**9, 768, 1024, None, mixed=True, gpu=False, seed=0)
+    plan = BatchPlan.choose(10**9, 768, 1024, None, mixed=True, gpu=False, seed=0)
     assert np.histogram(positions(*plan.ranges(7, World())), 10, (0, 10**9))[0].all()
 
 
@@ -72,5 +72,5 @@ def test_kept_streamed_and_worker_read_batches_give_the_same_bits(tmp_path, monk
         return module.centers
 
     kept = centers(rows)
-    monkeypatch.setattr(datamodule, "KEPT_BYTES", 0)
+    monkeypatch.setattr(loader, "KEPT_BYTES", 0)
     assert torch.equal(centers(tmp_path), kept) and torch.equal(centers(tmp_path, workers=2), kept)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.algorithm.fit import Phase
-from kmeans_lit.data.batch import Batch
-from kmeans_lit.training.trainer import make_trainer, quiet_lightning
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.state import Phase
+from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 from tests.gpu.cases import gaussian
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
@@ -28,15 +28,16 @@ def two_steps_into_a_pass(algorithm, distance, scale):
 )
 def test_step_stays_on_the_device_and_never_waits(algorithm, phase, distance, scale, dtype, weighted):
     module = two_steps_into_a_pass(algorithm, distance, scale)
-    module.requested.add("save")
+    module.fitter.requests.pending.add("save")
     with fake_cuda() as device:
         # What `module.to` does, which cannot swap a real parameter for a fake one.
         module.anchor, module._device = torch.nn.Parameter(torch.zeros((), device=device)), device
         weights = torch.ones(50, dtype=torch.float64, device=device) if weighted else None
-        batch = Batch(torch.ones(50, 3, dtype=dtype, device=device), weights, last=False)
+        batch = Batch(torch.ones(50, 3, dtype=dtype, device=device), weights)
+        batch.last, module.fitter.device = False, device
         module.training_step(batch, 2)  # the first step on a device brings the model there
         with Watch():
             module.training_step(module.transfer_batch_to_device(batch, device, 0), 3)
-    fit = module.model.fit
+    fit = module.model.state
     assert (fit.phase, fit.steps) == (phase, 4)
     assert {value.device for value in vars(fit).values() if torch.is_tensor(value)} == {device}

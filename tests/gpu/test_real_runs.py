@@ -8,8 +8,8 @@ import torch
 
 from kmeans_lit import KMeansModule
 from kmeans_lit.config import DataConfig, ModelConfig, TrainConfig
-from kmeans_lit.data import datamodule
-from kmeans_lit.training.job import train
+from kmeans_lit.data import loader
+from kmeans_lit.runs.jobs import train
 from tests.gpu.cases import gaussian
 from tests.gpu.command import run_train
 
@@ -62,8 +62,8 @@ def test_resumed_run_has_the_bits_of_an_unbroken_one(fit, kernel, algorithm):
 @KERNELS
 def test_streamed_run_has_the_bits_of_one_kept_on_the_device(fit, kernel, monkeypatch):
     kept = fit(kernel)
-    monkeypatch.setattr(datamodule, "KEPT_SHARE", 0)
-    monkeypatch.setattr(datamodule, "KEPT_BYTES", 0)
+    monkeypatch.setattr(loader, "KEPT_SHARE", 0)
+    monkeypatch.setattr(loader, "KEPT_BYTES", 0)
     assert_same_clusters(fit(kernel), kept)
 
 

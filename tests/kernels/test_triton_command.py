@@ -1,7 +1,7 @@
 import pytest
 
 from kmeans_lit.config import TrainConfig
-from kmeans_lit.training.job import train
+from kmeans_lit.runs.jobs import train
 from tests.gpu.command import run_train
 
 pytest.importorskip("triton")

@@ -6,7 +6,7 @@ import pytest
 
 from kmeans_lit.report.ranking import Job, Ranking
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.sweep import write_sweep
+from kmeans_lit.report.sweep_files import write_sweep
 
 pytestmark = pytest.mark.filterwarnings("error")
 

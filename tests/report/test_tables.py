@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.source import Source
-from kmeans_lit.report.tables import as_text, write_centers_csv, write_labels_csv
+from kmeans_lit.report.csv_files import as_text, write_centers_csv, write_labels_csv
 
 
 def source_carrying(*blocks):

@@ -1,1 +1,0 @@
-"""K-means as functions on tensors. Nothing here knows Lightning."""

@@ -1,0 +1,95 @@
+"""What a checkpoint holds of ours, key by key. Released formats must open for ever: see docs/development.md."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.scaler import Scaler
+from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.data.batch_plan import BatchPlan
+from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.errors import UserError
+
+FORMAT_VERSION = 1
+
+# Each stored key, and the attribute that it is made from. Attributes may be renamed; keys may not.
+HYPERPARAMETERS = ("k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size")
+MODEL = ("columns", "missing", "cluster_names")
+SCALER = ("mean", "deviation", "offset", "unit", "standardized", "cosine")
+STATE = (
+    "centers", "phase", "cosine", "seed", "recall:window", "searched", "axes", "memory:recent", "seen", "totals",
+    "strays:farthest", "passes", "steps", "pass_weight", "last_inertia", "variance", "stopped",
+)  # fmt: skip
+PLAN = ("rows", "batch_size", "block", "seed")
+SURVEY = ("count", "weight", "mean", "deviation", "seekable")
+
+
+def _save(value: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    """A key is "stored:attribute", or one name for both."""
+    found = {key.partition(":")[0]: getattr(value, key.rpartition(":")[2]) for key in keys}
+    return {key: part.to("cpu", copy=True) if isinstance(part, Tensor) else part for key, part in found.items()}
+
+
+def _load(stored: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    found = {key.rpartition(":")[2]: stored[key.partition(":")[0]] for key in keys}
+    return {name: part.to("cpu", copy=True) if isinstance(part, Tensor) else part for name, part in found.items()}
+
+
+def save_hyperparameters(params: Hyperparameters) -> dict[str, Any]:
+    return _save(params, HYPERPARAMETERS)
+
+
+def save_model(model: Model) -> dict[str, Any]:
+    state = _save(model.state, STATE) | {"phase": model.state.phase.value}
+    return {"format_version": FORMAT_VERSION, "space": _save(model.scaler, SCALER), "fit": state, **_save(model, MODEL)}
+
+
+def load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
+    """Refuse `params` that the centers were not made with."""
+    if (version := stored["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"The checkpoint has format version {version}, which is newer than this kmeans_lit. Upgrade.")
+    scaler, state = Scaler(**_load(stored["space"], SCALER)), TrainingState(**_load(stored["fit"], STATE))
+    k, algorithm = len(state.centers), "lloyd" if state.phase == Phase.LLOYD else "minibatch"
+    distance = "cosine" if scaler.cosine else "euclidean"
+    if (k, algorithm, distance) != (params.k, params.algorithm, params.distance):
+        raise UserError(
+            f"The checkpoint has k={k}, algorithm={algorithm} and distance={distance}. "
+            "Give the module the same, or start a new run."
+        )
+    return Model(scaler, state, params.kernel, **_load(stored, MODEL))
+
+
+def save_data(dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:
+    return {"plan": _save(plan, PLAN), "fingerprint": _fingerprint(dataset), "survey": _save(dataset.survey, SURVEY)}
+
+
+def load_plan(stored: dict[str, Any], dataset: Dataset) -> BatchPlan:
+    """Return the plan of batches to go on with. Refuse a dataset with other rows than the checkpoint was made from."""
+    if not _same_survey(stored["survey"], dataset) or stored["fingerprint"] != _fingerprint(dataset):
+        raise UserError("The checkpoint was made from other data. Resume with the same rows, or start a new run.")
+    return BatchPlan(**_load(stored["plan"], PLAN))
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    """It samples the rows, and so sees their order. The survey sees an edit anywhere."""
+    if fingerprint := dataset.source.fingerprint:
+        return fingerprint
+    starts = np.arange(0, dataset.shape[0], 1 + dataset.shape[0] // 256)
+    return hashlib.sha256(dataset.source.features.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()
+
+
+def _same_survey(stored: dict[str, Any], dataset: Dataset) -> bool:
+    """Other processes add in another order, so the last digits may differ."""
+    survey = dataset.survey
+    assert survey is not None
+    if (survey.count, len(survey.mean)) != (stored["count"], len(stored["mean"])):
+        return False
+    gaps = torch.maximum((survey.mean - stored["mean"]).abs(), (survey.deviation - stored["deviation"]).abs())
+    close = (gaps <= 1e-11 * survey.deviation + 1e-13 * survey.mean.abs()).all()
+    return math.isclose(survey.weight, stored["weight"]) and bool(close)

@@ -1,0 +1,121 @@
+"""The rows of one step, from our own loaders or from a user's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.errors import UserError
+from kmeans_lit.kernels.base import totals_device
+
+TORCH_DTYPES = frozenset(map(np.dtype, ("f2", "f4", "f8", "u1", "i1", "i2", "i4", "i8")))
+
+
+def as_tensor(values: Any) -> Tensor:
+    """Return real numbers as a tensor that shares their memory where it can, and is only to be read."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    array = np.asarray(values)
+    native = array.dtype.newbyteorder("=")
+    array = np.ascontiguousarray(array, native if native in TORCH_DTYPES else np.float64)
+    # Torch has no read-only tensors, and warns when it is handed such an array.
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+class Batch:
+    """Not a dataclass or a tuple, so that Lightning's precision plugins leave the rows alone."""
+
+    last: bool | None = None  # whether it ends a pass; None leaves that to the Trainer
+    span: range | None = None  # of a batch in input order: the positions that it covers
+    kept: np.ndarray | None = None  # and which of those are in `rows`, unless all are
+    held_out: Tensor | None = None  # N, unless none is
+    classes: Tensor | None = None  # N: the true ones, or -1
+
+    def __init__(self, rows: Tensor, weights: Tensor | None = None) -> None:
+        self.rows = rows  # N x D, in the input's units and dtype
+        self.weights = weights  # N, float64
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        """Read a user's batch: rows, a tuple that begins with them, or {"rows": ..., "weights": ...}."""
+        if isinstance(batch, cls):
+            return batch
+        weights = None
+        if isinstance(batch, dict) and "rows" in batch:
+            batch, weights = batch["rows"], batch.get("weights")
+        elif isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor | np.ndarray):
+            if len(batch) > 1 and all(getattr(part, "ndim", 0) == 1 and part.dtype == batch[0].dtype for part in batch):
+                raise UserError(
+                    "This batch could be the columns of rows that are lists, or (x, y) with one feature. "
+                    "Make each row a tensor or an array, even one of a single value."
+                )
+            batch = batch[0]
+        if not isinstance(batch, Tensor | np.ndarray):
+            raise UserError(
+                f"A batch must be a tensor, (tensor, ...) or {{'rows': tensor}}, not {type(batch).__name__}."
+            )
+        rows = as_tensor(batch)
+        rows = rows[:, None] if rows.ndim == 1 else rows.flatten(1)
+        if weights is not None:
+            weights = as_tensor(weights).flatten().cpu().double()
+            if len(weights) != len(rows) or not (weights.isfinite() & (weights >= 0)).all():
+                raise UserError("A batch's weights must be one finite number per row, and none negative.")
+        return cls(rows, weights)
+
+    def select(self, chosen: Tensor) -> "Batch":
+        return Batch(self.rows.index_select(0, chosen), None if self.weights is None else self.weights[chosen])
+
+    def weights_or_ones(self) -> Tensor:
+        return torch.ones(len(self.rows), dtype=torch.float64) if self.weights is None else self.weights
+
+    def positions(self) -> Tensor:
+        span = self.span or range(len(self.rows))
+        covered = torch.arange(span.start, span.stop)
+        return covered if self.kept is None else covered[torch.from_numpy(self.kept)]
+
+    def spread(self, values: Tensor, gap: float) -> Tensor:
+        """Return one of `values` for each row covered, on the CPU, with `gap` for a dropped row."""
+        if self.kept is None:
+            return values.cpu()
+        spread = torch.full(self.kept.shape, gap, dtype=values.dtype)
+        return spread.masked_scatter_(torch.from_numpy(self.kept), values.cpu())
+
+    def pin_memory(self) -> "Batch":
+        self.rows = self.rows.pin_memory()
+        self.weights = None if self.weights is None else self.weights.pin_memory()
+        return self
+
+    def to(self, device: torch.device) -> "Batch":
+        """Move in place, so that a batch which its loader keeps stays on the device."""
+        self.rows = _send(self.rows, device)
+        self.weights = None if self.weights is None else _send(self.weights, device)
+        return self
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type != "cuda" or not tensor.is_pinned():
+        return tensor.to(totals_device(device) if tensor.dtype == torch.float64 else device)
+    # On a stream of its own, the copy runs while the step before is still computing.
+    compute, copy = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copy):
+        tensor = tensor.to(device, non_blocking=True)
+    compute.wait_stream(copy)
+    tensor.record_stream(compute)
+    return tensor
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A caller's autocast would round our products, and refuses to join float16 rows."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    with torch.autocast("cpu", enabled=False), torch.autocast("cpu" if gpu is None else gpu.type, enabled=False):
+        yield

@@ -1,0 +1,37 @@
+"""A sample from a user's own loader, which may be an endless stream or one that can be read only once."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.moments import Moments
+from kmeans_lit.core.survey import Survey
+from kmeans_lit.distributed import World
+from kmeans_lit.errors import UserError
+
+
+class HeldBatches:
+    """Holds batches back until there are enough rows to choose starting centers from."""
+
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self.count = 0  # rows, in all processes
+
+    def add(self, batch: Batch, world: World) -> int:
+        # A copy, since the loader may fill the same memory again.
+        self.batches.append(Batch(batch.rows.to("cpu", copy=True), batch.weights))
+        self.count += sum(world.all_gather(len(batch.rows)))
+        return self.count
+
+    def survey(self, world: World, seed: int, whole: bool) -> tuple[Survey, Tensor, Tensor]:
+        """Return what all processes' rows show, and those rows and their weights in random order."""
+        mine = [(batch.rows, batch.weights_or_ones().cpu()) for batch in self.batches]
+        rows, weights = map(torch.cat, zip(*(part for parts in world.all_gather(mine) for part in parts), strict=True))
+        moments = Moments.of(rows)
+        if not np.isfinite(moments.squares).all():
+            column = int(np.isfinite(moments.squares).argmin())
+            raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
+        count = len(rows) if whole else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
+        order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
+        return Survey(count, float(weights.sum()), *moments.mean_and_deviation(len(rows))), rows[order], weights[order]

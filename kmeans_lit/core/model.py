@@ -1,0 +1,80 @@
+"""A fitted clustering, which takes rows in the input's units."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.scaler import Scaler
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.errors import UserError
+from kmeans_lit.kernels import choose_kernel
+from kmeans_lit.kernels.base import Assigner
+
+KERNEL_HOMES = {"numba": "cpu", "triton": "cuda", "triton-tf32": "cuda"}
+
+
+@dataclass
+class Model:
+    """*Rows* are in the input's units. The scaler turns them into *points*, among which the centers lie."""
+
+    scaler: Scaler
+    state: TrainingState
+    kernel: str
+    columns: list[str] | None = None
+    missing: str = "error"
+    cluster_names: list[str | None] | None = None
+    _assigner: Assigner | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"_assigner": None}
+
+    @property
+    def k(self) -> int:
+        return len(self.state.centers)
+
+    @property
+    def device(self) -> torch.device:
+        return self.state.centers.device
+
+    @property
+    def centers(self) -> Tensor:
+        """K x D, in the input's units, as float64 on the CPU."""
+        return self.scaler.inverse_transform(self.state.centers)
+
+    def to(self, device: torch.device) -> "Model":
+        if device != self.device:
+            self.state.to(device)
+        return self
+
+    def points(self, rows: Tensor) -> Tensor:
+        if rows.shape[1] != (width := len(self.scaler.mean)):
+            raise UserError(f"The model has {width} columns, but these rows have {rows.shape[1]}.")
+        if self.missing == "mean" and rows.is_floating_point():
+            rows = torch.where(rows.isnan(), self.scaler.mean.to(rows.dtype).to(rows.device), rows)
+        return self.scaler.transform(rows, self.device)
+
+    def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each point's exact label, and its squared distance."""
+        # A fitted model moves between devices, and its kernel may not be able to follow.
+        name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
+        kernel, assigner = choose_kernel(name, points.device, len(points) * self.k), self._assigner
+        if type(assigner) is not kernel or assigner.centers is not self.state.centers:
+            assigner = self._assigner = kernel(self.state.centers)
+        labels, squares, _ = assigner.assign(points, tally=False)
+        if len(squares) and not squares.max().isfinite():
+            row = int(squares.isfinite().byte().argmin())
+            raise UserError(f"Row {row} holds NaN, an infinity or a value far too large for this model.")
+        if self.scaler.cosine:  # a zero row is at right angles to every center
+            zero = ~points.any(1)
+            labels, squares = labels.masked_fill(zero, 0), squares.masked_fill(zero, 2)
+        return labels, squares
+
+    def predict(self, rows: Tensor) -> Tensor:
+        return self.nearest(self.points(rows))[0].long()
+
+    def distances(self, squares: Tensor) -> Tensor:
+        """Return the distances that users are told, from squared ones between points."""
+        if self.scaler.cosine:
+            return squares / 2
+        return squares.sqrt() if self.scaler.unit == 1 else squares.cpu().double().sqrt() * self.scaler.unit

@@ -1,0 +1,81 @@
+"""The float32 coordinates in which the kernels work, and the way back to the input's units."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.errors import UserError
+from kmeans_lit.kernels.base import totals_device
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy
+SAFE_SPREAD = 2.0**30  # beyond this, or its inverse, squares come near the limits of float32
+FINEST_SPREAD = 2.0**-45  # squares of differences much finer than this are lost
+MEDIAN_ROWS = 1024
+
+
+@dataclass
+class Scaler:
+    """Rows are centered and scaled in float64 and only then rounded, so that a large offset costs no digits."""
+
+    mean: Tensor
+    deviation: Tensor
+    offset: Tensor
+    unit: float  # a distance between points, times this, is the distance that users are told
+    standardized: bool
+    cosine: bool
+
+    def __post_init__(self) -> None:
+        self.scale = self.deviation if self.standardized else torch.full_like(self.mean, self.unit)
+        self._scales = self.standardized or self.unit != 1
+        self._shifts = self._scales or bool(self.offset.any())
+        self._placed: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def around(cls, sample: Tensor, mean: Tensor, deviation: Tensor, standardized: bool, cosine: bool) -> "Scaler":
+        """Choose coordinates for rows with this `mean` and `deviation`, of which `sample` is in random order."""
+        if standardized or cosine:
+            return cls(mean, deviation, mean * standardized, 1.0, standardized, cosine)
+        # Medians, since a few stand-ins such as 0 among timestamps pull the mean far from where digits are needed.
+        some = sample[:MEDIAN_ROWS].double()
+        middle = some.median(0).values
+        usual, spread = float((some - middle).norm(dim=1).median()), float(deviation.norm())
+        unit = 1.0
+        if spread and not 1 / SAFE_SPREAD < spread < SAFE_SPREAD:
+            unit = 2.0 ** round(math.log2(spread / SAFE_SPREAD))
+            if 0 < usual < FINEST_SPREAD * unit:
+                raise UserError(
+                    f"Column {int(deviation.argmax())} has values so far from the rest that float32 cannot hold both. "
+                    "If they stand for missing data, replace them with NaN and set data.missing."
+                )
+        far = float(middle.norm()) > FAR * min(usual, spread)
+        return cls(mean, deviation, middle * far, unit, standardized, cosine)
+
+    def transform(self, rows: Tensor, device: torch.device) -> Tensor:
+        """Return `rows` as points for a kernel on `device`. `rows` is left as it is."""
+        if self._shifts:
+            offset, factor = self._on(totals_device(device))
+            rows = rows.to(offset.device) - offset
+            rows = rows.mul_(factor) if self._scales else rows
+        if self.cosine:
+            rows = _directions(rows if rows.dtype == torch.float64 else rows.float())
+        return (rows if rows.dtype in KERNEL_DTYPES else rows.float()).to(device).contiguous()
+
+    def inverse_transform(self, points: Tensor) -> Tensor:
+        """Return `points` in the input's units, as float64 on the CPU."""
+        return points.cpu().double() * self.scale + self.offset
+
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if device not in self._placed:
+            factor = torch.where(self.scale > 0, 1 / self.scale, 0)  # a constant column has no effect
+            self._placed[device] = self.offset.to(device), factor.to(device)
+        return self._placed[device]
+
+
+def _directions(rows: Tensor) -> Tensor:
+    """Return unit vectors, and zero for a zero row. Dividing by the largest entry first keeps the squares in range."""
+    peaks = rows.abs().amax(1, keepdim=True)
+    rows = rows / torch.where(peaks > 0, peaks, 1)
+    return rows.div_(rows.norm(dim=1, keepdim=True).clamp(min=1))

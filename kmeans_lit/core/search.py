@@ -1,0 +1,63 @@
+"""Local search on a sample, after Fritzke's Breathing k-means (arXiv 2006.15666)."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.relocation import expendable
+from kmeans_lit.core.totals import means
+from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Assigner
+
+
+class Solution(NamedTuple):
+    inertia: float
+    centers: Tensor
+    totals: Tensor  # K x (D + EXTRAS), of these very centers
+
+
+@dataclass
+class Search:
+    rows: Tensor
+    weights: Tensor
+    kernel: type[Assigner]
+    cosine: bool
+    rng: np.random.Generator
+    passes: int  # over the sample, still to be spent. Work is counted, not timed, so that a seed fixes the result.
+    tol: float
+
+    def descend(self, centers: Tensor, tol: float) -> Solution:
+        """Run Lloyd's algorithm until a pass gains less than `tol` of the inertia."""
+        last = math.inf
+        while True:
+            totals = self.kernel(centers).assign(self.rows, self.weights).totals[:, 0]
+            inertia = float(totals[:, ERROR].sum())
+            self.passes -= 1
+            if last - inertia <= tol * inertia or self.passes <= 0:
+                return Solution(inertia, centers, totals)
+            last, centers = inertia, means(totals, centers, self.cosine)
+
+    def breathe(self, centers: Tensor) -> Solution:
+        """Add centers where the error is high and drop as many of low utility, fewer each time that fails to pay."""
+        k = len(centers)
+        best = current = self.descend(centers, self.tol)
+        depth = min(max(4, k // 6), k, len(self.rows) - k) if k > 1 else 0
+        while depth > 0 and self.passes > 0 and best.inertia > 0:
+            grown = self.descend(torch.cat([current.centers, self._beside_worst(current, depth)]), 3 * self.tol)
+            dropped = set(islice(expendable(grown.centers, grown.totals[:, UTILITY]), depth))
+            current = self.descend(grown.centers[[j for j in range(k + depth) if j not in dropped]], self.tol)
+            if current.inertia >= best.inertia * (1 - self.tol):
+                depth = depth * 3 // 4
+            best = min(best, current, key=lambda solution: solution.inertia)
+        return best
+
+    def _beside_worst(self, solution: Solution, count: int) -> Tensor:
+        worst = solution.totals[:, ERROR].argsort(descending=True, stable=True)[:count]
+        width = solution.centers.shape[1]
+        spread = (solution.totals[worst, ERROR] / solution.totals[worst, WEIGHT] / width).nan_to_num().sqrt()
+        nudges = 0.1 * spread.cpu()[:, None] * torch.from_numpy(self.rng.standard_normal((count, width)))
+        return solution.centers[worst] + nudges.float().to(solution.centers.device)

@@ -1,0 +1,93 @@
+"""Which rows make up each step. A plan is arithmetic, so it takes no memory and any step can be found at once."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kmeans_lit.distributed import World
+
+BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
+GPU_BATCH_BYTES = 2**28
+STEPS_PER_PASS = 12  # mini-batch steps, where batches that small are worth a step
+ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
+SMALLEST_BATCH = 1024
+BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
+
+
+def permute(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarray:
+    """Return where `indices` go in a random order of range(count): a Feistel cipher, repeated until it lands inside."""
+    half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.random.SeedSequence(key).generate_state(6, np.uint64)
+
+    def encipher(values: np.ndarray) -> np.ndarray:
+        left, right = values >> half, values & mask
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half))
+        return (left << half) | right
+
+    moved = encipher(indices.astype(np.uint64))
+    outside = np.flatnonzero(moved >= count)
+    while len(outside):
+        moved[outside] = encipher(moved[outside])
+        outside = outside[moved[outside] >= count]
+    return moved.astype(np.int64)
+
+
+def _row_bytes(width: int) -> int:
+    return 4 * width + 24  # beside its features, a row costs a label, a distance, a weight and a position
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """A pass is `rows` rows in steps of at most `batch_size`, whatever the number of processes."""
+
+    rows: int
+    batch_size: int
+    block: int = 0  # a batch is blocks of this many rows from all over the input; 0 takes the rows in order
+    seed: int = 0
+
+    @classmethod
+    def in_order(cls, rows: int, width: int, world_size: int = 1) -> "BatchPlan":
+        """Return the plan of a pass that trains nothing."""
+        return cls(rows, world_size * max(1, BATCH_BYTES // _row_bytes(width)))
+
+    @classmethod
+    def choose(
+        cls,
+        rows: int,
+        width: int,
+        k: int,
+        batch_size: int | None,
+        mixed: bool,
+        gpu: bool,
+        seed: int,
+        world_size: int = 1,
+    ) -> "BatchPlan":
+        if batch_size is None:
+            batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
+            if mixed:
+                batch_size = min(batch_size, math.ceil(rows / STEPS_PER_PASS))
+            batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)
+        if not mixed or batch_size >= rows:
+            return cls(rows, batch_size)
+        # Even in a file sorted by cluster, a cluster should span many blocks and a batch should hold many.
+        block = min(BLOCK_BYTES // (4 * width), rows // (32 * k), batch_size // 64)
+        return cls(rows, batch_size, max(1, block), seed)
+
+    def __len__(self) -> int:
+        block = self.block or 1
+        return math.ceil(math.ceil(self.rows / block) / (self.batch_size // block))
+
+    def ranges(self, step: int, world: World) -> tuple[np.ndarray, np.ndarray]:
+        """Return the starts and stops of this process's rows in `step`. There may be none."""
+        blocks = math.ceil(self.rows / (self.block or 1))
+        mine = range(blocks * step // len(self), blocks * (step + 1) // len(self))
+        mine = mine[world.share(len(mine))]
+        if not self.block:
+            return np.array([mine.start]), np.array([mine.stop])
+        starts = np.sort(permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))) * self.block
+        return starts, np.minimum(starts + self.block, self.rows)

@@ -1,0 +1,137 @@
+"""Which rows of an input take part in a fit, and with what values."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.survey import Survey
+from kmeans_lit.data.batch_plan import permute
+from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.io import open_files, open_memory
+from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io.matrix import positions
+from kmeans_lit.io.source import Source
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """It never changes: `first_read.surveyed` and `as_fitted` return other views of the same source."""
+
+    source: Source
+    config: DataConfig
+    survey: Survey | None = None  # with one, every row has been checked
+    fill: Tensor | None = None  # D: what stands in for a missing value; without it they stay NaN
+
+    @classmethod
+    def open(cls, data: Any, config: DataConfig, columns: list[str] | None = None, progress: bool = False) -> "Dataset":
+        """Open rows in memory or, without them, what `config` names. `columns` are those that a model expects."""
+        if isinstance(data, Source):
+            return cls(data, config)
+        if data is not None:
+            return cls(open_memory(data, config, expected=columns), config)
+        source = (
+            open_builtin(config) if config.path is None else open_files(config, expected=columns, progress=progress)
+        )
+        return cls(source, config)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.features.shape
+
+    def as_fitted(self, model: Model) -> "Dataset":
+        """Return the view in which missing values are handled as they were when `model` was fitted."""
+        if self.shape[1] != len(model.scaler.mean):
+            raise UserError(f"The model has {len(model.scaler.mean)} columns, but this input has {self.shape[1]}.")
+        missing = model.missing if self.config.missing == "error" else self.config.missing
+        return replace(self, config=replace(self.config, missing=missing), fill=model.scaler.mean)
+
+    def held_out(self, row_positions: np.ndarray) -> np.ndarray:
+        if not (share := self.config.holdout):
+            return np.zeros(len(row_positions), bool)
+        rows, seed = self.shape[0], self.config.split_seed or 0
+        return permute(row_positions, rows, (seed, 1)) < max(1, round(share * rows))
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, fitted_only: bool = True) -> Batch:
+        """Return the rows in the given ranges, less the dropped ones and, if `fitted_only`, the held-out ones."""
+        rows, kept, missing = as_tensor(self.source.features.read(starts, stops)), None, self.config.missing
+        complete = not rows.is_floating_point() or (self.survey is not None and missing == "error")
+        # One sum finds NaN and infinity far sooner than a mask does. An overflow only leads to the closer look.
+        if not complete and not rows.sum(dtype=torch.float32).isfinite():
+            gaps = rows.isnan()
+            self._refuse(~rows.isfinite() if missing == "error" else rows.isinf(), rows, starts, stops)
+            if missing == "drop":
+                kept = ~gaps.any(1).numpy()
+            elif self.fill is not None:
+                rows = torch.where(gaps, self.fill.to(rows.dtype), rows)
+        batch = Batch(rows, self._weights(starts, stops, kept))
+        if fitted_only and self.config.holdout:
+            fitted = ~self.held_out(positions(starts, stops))
+            kept = fitted if kept is None else kept & fitted
+        if kept is not None:
+            batch = batch.select(torch.from_numpy(np.flatnonzero(kept)))
+            batch.kept = kept
+        return batch
+
+    def read_span(self, span: range) -> Batch:
+        """Return consecutive rows, held-out ones too, with all that an evaluation needs to know of them."""
+        ends = np.array([span.start]), np.array([span.stop])
+        batch = self.read(*ends, fitted_only=False)
+        batch.span = span
+        if self.config.holdout:
+            batch.held_out = torch.from_numpy(self.held_out(batch.positions().numpy()))
+        if self.source.labels is not None:
+            classes = self.source.labels.read(*ends)[:, 0].astype(np.int64)
+            batch.classes = torch.from_numpy(classes if batch.kept is None else classes[batch.kept])
+        return batch
+
+    def take(self, wanted: np.ndarray) -> Batch:
+        """Return the fitted rows among those at the `wanted` positions, in that order."""
+        order = np.argsort(wanted)
+        batch = self.read(wanted[order], wanted[order] + 1)
+        return batch.select(torch.from_numpy(np.argsort(order if batch.kept is None else order[batch.kept])))
+
+    def _refuse(self, bad: Tensor, rows: Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
+        if bad.any():
+            row, column = divmod(int(bad.flatten().byte().argmax()), bad.shape[1])
+            place = self.source.locate(int(positions(starts, stops)[row]), column)
+            if rows[row, column].isinf():
+                raise UserError(f"There is an infinity at {place}. Remove it or give it a finite value.")
+            raise UserError(
+                f"There is a missing value (NaN) at {place}. "
+                "Set data.missing=drop to leave such rows out, or data.missing=mean to fill them in."
+            )
+
+    def _weights(self, starts: np.ndarray, stops: np.ndarray, kept: np.ndarray | None) -> Tensor | None:
+        if self.source.weights is None:
+            return None
+        weights = self.source.weights.read(starts, stops)[:, 0].astype(np.float64)
+        bad = ~(np.isfinite(weights) & (weights >= 0)) & (True if kept is None else kept)
+        if bad.any():
+            place = self.source.locate(int(positions(starts, stops)[bad.argmax()]), None)
+            raise UserError(
+                f"The weight at {place} is {weights[bad.argmax()]:g}. Weights must be finite and not negative."
+            )
+        return torch.from_numpy(weights)
+
+
+def read_options(data: Any, options: dict[str, Any]) -> tuple[Any, DataConfig]:
+    """Return the rows, unless `data` is their path, and the checked `data.*` options."""
+    if isinstance(data, str | os.PathLike):
+        data, options = None, options | {"path": os.fspath(data)}
+    config = DataConfig(**options)
+    require_choice("data.scale", config.scale, ("none", "standard"))
+    require_choice("data.missing", config.missing, ("error", "drop", "mean"))
+    require_whole("data.workers", config.workers, 0)
+    require_whole("data.split_seed", config.split_seed or 0, 0)
+    if config.batch_size is not None:
+        require_whole("data.batch_size", config.batch_size, 1)
+    if not 0 <= config.holdout < 1:
+        raise UserError(f"data.holdout is a share of the rows, from 0 to below 1, not {config.holdout}.")
+    return data, config

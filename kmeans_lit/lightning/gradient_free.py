@@ -1,0 +1,49 @@
+"""What Lightning asks of a module that learns without gradients."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.lightning.trainer import check_trainer
+
+# Validation is optional here, and only whole passes are logged.
+NEEDLESS_WARNINGS = "You defined a `validation_step`|Total length of `list`|The number of training batches .* logging"
+
+
+class GradientFreeModule(lightning.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        # DDP and the optimizer need a parameter. The centers stay out of their hands, and out of reach of casts.
+        self.anchor = torch.nn.Parameter(torch.zeros(()))
+
+    def configure_callbacks(self) -> list[lightning.Callback]:
+        warnings.filterwarnings("ignore", NEEDLESS_WARNINGS)  # this is the last hook before Lightning's checks
+        return []
+
+    def setup(self, stage: str) -> None:
+        check_trainer(self.trainer)
+
+    def teardown(self, stage: str) -> None:
+        kept = [entry for entry in warnings.filters if getattr(entry[1], "pattern", "") != NEEDLESS_WARNINGS]
+        warnings.filters[:] = kept  # type: ignore[index]
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Batch:
+        return Batch.of(batch).to(device)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return _CountingOptimizer([self.anchor], {})
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """There are no gradients."""
+
+
+class _CountingOptimizer(torch.optim.Optimizer):
+    """Lightning counts steps, and so times its checkpoints and limits, by an optimizer's."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        return closure and closure()

@@ -1,0 +1,99 @@
+"""The LightningModule: it hands Lightning's batches to a `Fitter`, or to an evaluation."""
+
+import time
+from typing import Any
+
+from torch import Tensor
+
+from kmeans_lit import checkpoint
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.data.arguments import read_init, read_rows
+from kmeans_lit.distributed import World
+from kmeans_lit.errors import UserError
+from kmeans_lit.lightning.datamodule import KMeansDataModule
+from kmeans_lit.lightning.scoring import ScoringModule
+from kmeans_lit.lightning.trainer import passes_left
+
+
+class KMeansModule(ScoringModule):
+    """K-means from any DataLoader, or from a `KMeansDataModule`. docs/options.md explains the arguments.
+
+    A batch is N x D rows, a tuple that begins with them, or {"rows": N x D, "weights": N}.
+    The fitted module maps N x D rows to N labels, and `centers` is K x D.
+
+    >>> import lightning, torch
+    >>> rows, module = torch.tensor([[0.0], [2.0], [10.0], [12.0]]), KMeansModule(k=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 2))
+    >>> module.centers[module(rows)].flatten().tolist()
+    [1.0, 1.0, 11.0, 11.0]
+    """
+
+    def __init__(
+        self, k: int = 4, algorithm: str = "minibatch", init: Any = "k-means++", distance: str = "euclidean",
+        tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.fitter = Fitter(Hyperparameters(algorithm, read_init(init), distance, tol, kernel, sample_size, k, seed))
+        self.hparams.update(checkpoint.save_hyperparameters(self.fitter.params))
+
+    @property
+    def model(self) -> Model:
+        if self.fitter.model is None:
+            raise UserError("This KMeansModule has no centers yet. Fit it, or load a checkpoint.")
+        return self.fitter.model.to(self.anchor.device)
+
+    @property
+    def centers(self) -> Tensor:
+        """K x D, in the input's units, as float64 on the CPU."""
+        return self.model.centers
+
+    def forward(self, rows: Any) -> Tensor:
+        return self.model.predict(read_rows(rows, self.model.columns).to(self.device).rows)
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        return batch.spread(self.model.predict(batch.rows), -1)
+
+    def on_fit_start(self) -> None:
+        self.fitter.begin(World.of(self.trainer), self.device, resume=self.trainer.ckpt_path is not None)
+        if isinstance(data := getattr(self.trainer, "datamodule", None), KMeansDataModule):
+            data.start(self.fitter)
+        self.trainer.should_stop = self.fitter.stopped
+
+    def on_train_start(self) -> None:
+        # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
+        mid_pass = self.fitter.started and self.model.state.steps > 0
+        self.fitter.pass_is_whole = not mid_pass or hasattr(self.trainer.train_dataloader, "load_state_dict")
+        self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        trainer, last = self.trainer, self.trainer.is_last_batch
+        if batch.last is not None:  # our own loader knows best, but `limit_train_batches` shortens its pass
+            last = batch.last or (self.fitter.started and self.model.state.steps + 1 >= trainer.num_training_batches)
+        self.fitter.step(batch, last, passes_left(trainer))
+        trainer.should_stop |= self.fitter.stopped
+        return self.anchor.detach()
+
+    def on_train_epoch_end(self) -> None:
+        if self.fitter.pass_inertia is not None:
+            # Every process has the same inertia already, so there is nothing to synchronize.
+            self.log("inertia", self.fitter.pass_inertia, prog_bar=True, rank_zero_only=True)
+            self.log("seconds", time.perf_counter() - self._epoch_began, rank_zero_only=True)
+        if self.global_step == self._epoch_first_step and self.trainer.ckpt_path is None:
+            self.trainer.should_stop = True  # the loader was a generator, and is used up
+        self.fitter.pass_inertia = None
+        self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
+
+    def on_train_end(self) -> None:
+        self.fitter.finish()
+
+    def get_extra_state(self) -> dict[str, Any] | None:
+        return None if self.fitter.model is None else checkpoint.save_model(self.fitter.model)
+
+    def set_extra_state(self, state: dict[str, Any] | None) -> None:
+        self.fitter.model = None if state is None else checkpoint.load_model(state, self.fitter.params)
+
+    def on_save_checkpoint(self, stored: dict[str, Any]) -> None:
+        stored["format_version"] = checkpoint.FORMAT_VERSION

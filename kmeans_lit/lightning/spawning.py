@@ -1,0 +1,53 @@
+"""The estimator's way to a GPU or to several processes: a Trainer that runs no script again, and says nothing."""
+
+import signal
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.distributed import World
+from kmeans_lit.lightning.datamodule import KMeansDataModule
+from kmeans_lit.lightning.module import KMeansModule
+from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
+
+
+@quiet_lightning()
+def fit_under_trainer(params: Hyperparameters, dataset: Dataset, passes: int, accelerator: str, devices: Any) -> Fitter:
+    module, trainer = KMeansModule(**vars(params)), _trainer(accelerator, devices, max_epochs=passes)
+    if trainer.num_devices > 1:
+        trainer = _trainer(accelerator, devices, max_epochs=passes, strategy="ddp_spawn")
+    try:
+        trainer.fit(module, KMeansDataModule(dataset.source, batch_size=dataset.config.batch_size))
+    except SystemExit as stop:  # Lightning's answer to Ctrl-C, and to SIGTERM, for which it reports success
+        raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt) from stop
+    module.fitter.begin(World(), trainer.strategy.root_device, resume=True)
+    return module.fitter
+
+
+@quiet_lightning()
+def first_device(accelerator: str, devices: Any) -> torch.device:
+    return _trainer(accelerator, devices).strategy.root_device
+
+
+def _trainer(accelerator: str, devices: Any, **options: Any) -> lightning.Trainer:
+    options |= {"accelerator": accelerator, "devices": devices, "enable_progress_bar": False}
+    return make_trainer(options, [_QuietWhenSpawned()], plugins=[LightningEnvironment()])  # alone, even under SLURM
+
+
+class _QuietWhenSpawned(lightning.Callback):
+    """A spawned process unpickles its Trainer before it runs any hook, and by then Lightning has begun to talk."""
+
+    def __reduce__(self) -> tuple:
+        return _quiet_for_good, ()
+
+
+def _quiet_for_good() -> lightning.Callback:
+    callback: Any = lightning.Callback()
+    callback.quiet = quiet_lightning()  # lasts as long as the callback holds it
+    callback.quiet.__enter__()
+    return callback

@@ -1,0 +1,1 @@
+"""A job, from its options to the checkpoints and results in its folder."""

@@ -1,1 +1,0 @@
-"""A whole job: the Trainer, its checkpoints, and the files that a run leaves."""

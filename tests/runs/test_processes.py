@@ -1,0 +1,183 @@
+"""Real processes, on gloo and over loopback: sharing the work, failing together, and being killed."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sklearn.cluster
+
+from kmeans_lit import KMeansModule
+from tests.support import ROOT, blobs, brute_force, inertia, train
+
+TRAIN = ROOT / "scripts/train.py"
+ROWS = blobs(7001, 5, 12, spread=4)[0]  # 7001 is prime
+OPTIONS = ["k=10", "data.path=rows.npy", "data.batch_size=500", "model.sample_size=100"]
+SCORES = ("inertia", "calinski_harabasz", "davies_bouldin", "silhouette")
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    np.save("rows.npy", ROWS)
+
+
+@pytest.fixture
+def start():
+    """Return a function that starts Python with some arguments. Whatever is left running is killed afterwards."""
+    started = []
+
+    def popen(*arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen([sys.executable, *arguments], start_new_session=True, **pipes))
+        return started[-1]
+
+    yield popen
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process, succeeds=True):
+    output = process.communicate(timeout=300)[0]  # which waits for every child that holds the pipe, too
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def wait_for(process, pattern):
+    while not any(Path().glob(pattern)):
+        assert process.poll() is None, finish(process)
+        time.sleep(0.001)
+
+
+def alone(out, algorithm="minibatch", **options):
+    data, model = {"path": "rows.npy", "batch_size": 500}, {"sample_size": 100, "algorithm": algorithm}
+    return train(Path(out), data, model, k=10, **options)
+
+
+def assert_like_one_process(folder, algorithm):
+    one, many = alone(f"alone-{algorithm}", algorithm), json.loads(Path(folder, "summary.json").read_text())
+    assert [many[score] for score in SCORES] == pytest.approx([one[score] for score in SCORES], rel=1e-6)
+    assert (many["sizes"], many["representatives"]) == (one["sizes"], one["representatives"])
+    labels = brute_force(ROWS, np.load(Path(folder, "centers.npy")))[0]
+    np.testing.assert_array_equal(np.load(Path(folder, "labels.npy")), labels)
+
+
+@pytest.mark.parametrize("launch", ["2", "3", "two torchrun nodes"])
+def test_any_number_of_processes_gives_one_answer(start, launch):
+    arguments = [TRAIN, "-m", *OPTIONS, "model.algorithm=lloyd,minibatch", "out=many"]
+    if launch.isdigit():
+        finish(start(*arguments, f"trainer.devices={launch}"))
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        for node in [start(*torchrun, f"--node-rank={rank}", *arguments, "trainer.num_nodes=2") for rank in (0, 1)]:
+            finish(node)
+    for algorithm in ("lloyd", "minibatch"):
+        assert_like_one_process(next(Path("many").glob(f"*{algorithm}")), algorithm)
+
+
+def test_few_rows_no_rows_and_a_mistake_that_one_process_meets(start):
+    np.save("five.npy", [[0.0], [0.1], [9], [9.1], [0.2]])
+    np.save("nan.npy", [[0.0], [1], [2], [np.nan]])
+    np.save("one.npy", [[1.0]])
+    arguments = "k=1,2", "data.path=five.npy,nan.npy,one.npy", "data.batch_size=1", "trainer.devices=2", "out=out"
+    output = finish(start(TRAIN, "-m", *arguments), succeeds=False)
+    assert "3 of 6 jobs failed" in output and "nan.npy, row 3, column 0" in output and "Traceback" not in output
+    labels = np.load("out/k-2_data.path-five.npy/labels.npy")
+    assert (labels == labels[0]).tolist() == [True, True, False, False, True]
+    assert json.loads(Path("out/k-1_data.path-one.npy/summary.json").read_text())["sizes"] == [1]
+
+
+def test_sigterm_on_two_processes_saves_and_one_process_goes_on(start):
+    process = start(TRAIN, *OPTIONS, "trainer.devices=2", "checkpoint.every_steps=1", "out=out")
+    wait_for(process, "out/checkpoints/*.ckpt")
+    process.terminate()
+    output = finish(process, succeeds=False)
+    assert "resume=true" in output and "Traceback" not in output and not Path("out/summary.json").exists()
+    alone("out", resume=True)
+    assert_like_one_process("out", "minibatch")
+
+
+STREAMED = "import sys, kmeans_lit.cli as cli, kmeans_lit.data.loader as d; d.KEPT_BYTES = 0; sys.exit(cli.main())"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a worker tell who sent a signal")
+def test_sigterm_to_the_workers_too_still_saves(start):
+    process = start("-c", STREAMED, "train", *OPTIONS, "data.workers=1", "checkpoint.every_steps=3", "out=out")
+    wait_for(process, "out/checkpoints/*.ckpt")
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process, succeeds=False)
+    assert "resume=true" in output and "Traceback" not in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the child in /proc")
+@pytest.mark.parametrize("victim", ["parent", "child"])
+def test_the_death_of_one_process_ends_the_other(start, victim):
+    process = start(TRAIN, *OPTIONS, "trainer.devices=2", "checkpoint.every_steps=1", "out=out")
+    wait_for(process, "out/checkpoints/*.ckpt")
+    child = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[0])
+    os.kill(process.pid if victim == "parent" else child, signal.SIGKILL)
+    finish(process, succeeds=False)
+    assert not Path("out/summary.json").exists()
+
+
+@pytest.mark.parametrize("moment", ["checkpoints/.writing", "checkpoints/*37.ckpt", ".partial/labels.npy"])
+def test_a_killed_run_resumes_to_the_same_bits(start, moment):
+    process = start(TRAIN, *OPTIONS, "checkpoint.every_steps=1", "out=out")
+    wait_for(process, f"out/{moment}")
+    process.kill()
+    finish(process, succeeds=False)
+    alone("out", resume=True), alone("whole")
+    assert Path("out/centers.npy").read_bytes() == Path("whole/centers.npy").read_bytes()
+
+
+STOCK_DDP = """
+import lightning, numpy, torch
+from kmeans_lit import KMeansDataModule, KMeansModule
+
+rows = torch.from_numpy(numpy.load("rows.npy"))
+for name, data in {"loader": torch.utils.data.DataLoader(rows[:7000], 250), "module": KMeansDataModule(rows)}.items():
+    module = KMeansModule(10, "lloyd", init=rows[::701])
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=100, default_root_dir=name)
+    trainer.fit(module, data)
+    numpy.save(f"{name}-{trainer.global_rank}.npy", module.centers)
+"""
+
+
+def test_a_stock_ddp_trainer(start):
+    Path("user.py").write_text(STOCK_DDP)
+    finish(start("user.py"))
+    for name, rows in (("loader", ROWS[:7000]), ("module", ROWS)):
+        centers = np.load(f"{name}-0.npy")
+        np.testing.assert_array_equal(np.load(f"{name}-1.npy"), centers)
+        np.testing.assert_array_equal(
+            KMeansModule.load_from_checkpoint(next(Path(name).rglob("*.ckpt"))).centers, centers
+        )
+        assert inertia(rows, centers) == pytest.approx(sklearn.cluster.KMeans(10, init=ROWS[::701]).fit(rows).inertia_)
+
+
+ESTIMATOR = """
+import numpy
+from kmeans_lit import KMeans
+
+if __name__ == "__main__":
+    rows = numpy.load("rows.npy")
+    print(*(KMeans(10, devices=devices, sample_size=100, random_state=0).fit(rows).inertia_ for devices in (1, 2)))
+"""
+
+
+def test_the_estimator_on_two_devices_is_as_silent(start):
+    Path("user.py").write_text(ESTIMATOR)
+    one, two = map(float, finish(start("user.py")).split())
+    assert two == pytest.approx(one, rel=1e-6) and sorted(Path().iterdir()) == [Path("rows.npy"), Path("user.py")]

@@ -1,0 +1,147 @@
+import os
+import pickle
+import resource
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from kmeans_lit import KMeansModule
+from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.runs.checkpoints import read_checkpoint, saved_in
+from tests.support import ROOT, train
+
+ROWS = np.random.default_rng(0).random((2000, 4))
+
+
+def run(out, algorithm="minibatch", rows=ROWS, k=9, **options):
+    model = {"algorithm": algorithm, "sample_size": 40, "tol": 1e-3}
+    return train(out, {"path": rows, "batch_size": 500}, model, k=k, resume=True, **options)
+
+
+def files(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Return a function that has an action run once, just before the given training step."""
+
+    def schedule(step, action):
+        pending = [action]
+
+        def hook(module, batch, index):
+            if module.trainer.global_step + 1 == step and pending:
+                pending.pop()()
+
+        monkeypatch.setattr(KMeansModule, "on_train_batch_start", hook)
+
+    return schedule
+
+
+@pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 6), (signal.SIGINT, 8)])
+def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, at_step, algorithm, number, step):
+    whole = run(tmp_path / "whole", algorithm)
+    at_step(step, lambda: os.kill(os.getpid(), number))
+    with pytest.raises(Interrupted):
+        run(tmp_path / "out", algorithm)
+    assert read_checkpoint(saved_in(tmp_path / "out")[-1])["global_step"] == step
+    assert not (tmp_path / "out/summary.json").exists()
+    assert run(tmp_path / "out", algorithm)["epochs"] == whole["epochs"] > 2
+    assert (tmp_path / "out/centers.npy").read_bytes() == (tmp_path / "whole/centers.npy").read_bytes()
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}, {"max_steps": 8}, {"max_time": 0}])
+def test_a_finished_run_is_left_alone_unless_its_limit_rose(tmp_path, limit):
+    out, whole = tmp_path / "out", run(tmp_path / "whole", "lloyd", trainer={"max_epochs": 4})
+    first, before = run(out, "lloyd", trainer=limit), files(out)
+    assert first["stopped"] in limit and run(out, "lloyd", trainer=limit) == first and files(out) == before
+    longer = run(out, "lloyd", trainer={"max_epochs": 4})
+    assert (longer["epochs"], longer["inertia"]) == (4, whole["inertia"])
+
+
+def test_a_crash_after_the_last_step_needs_no_more_training(tmp_path):
+    first = run(tmp_path / "out")
+    (tmp_path / "out/summary.json").unlink()
+    assert run(tmp_path / "out") | {"seconds": 0} == first | {"seconds": 0}
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_other_data_or_options_are_refused(tmp_path, finished):
+    out = tmp_path / "out"
+    run(out)
+    if not finished:
+        (out / "summary.json").unlink()
+    before = files(out)
+    for change, reason in (({"k": 8}, r"k=9 \(now 8\)"), ({"rows": ROWS + 1}, "other data"), ({"seed": 1}, "seed=0")):
+        with pytest.raises(UserError, match=reason):
+            run(out, **change)
+    with pytest.raises(UserError, match="already holds a run"):
+        train(out)
+    assert files(out) == before
+
+
+def test_an_edit_that_the_fingerprint_misses_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("kmeans_lit.io.files.content_digest", lambda files: "unchanged")
+    run(tmp_path / "out")
+    with pytest.raises(UserError, match="other data"):
+        run(tmp_path / "out", rows=np.where(np.arange(2000)[:, None] == 777, 2, ROWS))
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:999] + b"?" + b[1000:]])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_resumes(tmp_path, damage):
+    out = tmp_path / "out"
+    first = run(out, every_steps=3)
+    (out / "summary.json").unlink()
+    older, newest = saved_in(out)
+    newest.write_bytes(damage(newest.read_bytes()))
+    with pytest.raises(UserError, match=f"{newest.name} is damaged.*{older.name}"):
+        run(out)
+    newest.unlink()
+    assert run(out)["inertia"] == first["inertia"]
+
+
+def test_a_write_that_fails_leaves_the_last_checkpoint_whole(tmp_path, at_step):
+    out, limits = tmp_path / "out", resource.getrlimit(resource.RLIMIT_FSIZE)
+    at_step(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1])))  # as a full disk would
+    try:
+        with pytest.raises(UserError, match=r"Cannot write to .*checkpoints"):
+            run(out, every_steps=1, logger="none")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [read_checkpoint(path)["global_step"] for path in sorted((out / "checkpoints").iterdir())] == [1, 2]
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Cannot write to"):
+        train(tmp_path / "file" / "out")
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def test_loading_runs_no_code(tmp_path):
+    torch.save({"format_version": 1, "state_dict": Payload(tmp_path / "ran")}, tmp_path / "model.ckpt")
+    with pytest.raises(UserError, match="not a kmeans_lit checkpoint"):
+        read_checkpoint(tmp_path / "model.ckpt")
+    with pytest.raises(pickle.UnpicklingError):
+        KMeansModule.load_from_checkpoint(tmp_path / "model.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_version_1_checkpoint_resumes_mid_epoch(tmp_path):
+    stored = ROOT / "tests/fixtures/v1"
+    shutil.copytree(stored / "checkpoints", tmp_path / "out/checkpoints")
+    data = {"path": stored / "rows.npy", "label": stored / "classes.npy", "scale": "standard", "batch_size": 50}
+    summary = train(tmp_path / "out", data, {"sample_size": 10}, k=3, resume=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "out/labels.npy"), np.load(stored / "labels.npy"))
+    assert summary["accuracy"] == 1

@@ -1,0 +1,50 @@
+"""Imports run one way."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+BASE = {"errors", "config", "progress", "distributed"}
+MAY_IMPORT = {
+    **dict.fromkeys(BASE, frozenset({"errors"})),
+    "kernels": {"errors"},
+    "core": {"errors", "config", "distributed", "kernels"},
+    "io": {"errors", "config", "progress"},
+    "data": BASE | {"core", "io"},
+    "checkpoint": BASE | {"core", "data"},
+    "lightning": BASE | {"core", "data", "checkpoint"},
+    "report": BASE | {"io"},
+    "runs": BASE | {"kernels", "core", "io", "data", "checkpoint", "lightning", "report"},
+    "estimator": BASE | {"core", "io", "data", "lightning"},
+    "cli": BASE | {"report", "runs"},
+}
+PARTS = {path.stem: path for path in (ROOT / "kmeans_lit").iterdir() if not path.name.startswith(("_", "."))}
+
+
+def imports(part):
+    for file in [PARTS[part]] if PARTS[part].is_file() else PARTS[part].rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((prefix + alias.name).split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_imports_only_what_it_may(part):
+    assert {names[1] for names in imports(part) if names[0] == "kmeans_lit"} <= MAY_IMPORT[part] | {part}
+    if part not in ("lightning", "runs"):
+        assert "lightning" not in {names[0] for names in imports(part)}
+
+
+def test_the_core_knows_no_files():
+    assert not {"pathlib", "io", "tempfile", "shutil", "fsspec"} & {names[0] for names in imports("core")}
+
+
+def test_the_core_and_a_fit_of_the_estimator_load_no_lightning():
+    modules = ", ".join(f"kmeans_lit.core.{file.stem}" for file in PARTS["core"].glob("[a-z]*.py"))
+    script = f"import sys, {modules}; kmeans_lit.KMeans(1).fit([[0]]); assert 'lightning' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
