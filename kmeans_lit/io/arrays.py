@@ -1,7 +1,7 @@
 """Input without column names, and labels and weights that come as arrays of their own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,35 +10,40 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.classes import class_name, encode_labels
-from kmeans_lit.io.fingerprint import content_digest, digest
-from kmeans_lit.io.limits import check_width
-from kmeans_lit.io.matrix import ArrayMatrix, Matrix
+from kmeans_lit.io.fingerprint import digest, files_fingerprint
+from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
+from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, Matrix, StackedMatrix, check_width, loaded_if_small
 from kmeans_lit.io.paths import reporting_os_errors
-from kmeans_lit.io.roles import assign_roles, column_name, is_side_file, names_a_column
-from kmeans_lit.io.source import Source
-
-Locate = Callable[[int, int | None], str]
+from kmeans_lit.io.roles import Roles, assign_roles, column_name, is_side_file, names_a_column, side_files
+from kmeans_lit.io.source import Source, locate_in_array
 
 
-@dataclass(frozen=True)
-class ColumnsMatrix:
-    """Some columns of another matrix."""
+def stacked_files(files: list[Path], shards: list[Matrix]) -> Source:
+    for file, shard in zip(files, shards, strict=True):
+        check_real(str(file), shard.dtype)
+        if shard.shape[1] != shards[0].shape[1]:
+            raise UserError(
+                f"{file} has {shard.shape[1]} columns, but {files[0]} has {shards[0].shape[1]}. "
+                "Give data.path only shards of one width."
+            )
+    stacked = StackedMatrix(shards)
+    return Source(
+        features=loaded_if_small(stacked if len(shards) > 1 else shards[0]),
+        fingerprint=partial(files_fingerprint, files),
+        locate=partial(_locate_in_shards, files, stacked.edges),
+    )
 
-    whole: Matrix
-    columns: list[int]
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.whole.shape[0], len(self.columns)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.whole.dtype
-
-    def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self.whole.read(starts, stops).take(self.columns, axis=1)
+def memory_array(name: str, data: Any) -> Source:
+    array = _to_numpy(name, data)
+    if array.dtype == object:
+        try:
+            array = array.astype(float)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{name} must hold only real numbers: {error}.") from error
+    check_real(name, array.dtype)
+    return Source(ArrayMatrix(array))
 
 
 def array_source(name: str, whole: Source, config: DataConfig, progress: bool = False) -> Source:
@@ -57,14 +62,14 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
     reasons = dict.fromkeys(sorted(set(range(width)) - set(features)), "not in data.columns") | roles.reserved
     labels, classes = None, list[str]()
     if roles.label is not None:
-        labels, classes = encode_labels(ColumnsMatrix(matrix, [roles.label]), width, progress)
+        labels, classes = encode_labels(_columns(matrix, [roles.label]), width, progress)
     return replace(
         whole,
-        features=ColumnsMatrix(matrix, features),
-        fingerprint=whole.fingerprint and digest(whole.fingerprint, roles),
+        features=_columns(matrix, features),
+        fingerprint=partial(_with_roles, whole.fingerprint, roles),
         labels=labels,
         classes=classes,
-        weights=None if roles.weight is None else ColumnsMatrix(matrix, [roles.weight]),
+        weights=None if roles.weight is None else _columns(matrix, [roles.weight]),
         left_out={column_name(None, column): reason for column, reason in reasons.items()},
         locate=partial(_locate_feature, whole.locate, features),
     )
@@ -80,16 +85,12 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
         weights = _open_vector("data.weight", config.weight, rows)
         check_real("data.weight", weights.dtype)
         source = replace(source, weights=weights)
-    if source.fingerprint and (files := side_files(config)):
-        source = replace(source, fingerprint=digest(source.fingerprint, content_digest(files)))
+    if files := side_files(config):
+        source = replace(source, fingerprint=partial(files_fingerprint, files, source.fingerprint))
     return source
 
 
-def side_files(config: DataConfig) -> list[Path]:
-    return [Path(option).expanduser() for option in (config.label, config.weight) if is_side_file(option)]
-
-
-def to_numpy(name: str, data: Any) -> np.ndarray:
+def _to_numpy(name: str, data: Any) -> np.ndarray:
     """Return an array, a tensor or a list as rows x columns, without a copy where NumPy can share the memory."""
     if hasattr(data, "tocsr") or "sparse" in str(getattr(data, "layout", "")):
         raise UserError(f"{name} is sparse, and only dense rows are clustered. Pass x.toarray() or x.to_dense().")
@@ -112,9 +113,9 @@ def _open_vector(option: str, given: Any, rows: int) -> Matrix:
     vector: Matrix
     if is_side_file(given):
         with reporting_os_errors():
-            vector = open_npy(Path(given).expanduser())
+            vector = loaded_if_small(open_npy(Path(given).expanduser(), DataConfig()))
     else:
-        values = to_numpy(option, given)
+        values = _to_numpy(option, given)
         if values.dtype.kind in "OT" and option == "data.label":
             values = np.array([class_name(value) for value in values.flat]).reshape(values.shape)
         vector = ArrayMatrix(values)
@@ -123,5 +124,18 @@ def _open_vector(option: str, given: Any, rows: int) -> Matrix:
     return vector
 
 
-def _locate_feature(locate: Locate, features: list[int], row: int, feature: int | None) -> str:
+def _columns(whole: Matrix, columns: list[int]) -> Matrix:
+    return DerivedMatrix(whole, partial(np.take, indices=columns, axis=1), (whole.shape[0], len(columns)), whole.dtype)
+
+
+def _with_roles(fingerprint: Callable[[], str], roles: Roles) -> str:
+    return (whole := fingerprint()) and digest(whole, roles)
+
+
+def _locate_in_shards(files: list[Path], edges: np.ndarray, row: int, column: int | None) -> str:
+    shard = np.searchsorted(edges, row, side="right") - 1
+    return f"{files[shard]}, {locate_in_array(row - edges[shard], column)}"
+
+
+def _locate_feature(locate: Callable[..., str], features: list[int], row: int, feature: int | None) -> str:
     return locate(row, None if feature is None else features[feature])

@@ -2,17 +2,17 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import check_classes
-from kmeans_lit.io.matrix import Matrix
+from kmeans_lit.io.matrix import DerivedMatrix, Matrix
 from kmeans_lit.progress import progress_bar
 
 # In lower case. Features share these spellings.
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n")
+MAX_CLASSES = 50_000
 CELLS_PER_READ = 1 << 20
 
 
@@ -34,28 +34,8 @@ class ClassCoder:
 
     def encode(self, values: Iterable[object]) -> np.ndarray:
         codes = [self.codes.setdefault(name, len(self.codes)) if name else -1 for name in map(class_name, values)]
-        check_classes(len(self.codes))
+        _check_count(len(self.codes))
         return np.array(codes, np.int32)
-
-
-@dataclass(frozen=True)
-class CodedMatrix:
-    """The class codes of stored labels, looked up as they are read."""
-
-    labels: Matrix
-    values: np.ndarray  # sorted
-    codes: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.labels.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.codes.dtype
-
-    def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self.codes[np.searchsorted(self.values, self.labels.read(starts, stops))]
 
 
 def encode_labels(labels: Matrix, stored_width: int, progress: bool) -> tuple[Matrix, list[str]]:
@@ -68,7 +48,17 @@ def encode_labels(labels: Matrix, stored_width: int, progress: bool) -> tuple[Ma
         for start in range(0, rows, step):
             block = labels.read(np.array([start]), np.array([min(rows, start + step)]))
             values = np.union1d(values, block)
-            check_classes(len(values))
+            _check_count(len(values))
             bar.update(len(block))
     coder = ClassCoder()
-    return CodedMatrix(labels, values, coder.encode(values)), list(coder.codes)
+    look_up = partial(_look_up, values, coder.encode(values))
+    return DerivedMatrix(labels, look_up, labels.shape, np.dtype(np.int32)), list(coder.codes)
+
+
+def _check_count(classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise UserError(f"data.label has over {MAX_CLASSES:,} different values. Name a column of classes, not of ids.")
+
+
+def _look_up(sorted_values: np.ndarray, codes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return codes[np.searchsorted(sorted_values, labels)]

@@ -1,7 +1,7 @@
 """Cheap ways to tell whether files have changed."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,13 @@ def content_digest(files: Sequence[Path]) -> str:
                 stream.seek(start)
                 content.update(stream.read(PIECE_BYTES))
     return content.hexdigest()
+
+
+def files_fingerprint(files: Sequence[Path], of_rows: Callable[[], str] | None = None) -> str:
+    """Identify binary files, or the side files that go with the rows of another fingerprint."""
+    if of_rows is None:
+        return digest(content_digest(files))
+    return (rows := of_rows()) and digest(rows, content_digest(files))
 
 
 def stamp(file: Path) -> tuple[int, ...]:

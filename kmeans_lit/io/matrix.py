@@ -1,8 +1,7 @@
 """Rows of numbers that can be read by position, wherever they are stored."""
 
-import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,8 +10,9 @@ import numpy as np
 
 from kmeans_lit.errors import UserError
 
+MAX_COLUMNS = 65_536
 LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row
-MAPPED_BYTES = 2**22  # a range this long is mapped, which spares a copy
+SMALL_BYTES = 2**28  # binary files of this size in all are read once, on opening
 
 
 class Matrix(Protocol):
@@ -29,25 +29,26 @@ class Matrix(Protocol):
         ...
 
 
+def check_width(name: str, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Transpose it if the columns are the points, or else reduce its dimensions first."
+        )
+
+
 def positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """Return the position of every row in the given ranges."""
     lengths = stops - starts
     return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
 
 
-@dataclass(frozen=True)
 class ArrayMatrix:
     """Rows in memory."""
 
-    array: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.array.shape[0], self.array.shape[1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.array.dtype
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.dtype = array, array.dtype
+        self.shape: tuple[int, int] = array.shape
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if len(starts) == 1:
@@ -61,7 +62,7 @@ class ArrayMatrix:
 
 @dataclass(frozen=True)
 class FileMatrix:
-    """Rows stored one after another in a binary file. Mapping all of it would count as resident memory."""
+    """Rows stored one after another in a binary file. It is not mapped, or cutting it short would kill the process."""
 
     path: Path
     shape: tuple[int, int]
@@ -71,34 +72,34 @@ class FileMatrix:
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         row_bytes = self.shape[1] * self.dtype.itemsize
         firsts, lengths = (self.offset + starts * row_bytes).tolist(), ((stops - starts) * row_bytes).tolist()
-        with self.path.open("rb", buffering=0) as file:
-            if firsts and os.fstat(file.fileno()).st_size < firsts[-1] + lengths[-1]:
-                raise self._shrunk()
-            if len(firsts) == 1 and lengths[0] >= MAPPED_BYTES and firsts[0] % self.dtype.alignment == 0:
-                contents = _mapped(file.fileno(), firsts[0], lengths[0])
-            else:
-                contents = self._gathered(file.fileno(), firsts, lengths)
-        return contents.view(self.dtype).reshape(-1, self.shape[1])
-
-    def _gathered(self, descriptor: int, firsts: list[int], lengths: list[int]) -> np.ndarray:
         contents = np.empty(sum(lengths), np.uint8)
         unfilled = contents.data
-        for first, length in zip(firsts, lengths, strict=True):
-            while length:  # one call moves at most 2 GB
-                if not (got := os.preadv(descriptor, [unfilled[:length]], first)):
-                    raise self._shrunk()
-                first, length, unfilled = first + got, length - got, unfilled[got:]
-        return contents
-
-    def _shrunk(self) -> UserError:
-        return UserError(f"{self.path} became shorter while it was being read.")
+        with self.path.open("rb", buffering=0) as file:
+            for first, length in zip(firsts, lengths, strict=True):
+                while length:  # one call moves at most 2 GB
+                    if not (got := os.preadv(file.fileno(), [unfilled[:length]], first)):
+                        raise UserError(f"{self.path} became shorter while it was being read.")
+                    first, length, unfilled = first + got, length - got, unfilled[got:]
+        return contents.view(self.dtype).reshape(-1, self.shape[1])
 
 
-def _mapped(descriptor: int, first: int, length: int) -> np.ndarray:
-    skip = first % mmap.ALLOCATIONGRANULARITY
-    window = mmap.mmap(descriptor, skip + length, access=mmap.ACCESS_COPY, offset=first - skip)
-    window.madvise(mmap.MADV_WILLNEED)  # the disk starts now, while the batch before is computed
-    return np.frombuffer(window, np.uint8, offset=skip)
+@dataclass(frozen=True)
+class DerivedMatrix:
+    """The rows of another matrix, converted as they are read."""
+
+    stored: Matrix
+    convert: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, int]
+    dtype: np.dtype
+
+    def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self.convert(self.stored.read(starts, stops))
+
+
+def loaded_if_small(matrix: Matrix) -> Matrix:
+    if not 0 < matrix.shape[0] * matrix.shape[1] * matrix.dtype.itemsize <= SMALL_BYTES:
+        return matrix
+    return ArrayMatrix(np.ascontiguousarray(matrix.read(np.array([0]), np.array([matrix.shape[0]]))))
 
 
 class StackedMatrix:

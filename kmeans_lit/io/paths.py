@@ -5,22 +5,13 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
 
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.formats import BY_SUFFIX
 
-FORMATS = {
-    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".gz"], "text"),
-    **dict.fromkeys([".fvecs", ".bvecs", ".ivecs"], "vecs"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".xlsx", ".xlsm"], "xlsx"),
-    ".npy": "npy",
-}
-SIGNATURES = {b"\x93NUM": "npy", b"PAR1": "parquet"}
-UNREAD_SUFFIXES = re.compile(
-    r"\.(npz|pt|pth|ckpt|safetensors|pkl|pickle|h5|hdf5|h5ad|mat|xls|ods|jsonl?|arrow|feather|zip|tar|bz2|xz|zst)(\.gz)?$"
-    r"|\.(npy|[fbi]vecs|xlsx)\.gz$",
-    re.IGNORECASE,
-)
 NOT_A_SHARD = re.compile(r"[._]|~\$|readme|licen[cs]e", re.IGNORECASE)
 
 
@@ -33,28 +24,20 @@ def find_shards(path: str, side_files: Collection[Path]) -> tuple[list[Path], li
         entries = list(_folder_entries(root))
     elif root.exists():
         raise UserError(f"{root} is not a regular file, and the input is read more than once. Save it to a file.")
-    elif not (entries := _matches(root)):
-        raise UserError(f"No such file or folder: {root}. Check data.path.")
+    else:
+        base = next(parent for parent in root.parents if parent.is_dir())
+        if not (entries := _glob(base, str(root.relative_to(base)))):
+            raise UserError(f"No such file or folder: {root}. Check data.path.")
 
     side_files = {file.resolve() for file in side_files}
     entries = sorted((entry for entry in entries if entry.resolve() not in side_files), key=_natural_order)
     files = [entry for entry in entries if not entry.is_dir()]
     if root.is_dir():
-        files = [file for file in files if file.suffix.lower() in FORMATS] or files
+        files = [file for file in files if file.suffix.lower() in BY_SUFFIX] or files
     if not files:
         raise UserError(f"{root} holds no data files. For files in subfolders, give data.path a glob: '**/*.npy'.")
     others = sorted(entry.name for entry in set(entries) - set(files))
     return files, [f"Not read as shards: {listing(others)}."] if others else []
-
-
-def common_format(files: list[Path]) -> str:
-    examples = {_format(file): file for file in reversed(files)}
-    if len(examples) > 1:
-        raise UserError(
-            f"The shards are of different formats: {listing([str(file) for file in examples.values()])}. "
-            f"Choose one with a glob, such as data.path='{files[0].parent}/*{files[0].suffix}'."
-        )
-    return next(iter(examples))
 
 
 def listing(names: list[str], most: int = 12) -> str:
@@ -69,31 +52,30 @@ def reporting_os_errors() -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or 'the input'}: {error.strerror or error}.") from error
 
 
+class _FileSystem(LocalFileSystem):
+    def info(self, path: Any, **options: Any) -> dict[str, Any]:
+        """Have a link to a folder entered, or a glob would miss the shards behind it."""
+        return super().info(path, **options) | ({"type": "directory"} if Path(path).is_dir() else {})
+
+
 def _folder_entries(folder: Path) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if NOT_A_SHARD.match(entry.name):
-            continue
+    for entry in _glob(folder, "*"):
         if "=" in entry.name and entry.is_dir():  # a partition, as Spark and Hive write them
             yield from _folder_entries(entry)
         else:
             yield entry
 
 
-def _matches(pattern: Path) -> list[Path]:
-    # The part that exists is literal, brackets and all.
-    base = next(parent for parent in pattern.parents if parent.is_dir())
-    names = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207 (skips hidden files)
-    any_name = pattern.name.startswith("*")
-    return [base / name for name in names if not (any_name and NOT_A_SHARD.match(Path(name).name))]
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    """`folder` is literal, brackets and all. No wildcard stands for the dot of a hidden name."""
+    top = folder.resolve()
+    names = [Path(match).relative_to(top) for match in _FileSystem().glob(str(Path(glob.escape(str(top)), pattern)))]
+    if "/." not in f"/{pattern}":
+        names = [name for name in names if "/." not in f"/{name}"]
+    any_name = Path(pattern).name.startswith("*")
+    return [folder / name for name in names if not (any_name and NOT_A_SHARD.match(name.name))]
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:
     parts = re.split(r"(\d+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
-
-
-def _format(file: Path) -> str:
-    if unread := UNREAD_SUFFIXES.search(file.name):
-        raise UserError(f"{file}: {unread[0]} files are not read. Save the rows as .npy, Parquet, CSV or .xlsx.")
-    with file.open("rb") as stream:
-        return SIGNATURES.get(stream.read(4)) or FORMATS.get(file.suffix.lower(), "text")

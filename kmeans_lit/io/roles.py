@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from kmeans_lit.io.paths import listing
 
 
 @dataclass(frozen=True)
-class Roles:
+class Roles:  # its repr is part of the fingerprints that checkpoints hold
     features: list[int] | None  # None leaves the choice to the reader
     label: int | None
     weight: int | None
@@ -27,6 +28,10 @@ class Roles:
 
 def is_side_file(option: Any) -> bool:
     return isinstance(option, os.PathLike) or (isinstance(option, str) and option.lower().endswith(".npy"))
+
+
+def side_files(config: DataConfig) -> list[Path]:
+    return [Path(option).expanduser() for option in (config.label, config.weight) if is_side_file(option)]
 
 
 def names_a_column(option: Any) -> bool:

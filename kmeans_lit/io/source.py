@@ -15,8 +15,8 @@ class Source:
     """N rows of D features. A missing value is NaN. Everything here pickles."""
 
     features: Matrix
-    # Changes when the rows do, and not when a file is only copied, moved or touched. Empty for rows in memory.
-    fingerprint: str = ""
+    # Gives what format 1 checkpoints know their input by, and may read the files for it. Empty for rows in memory.
+    fingerprint: Callable[[], str] = str
     # The features' names, where the input names them.
     columns: list[str] | None = None
     # N x 1 integers that index `classes`, or -1 where a row has no label.

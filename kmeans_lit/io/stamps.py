@@ -1,9 +1,9 @@
 """Tell, without reading them, whether an input's files have changed."""
 
 from kmeans_lit.config import DataConfig
-from kmeans_lit.io.arrays import side_files
 from kmeans_lit.io.fingerprint import stamp
 from kmeans_lit.io.paths import find_shards, reporting_os_errors
+from kmeans_lit.io.roles import side_files
 
 
 def input_stamps(config: DataConfig) -> list[tuple[int, ...]]:

@@ -45,4 +45,4 @@ def carried():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make a few hundred lines span many blocks."""
-    monkeypatch.setattr("kmeans_lit.io.tables.records.MAX_LINE_BYTES", 512)
+    monkeypatch.setattr("kmeans_lit.io.formats.delimited.BLOCK_BYTES", 512)

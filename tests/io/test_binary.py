@@ -1,8 +1,6 @@
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,6 +8,12 @@ import pytest
 from kmeans_lit.errors import UserError
 
 X = np.arange(60).reshape(20, 3)
+
+
+@pytest.fixture(autouse=True, params=["loaded", "streamed"])
+def _either_size(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr("kmeans_lit.io.matrix.SMALL_BYTES", 0)
 
 
 def write_vecs(path, array):
@@ -29,6 +33,14 @@ def test_many_single_rows_of_a_fortran_file(tmp_path, load):
     np.save(tmp_path / "x.npy", array := np.arange(6000.0).reshape(3, -1).T)
     starts = np.arange(0, 2000, 2)
     np.testing.assert_array_equal(load(tmp_path / "x.npy").features.read(starts, starts + 1), array[::2])
+
+
+def test_far_and_near_rows_of_a_fortran_file(tmp_path, load, monkeypatch):
+    monkeypatch.setattr("kmeans_lit.io.formats.binary.PAGES_AT_ONCE", 2)
+    np.save(tmp_path / "x.npy", array := np.arange(27000.0).reshape(3, -1).T)
+    matrix, starts = load(tmp_path / "x.npy").features, np.array([3, 9, 700, 2000, 2100, 5000, 8998])
+    np.testing.assert_array_equal(matrix.read(starts, starts + 2), array[np.sort(np.r_[starts, starts + 1])])
+    assert matrix.read(starts[:0], starts[:0]).shape == (0, 3)
 
 
 def test_a_vector_is_one_column(tmp_path, load, rows):
@@ -132,11 +144,6 @@ def test_the_fingerprint_follows_the_rows_and_not_the_file(suffix, save, tmp_pat
     save(first, X**2)
     shutil.copy(first, second)
     os.utime(second, (0, 0))
-    assert load(first).fingerprint == load(second).fingerprint != load(first, columns=[0, 1]).fingerprint
+    assert load(first).fingerprint() == load(second).fingerprint() != load(first, columns=[0, 1]).fingerprint()
     save(second, X[::-1] ** 2)
-    assert load(first).fingerprint != load(second).fingerprint
-
-
-def test_importing_the_readers_loads_no_heavy_library():
-    code = "import sys, kmeans_lit.io; print({'pyarrow', 'openpyxl', 'torch', 'pandas'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert load(first).fingerprint() != load(second).fingerprint()

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.tables import table_files
+from kmeans_lit.io.tables import storage
 
 X = np.random.default_rng(0).integers(100, 999, (300, 2))
 TEXT = "a,b,kind\n" + "".join(f"{a},{b},k{a % 3}\n" for a, b in X)
@@ -19,9 +19,9 @@ ROOM_FOR_TWO = 2.5 * X.size * 8 / 1e9
 @pytest.fixture
 def scans(monkeypatch, small_blocks):
     """Treat every table as large, and list the times that one is decoded."""
-    calls, scan = [], table_files.scan
-    monkeypatch.setattr(table_files, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(table_files, "scan", lambda *args: calls.append(args[0]) or scan(*args))
+    calls, scan = [], storage.scan
+    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(storage, "scan", lambda *args: calls.append(args[0]) or scan(*args))
     return calls
 
 
@@ -38,7 +38,7 @@ def test_a_small_table_leaves_no_cache(files, load, cache):
 
 
 def test_a_small_file_of_many_rows_goes_to_the_cache(files, load, rows, cache, monkeypatch):
-    monkeypatch.setattr(table_files, "SMALL_DECODED_BYTES", 100)
+    monkeypatch.setattr(storage, "SMALL_DECODED_BYTES", 100)
     assert rows(load(files[0]).features).tolist() == X.tolist() and cache.exists()
 
 
@@ -93,7 +93,7 @@ def test_without_a_cache_rows_are_decoded_as_read(obstacle, files, load, rows, s
     options = {"cap": {"cache_gb": 1e-6}, "folder": {"cache_dir": str(files[1] / "below a file")}, "space": {}}
     source = pickle.loads(pickle.dumps(load(files[0], label="kind", weight="b", **options[obstacle])))
     assert not source.seekable and "data.cache_dir" in source.notes[0] and not list(cache.rglob("*.bin"))
-    assert source.fingerprint == cached.fingerprint
+    assert source.fingerprint() == cached.fingerprint()
     for part in ("features", "labels", "weights"):
         np.testing.assert_array_equal(rows(getattr(source, part)), rows(getattr(cached, part)), strict=True)
 

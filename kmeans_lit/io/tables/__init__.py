@@ -1,1 +1,1 @@
-"""Text, sheets, Parquet and frames: from cells to rows of numbers."""
+"""From the cells of any `Table` to rows of numbers: choose the columns, decode them once, and keep the result."""

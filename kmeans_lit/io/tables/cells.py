@@ -39,9 +39,9 @@ def is_word(cell: str) -> bool:
     return not is_number_like(cell) and cell.strip().lower() not in MISSING_NUMBER
 
 
+@dataclass
 class BadCell(Exception):
-    def __init__(self, index: int) -> None:
-        self.index = index
+    index: int
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,21 @@ class Notation:
         """Return the numbers, with NaN for a missing one. Raise `BadCell` for anything else."""
         if self.decimal == ".":
             with suppress(pa.ArrowInvalid):
-                return _to_floats(cells)
+                return to_floats(cells)
         cells = self._standardize(cells)
         try:
-            return _to_floats(cells)
+            return to_floats(cells)
         except pa.ArrowInvalid:
             raise BadCell(pc.index(_matches(cells, NUMBER), False).as_py()) from None
 
     def parse_leniently(self, cells: pa.Array) -> np.ndarray:
         """Return the numbers, with NaN for any other cell."""
+        if cells.type != pa.string():
+            return to_floats(cells)
         with suppress(BadCell):
             return self.parse(cells)
         cells = self._standardize(cells)
-        return _to_floats(pc.if_else(_matches(cells, NUMBER), cells, None))
+        return to_floats(pc.if_else(_matches(cells, NUMBER), cells, None))
 
     def _standardize(self, cells: pa.Array) -> pa.Array:
         cells = _present(cells)
@@ -83,8 +85,8 @@ class Notation:
 
 def count_numbers_and_words(cells: pa.Array) -> tuple[int, int]:
     with suppress(pa.ArrowInvalid):  # plain numbers need no pattern, which is slow to compile for each of many columns
-        _to_floats(cells[:8])  # text fails here, and cheaply
-        return int(np.count_nonzero(~np.isnan(_to_floats(cells)))), 0
+        to_floats(cells[:8])  # text fails here, and cheaply
+        return int(np.count_nonzero(~np.isnan(to_floats(cells)))), 0
     counted = pc.value_counts(cells)  # text columns mostly repeat a few values
     values, counts = _present(counted.field("values")), counted.field("counts")
     numeric = _matches(values, NUMBER_LIKE)
@@ -134,5 +136,5 @@ def _matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, pattern, ignore_case=True)
 
 
-def _to_floats(cells: pa.Array) -> np.ndarray:
-    return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+def to_floats(cells: pa.Array, dtype: str = "float64") -> np.ndarray:
+    return cells.cast(dtype, safe=False).to_numpy(zero_copy_only=False)

@@ -8,69 +8,51 @@ import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.classes import ClassCoder
-from kmeans_lit.io.tables.cells import BadCell, is_number_like
-from kmeans_lit.io.tables.plan import Plan
-from kmeans_lit.io.tables.table import Block, Table
+from kmeans_lit.io.tables.cells import BadCell, is_number_like, to_floats
+from kmeans_lit.io.tables.column_choice import ColumnChoice
+from kmeans_lit.io.tables.table import CellBlock, Table
 
 
-def part_layouts(plan: Plan) -> dict[str, tuple[int, np.dtype]]:
-    """Return the width and type of each matrix that the plan yields, by its name in a `Source`."""
-    layouts = {"features": (plan.embedding or len(plan.features), np.dtype(plan.dtype))}
-    if plan.label is not None:
-        layouts["labels"] = 1, np.dtype(np.int32)
-    if plan.weight is not None:
-        layouts["weights"] = 1, np.dtype(np.float64)
-    return layouts
-
-
-def decode(part: str, table: Table, block: Block, plan: Plan, coder: ClassCoder) -> np.ndarray:
-    if part == "labels" and plan.label is not None:
-        labels = block.columns[plan.label]
-        values = pc.unique(labels)
+def decode(part: str, table: Table, block: CellBlock, choice: ColumnChoice, coder: ClassCoder) -> np.ndarray:
+    columns = choice.parts[part].columns
+    if part == "labels":
+        values = pc.unique(labels := block.columns[columns[0]])
         return coder.encode(values.to_pylist())[pc.index_in(labels, values).to_numpy()][:, None]
-    if part == "weights" and plan.weight is not None:
-        return _numbers(table, block, [plan.weight], "float64")
-    return _embeddings(table, block, plan) if plan.embedding else _numbers(table, block, plan.features, plan.dtype)
+    if part == "features" and choice.embedding:
+        return _embeddings(table, block, choice)
+    return _numbers(table, block, columns, choice.parts[part].dtype.name)
 
 
-def _numbers(table: Table, block: Block, columns: list[int], dtype: str) -> np.ndarray:
+def _numbers(table: Table, block: CellBlock, columns: list[int], dtype: str) -> np.ndarray:
     by_column = np.empty((len(columns), len(block)), dtype)
-    texts = []
-    for index, column in enumerate(columns):
-        if table.types[column] == pa.string():
-            texts.append(index)
-        else:
-            by_column[index] = _floats(block.columns[column], dtype)
+    texts = [index for index, column in enumerate(columns) if table.types[column] == pa.string()]
+    for index in set(range(len(columns))) - set(texts):
+        by_column[index] = to_floats(block.columns[columns[index]], dtype)
     if texts:  # in one call, since a wide table has few rows to a block
         cells = pa.concat_arrays([block.columns[columns[index]] for index in texts])
         try:
             by_column[texts] = table.notation.parse(cells).reshape(len(texts), -1)
         except BadCell as bad:
             index, row = divmod(bad.index, len(block))
-            raise _not_a_number(
-                table.locate(block.places[row], columns[texts[index]]), cells[bad.index].as_py()
-            ) from None
+            place = table.locate(block.places[row], columns[texts[index]])
+            raise _not_a_number(place, cells[bad.index].as_py()) from None
     return np.ascontiguousarray(by_column.T)
 
 
-def _embeddings(table: Table, block: Block, plan: Plan) -> np.ndarray:
-    lists = block.columns[plan.features[0]]
+def _embeddings(table: Table, block: CellBlock, choice: ColumnChoice) -> np.ndarray:
+    lists = block.columns[choice.features[0]]
     lengths = pc.fill_null(pc.list_value_length(lists), 0).to_numpy()
-    if len(wrong := np.flatnonzero((lengths != plan.embedding) & (lengths > 0))):
+    if len(wrong := np.flatnonzero((lengths != choice.embedding) & (lengths > 0))):
         raise UserError(
-            f"{table.locate(block.places[wrong[0]], plan.features[0])} holds {lengths[wrong[0]]} numbers, "
-            f"but the first rows hold {plan.embedding}. All embeddings must have one length."
+            f"{table.locate(block.places[wrong[0]], choice.features[0])} holds {lengths[wrong[0]]} numbers, "
+            f"but the first rows hold {choice.embedding}. All embeddings must have one length."
         )
-    present = _floats(lists.flatten(), plan.dtype).reshape(-1, plan.embedding)
+    present = to_floats(lists.flatten(), choice.dtype).reshape(-1, choice.embedding)
     if len(present) == len(block):
         return present
-    rows = np.full((len(block), plan.embedding), np.nan, plan.dtype)
+    rows = np.full((len(block), choice.embedding), np.nan, choice.dtype)
     rows[lengths > 0] = present
     return rows
-
-
-def _floats(cells: pa.Array, dtype: str) -> np.ndarray:
-    return cells.cast(dtype, safe=False).to_numpy(zero_copy_only=False)
 
 
 def _not_a_number(place: str, cell: str) -> UserError:

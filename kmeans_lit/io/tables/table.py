@@ -13,7 +13,7 @@ from kmeans_lit.io.tables.cells import Notation
 
 
 @dataclass(frozen=True)
-class Block:
+class CellBlock:
     """At least one row of a table."""
 
     columns: dict[int, pa.Array]
@@ -22,12 +22,12 @@ class Block:
     def __len__(self) -> int:
         return len(self.places)
 
-    def first(self, rows: int) -> "Block":
-        return Block({column: cells[:rows] for column, cells in self.columns.items()}, self.places[:rows])
+    def first(self, rows: int) -> "CellBlock":
+        return CellBlock({column: cells[:rows] for column, cells in self.columns.items()}, self.places[:rows])
 
-    def where(self, keep: np.ndarray) -> "Block":
+    def where(self, keep: np.ndarray) -> "CellBlock":
         mask = pa.array(keep)
-        return Block({column: cells.filter(mask) for column, cells in self.columns.items()}, self.places[keep])
+        return CellBlock({column: cells.filter(mask) for column, cells in self.columns.items()}, self.places[keep])
 
 
 class Table:
@@ -41,19 +41,17 @@ class Table:
     rows: int | None = None  # where known without decoding
     saved_index: Sequence[str] = ()  # the columns that pandas marked as its index
     place = "row"
-    may_end_in_totals = False
+    may_hold_summaries = False
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         """Yield every row of data, with at least the given columns: all of them if it may end in totals."""
         raise NotImplementedError
 
     def locate(self, place: int, column: int | None = None) -> str:
         row = f"{self.name}, {self.place} {place}"
-        if column is None:
-            return row
-        return (
-            f"{row}, column '{self.names[column]}'" if self.names and self.names[column] else f"{row}, column {column}"
-        )
+        if column is not None and self.names and self.names[column]:
+            return f"{row}, column '{self.names[column]}'"
+        return row if column is None else f"{row}, column {column}"
 
     def column_name(self, column: int) -> str:
         return column_name(self.names, column)

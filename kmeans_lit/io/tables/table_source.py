@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,25 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.io.classes import ClassCoder
 from kmeans_lit.io.matrix import Matrix, positions
 from kmeans_lit.io.source import Source
-from kmeans_lit.io.tables.decode import decode, part_layouts
+from kmeans_lit.io.tables.decode import decode
 from kmeans_lit.io.tables.scan import Scan
-from kmeans_lit.io.tables.table import Block, Table, as_typed
+from kmeans_lit.io.tables.table import CellBlock, Table, as_typed
 
 
-def table_source(tables: Sequence[Table], scan: Scan, kept: dict[str, Matrix] | None) -> Source:
-    """`kept` holds the decoded rows. Without it they are decoded as they are read."""
-    shards, plan, first = Shards(tables, scan), scan.plan, tables[0]
-    parts = kept or {part: DecodingMatrix(shards, part) for part in part_layouts(plan)}
+def table_source(
+    tables: Sequence[Table], scan: Scan, kept: dict[str, Matrix] | None, cells: dict[int, list[CellBlock]] | None = None
+) -> Source:
+    """`kept` holds the decoded rows, and `cells` the carried columns. Without them, each is read when needed."""
+    shards, choice, first = Shards(tables, scan, cells), scan.choice, tables[0]
+    parts = kept or {part: DecodingMatrix(shards, part) for part in choice.parts}
     return Source(
         features=parts["features"],
-        fingerprint=scan.fingerprint,
-        columns=[first.column_name(column) for column in plan.features] if first.names and not plan.embedding else None,
+        fingerprint=partial(str, scan.fingerprint),
+        columns=None if choice.embedding or not first.names else list(map(first.column_name, choice.features)),
         labels=parts.get("labels"),
         classes=scan.classes,
         weights=parts.get("weights"),
-        left_out=plan.left_out,
+        left_out=choice.left_out,
         notes=list(scan.notes),
         carried=shards.carried,
         locate=shards.locate,
@@ -40,15 +43,16 @@ def table_source(tables: Sequence[Table], scan: Scan, kept: dict[str, Matrix] | 
 class Shards:
     tables: Sequence[Table]
     scan: Scan
+    cells: dict[int, list[CellBlock]] | None
 
-    def blocks(self, columns: Sequence[int], start: int = 0) -> Iterator[tuple[int, Table, Block]]:
+    def blocks(self, columns: Sequence[int], start: int = 0) -> Iterator[tuple[int, Table, CellBlock]]:
         """Yield the blocks from the one that holds row `start`, each after the position of its first row."""
         end = 0
-        for table, rows in zip(self.tables, self.scan.rows, strict=True):
+        for shard, (table, rows) in enumerate(zip(self.tables, self.scan.rows, strict=True)):
             top, end = end, end + rows
             if end <= start or not rows:
                 continue
-            for block in table.blocks(columns):
+            for block in self.cells[shard] if self.cells else table.blocks(columns):
                 if top + len(block) > start:
                     yield top, table, block if top + len(block) <= end else block.first(end - top)  # less any totals
                 top += len(block)
@@ -58,19 +62,19 @@ class Shards:
                 raise UserError(f"{table.name} became shorter while it was being read.")
 
     def carried(self) -> Iterator[dict[str, list[str]]]:
-        if columns := self.scan.plan.carried:
+        if columns := self.scan.choice.carried:
             for _, table, block in self.blocks(columns):
                 yield {table.column_name(column): as_typed(block.columns[column]) for column in columns}
 
     def locate(self, row: int, feature: int | None) -> str:
-        plan = self.scan.plan
-        top, table, block = next(self.blocks(plan.features[:1], row))
+        choice = self.scan.choice
+        top, table, block = next(self.blocks(choice.features[:1], row))
         place = block.places[row - top]
         if feature is None:
             return table.locate(place)
-        if plan.embedding:
-            return f"{table.locate(place, plan.features[0])}, element {feature}"
-        return table.locate(place, plan.features[feature])
+        if choice.embedding:
+            return f"{table.locate(place, choice.features[0])}, element {feature}"
+        return table.locate(place, choice.features[feature])
 
 
 class DecodingMatrix:
@@ -78,7 +82,7 @@ class DecodingMatrix:
 
     def __init__(self, shards: Shards, part: str) -> None:
         self.shards, self.part = shards, part
-        width, self.dtype = part_layouts(shards.scan.plan)[part]
+        self.columns, width, self.dtype = shards.scan.choice.parts[part]
         self.shape = sum(shards.scan.rows), width
         self.cursors: dict[int, _Cursor] = {}
 
@@ -89,32 +93,29 @@ class DecodingMatrix:
         wanted = positions(starts, stops)
         rows = np.empty((len(wanted), self.shape[1]), self.dtype)
         # A forked worker must not share its parent's place in the file.
-        cursor = self.cursors.setdefault(os.getpid(), _Cursor(self.shards, self.part))
+        cursor = self.cursors.setdefault(os.getpid(), _Cursor())
         done = 0
         with cursor.lock:
             while done < len(wanted):
-                top, block = cursor.block_with(int(wanted[done]))
-                stop = int(np.searchsorted(wanted, top + len(block)))
-                rows[done:stop] = block[wanted[done:stop] - top]
+                self._move(cursor, int(wanted[done]))
+                stop = int(np.searchsorted(wanted, cursor.top + len(cursor.rows)))
+                rows[done:stop] = cursor.rows[wanted[done:stop] - cursor.top]
                 done = stop
         return rows
 
+    def _move(self, cursor: "_Cursor", row: int) -> None:
+        scan = self.shards.scan
+        if cursor.blocks is None or row < cursor.top:
+            cursor.blocks, cursor.top, cursor.rows = self.shards.blocks(self.columns, row), 0, np.empty(0)
+        while row >= cursor.top + len(cursor.rows):
+            top, table, block = next(cursor.blocks)
+            if row < top + len(block):
+                cursor.top, cursor.rows = top, decode(self.part, table, block, scan.choice, ClassCoder(scan.classes))
+
 
 class _Cursor:
-    def __init__(self, shards: Shards, part: str) -> None:
-        self.shards, self.part = shards, part
-        self.lock = threading.Lock()
-        self.blocks: Iterator[tuple[int, Table, Block]] | None = None
-        self.top, self.rows = 0, np.empty(0)
+    blocks: Iterator[tuple[int, Table, CellBlock]] | None = None
+    top, rows = 0, np.empty(0)
 
-    def block_with(self, row: int) -> tuple[int, np.ndarray]:
-        scan = self.shards.scan
-        if self.blocks is None or row < self.top:
-            column = {"labels": scan.plan.label, "weights": scan.plan.weight}.get(self.part)
-            self.blocks = self.shards.blocks(scan.plan.features if column is None else [column], row)
-            self.top, self.rows = 0, np.empty(0)
-        while row >= self.top + len(self.rows):
-            top, table, block = next(self.blocks)
-            if row < top + len(block):
-                self.top, self.rows = top, decode(self.part, table, block, scan.plan, ClassCoder(scan.classes))
-        return self.top, self.rows
+    def __init__(self) -> None:
+        self.lock = threading.Lock()

@@ -1,28 +1,16 @@
 """A pandas frame as a table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import check_width
-from kmeans_lit.io.source import Source
-from kmeans_lit.io.tables.scan import MemorySink, scan
-from kmeans_lit.io.tables.table import Block, Table, distinct_names, plain_type
-from kmeans_lit.io.tables.table_source import table_source
+from kmeans_lit.io.matrix import check_width
+from kmeans_lit.io.tables.table import CellBlock, Table, distinct_names, plain_type
 
 ROWS_PER_BLOCK = 1 << 16
-
-
-def open_frame(frame: Any, config: DataConfig, expected: list[str] | None) -> Source:
-    tables: list[Table] = [FrameTable(frame)]
-    sink = MemorySink()
-    result = scan(tables, config, expected, sink, progress=False)
-    return replace(table_source(tables, result, sink.matrices()), fingerprint="")
 
 
 class FrameTable(Table):
@@ -36,10 +24,10 @@ class FrameTable(Table):
         self.columns = [_to_arrow(name, series) for name, series in frame.items()]
         self.types = [cells.type for cells in self.columns]
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         for start in range(0, self.length, ROWS_PER_BLOCK):
             stop = min(self.length, start + ROWS_PER_BLOCK)
-            yield Block({column: self.columns[column][start:stop] for column in columns}, np.arange(start, stop))
+            yield CellBlock({column: self.columns[column][start:stop] for column in columns}, np.arange(start, stop))
 
 
 def _to_arrow(name: object, series: Any) -> pa.Array:

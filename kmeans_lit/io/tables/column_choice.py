@@ -1,6 +1,7 @@
 """Decide which columns of a table are the features."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,19 +9,27 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import check_width
+from kmeans_lit.io.matrix import check_width
 from kmeans_lit.io.paths import listing
 from kmeans_lit.io.roles import Roles, assign_roles
 from kmeans_lit.io.tables.cells import count_numbers_and_words, quantity_among
 from kmeans_lit.io.tables.identifiers import counts_rows, identifier_reason
-from kmeans_lit.io.tables.table import Block, Table, is_embedding, is_number
+from kmeans_lit.io.tables.table import CellBlock, Table, is_embedding, is_number
 
 SAMPLE_ROWS = 10_000
 TEXT, EMPTY, NESTED = "text", "empty", "not a single value"
 
+Tallies = dict[int, np.ndarray]  # the counts of numbers and of words, by column
+
+
+class Part(NamedTuple):
+    columns: list[int]
+    width: int
+    dtype: np.dtype
+
 
 @dataclass(frozen=True)
-class Plan:
+class ColumnChoice:
     """Columns by position. It is kept in the cache as JSON."""
 
     features: list[int]
@@ -35,8 +44,11 @@ class Plan:
     notes: list[str]
 
     @property
-    def needed(self) -> list[int]:
-        return [column for column in (*self.features, *{self.label, self.weight}) if column is not None]
+    def parts(self) -> dict[str, Part]:
+        """The matrices that the columns decode to, by their names in a `Source`."""
+        features = {"features": Part(self.features, self.embedding or len(self.features), np.dtype(self.dtype))}
+        others = [("labels", self.label, np.int32), ("weights", self.weight, np.float64)]
+        return features | {key: Part([at], 1, np.dtype(kind)) for key, at, kind in others if at is not None}
 
 
 def tally(cells: pa.Array) -> np.ndarray:
@@ -52,17 +64,20 @@ def is_numeric(numbers: int, words: int) -> bool:
     return numbers >= max(1, words)
 
 
-def make_plan(
-    tables: list[Table], sample: Block, config: DataConfig, expected: list[str] | None, tallies: dict[int, np.ndarray]
-) -> Plan:
-    """Plan by the first rows, and by `tallies` for the columns that have been counted to the end."""
+def choose_columns(
+    tables: list[Table], sample: CellBlock, config: DataConfig, expected: list[str] | None, tallies: Tallies
+) -> ColumnChoice:
+    """Choose by the first rows, and by `tallies` for the columns that have been counted to the end."""
     table, sample = tables[0], sample.first(SAMPLE_ROWS)
     lists = [column for column, kind in enumerate(table.types) if is_embedding(kind)]
     if lists and not set(expected or []) & set(table.names or []):
         expected = None  # the numbers of an embedding go by position
     roles = assign_roles(config, table.names, len(table.types), expected)
-    chosen = roles.features or _only_embedding(table, lists)
-    judged = sorted(set(sample.columns) - set(chosen or []))
+    if len(lists) > 1 and not roles.features:
+        names = listing([table.column_name(column) for column in lists])
+        raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
+    chosen = roles.features or lists
+    judged = sorted(set(sample.columns) - set(chosen))
     faults = {column: _fault(table, column, sample.columns[column], tallies.get(column)) for column in judged}
     features = chosen or [column for column in judged if not faults[column] and column not in roles.reserved]
     unchosen = "not in data.columns" if config.columns is not None else "not a feature of the model"
@@ -70,7 +85,7 @@ def make_plan(
         unchosen = "beside the embedding"
     reasons = {column: faults[column] or unchosen for column in sorted(set(judged) - set(features))} | roles.reserved
     _check_types(tables, features, roles)
-    return Plan(
+    return ColumnChoice(
         features=features,
         embedding=_embedding_length(table, sample, features),
         dtype=_common_dtype(tables, features),
@@ -92,38 +107,25 @@ def _fault(table: Table, column: int, cells: pa.Array, counted: np.ndarray | Non
     numbers, words = tally(cells) if counted is None else counted
     if not is_numeric(numbers, words):
         return TEXT if words else EMPTY
-    return identifier_reason(table, column, cells, _values(table, cells))
+    return identifier_reason(table, column, cells, table.notation.parse_leniently(cells))
 
 
-def _values(table: Table, cells: pa.Array) -> np.ndarray:
-    if cells.type == pa.string():
-        return table.notation.parse_leniently(cells)
-    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-
-
-def _counter_notes(table: Table, sample: Block, features: list[int]) -> list[str]:
+def _counter_notes(table: Table, sample: CellBlock, features: list[int]) -> list[str]:
     # A counter is at either end of a table, which spares looking at thousands of columns.
     return [
         f"'{table.column_name(column)}' rises by one from row to row. If it is an identifier, omit it by data.columns."
         for column in sorted({*features[:1], *features[-1:]})
-        if counts_rows(_values(table, sample.columns[column]))
+        if counts_rows(table.notation.parse_leniently(sample.columns[column]))
     ]
 
 
-def _quantity_notes(table: Table, sample: Block, reasons: dict[int, str]) -> list[str]:
+def _quantity_notes(table: Table, sample: CellBlock, reasons: dict[int, str]) -> list[str]:
     return [
         f"'{table.column_name(column)}' is left out as text, but holds values such as {example[:40]!r}. "
         "If it is a feature, save it as plain numbers, with empty cells for missing ones."
         for column, reason in reasons.items()
         if reason == TEXT and table.types[column] == pa.string() and (example := quantity_among(sample.columns[column]))
     ]
-
-
-def _only_embedding(table: Table, lists: list[int]) -> list[int] | None:
-    if len(lists) > 1:
-        names = listing([table.column_name(column) for column in lists])
-        raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
-    return lists or None
 
 
 def _check_types(tables: list[Table], features: list[int], roles: Roles) -> None:
@@ -141,7 +143,7 @@ def _check_types(tables: list[Table], features: list[int], roles: Roles) -> None
             raise UserError(f"data.label must have one value per row, not {table.types[roles.label]}.")
 
 
-def _embedding_length(table: Table, sample: Block, features: list[int]) -> int:
+def _embedding_length(table: Table, sample: CellBlock, features: list[int]) -> int:
     if not features or not is_embedding(table.types[features[0]]):
         return 0
     lengths = pc.list_value_length(sample.columns[features[0]])

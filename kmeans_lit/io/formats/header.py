@@ -2,15 +2,16 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import check_width
+from kmeans_lit.io.matrix import check_width
 from kmeans_lit.io.tables.cells import is_number_like, is_word
-from kmeans_lit.io.tables.table import distinct_names
+from kmeans_lit.io.tables.table import Table, distinct_names
 
 HEAD_ROWS = 200
 UNIT = re.compile(
@@ -19,7 +20,7 @@ UNIT = re.compile(
 )
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int  # where it starts, from 1
     cells: list[str]
 
@@ -28,49 +29,47 @@ class Row(NamedTuple):
         return f"line {self.line} ('{text[:40]}{'...' * (len(text) > 40)}')"
 
 
-@dataclass(frozen=True)
-class Layout:
-    names: list[str] | None
-    width: int
-    first_line: int  # of the data
-    notes: list[str]
-
-
-def usual_width(rows: list[Row]) -> int:
+def usual_width(rows: list[TextRow]) -> int:
     """Return the commonest number of cells, going by the rows that hold a number where there are any."""
     numeric = [row for row in rows if any(map(is_number_like, row.cells))] or rows
     return Counter(len(row.cells) for row in reversed(numeric)).most_common(1)[0][0]
 
 
-def find_layout(name: str, rows: list[Row], config: DataConfig) -> Layout:
-    """Find the header and the first row of data among `rows`, none of which is blank."""
-    head = _Head(name, rows)
-    header = None if config.header is False else head.find_header(config)
-    if header is not None:
-        above, below = rows[:header], rows[header + 1 :]
-    else:
-        titles = 0 if config.skip_rows is not None else head.count_titles()
-        above, below = rows[:titles], rows[titles:]
-        if above and config.header is None:
-            head.refuse_if_near_header(above[-1])
-    for row in above:
-        if all(map(is_number_like, filter(str.strip, row.cells))):
-            raise UserError(
-                f"{name}, {row} holds only numbers, but does not fit the table below it. "
-                f"Mend it, or skip it with data.skip_rows={row.line}."
-            )
-    notes = [f"Skipped {row} of {name}, above the table." for row in above[:3]]
-    if len(above) > 3:
-        notes = [f"Skipped lines {above[0].line} to {above[-1].line} of {name}, above the table."]
-    if header is not None and len(below) > 1 and head.is_units(below[0]):
-        notes.append(f"Skipped {below[0]} of {name}, which holds units or a second header.")
-        below = below[1:]
-    names = None if header is None else head.names_in(rows[header])
-    return Layout(names and distinct_names(names), head.width, below[0].line if below else rows[-1].line + 1, notes)
+class TypedTable(Table):
+    """A table of strings that a person may have laid out."""
+
+    may_hold_summaries = True
+
+    def read_header(self, rows: list[TextRow], config: DataConfig) -> None:
+        """Find the names and the first line of data among `rows`, none of which is blank."""
+        head = _Head(self.name, rows)
+        header = None if config.header is False else head.find_header(config)
+        if header is not None:
+            above, below = rows[:header], rows[header + 1 :]
+        else:
+            titles = 0 if config.skip_rows is not None else head.count_titles()
+            above, below = rows[:titles], rows[titles:]
+            if above and config.header is None:
+                head.refuse_if_near_header(above[-1])
+        for row in above:
+            if all(map(is_number_like, filter(str.strip, row.cells))):
+                raise UserError(
+                    f"{self.name}, {row} holds only numbers, but does not fit the table below it. "
+                    f"Mend it, or skip it with data.skip_rows={row.line}."
+                )
+        self.notes = [f"Skipped {row} of {self.name}, above the table." for row in above[:3]]
+        if len(above) > 3:
+            self.notes = [f"Skipped lines {above[0].line} to {above[-1].line} of {self.name}, above the table."]
+        if header is not None and len(below) > 1 and head.is_units(below[0]):
+            self.notes.append(f"Skipped {below[0]} of {self.name}, which holds units or a second header.")
+            below = below[1:]
+        self.names = None if header is None else distinct_names(head.names_in(rows[header]) or [])
+        self.types = [pa.string()] * head.width
+        self.first_line = below[0].line if below else rows[-1].line + 1
 
 
 class _Head:
-    def __init__(self, name: str, rows: list[Row]) -> None:
+    def __init__(self, name: str, rows: list[TextRow]) -> None:
         self.name, self.rows = name, rows
         self.width = usual_width(rows)
         check_width(name, self.width)
@@ -114,7 +113,7 @@ class _Head:
     def count_titles(self) -> int:
         return next(index for index, row in enumerate(self.rows) if row in self.body or not self._is_title(row))
 
-    def refuse_if_near_header(self, title: Row) -> None:
+    def refuse_if_near_header(self, title: TextRow) -> None:
         """Skipping a header that has a name too many or too few would have columns taken by position."""
         names = len(title.cells)
         is_comment = title.cells[0].startswith(("#", "%", "@"))
@@ -124,7 +123,7 @@ class _Head:
                 "If it is the header, mend it; if it is a title, set data.header=false."
             )
 
-    def names_in(self, row: Row) -> list[str] | None:
+    def names_in(self, row: TextRow) -> list[str] | None:
         """Return one name per column, or None if the row's cells do not line up with the columns."""
         names = [cell.strip().strip('"') for cell in row.cells]
         if names[0] == "#" and len(names) == self.width + 1:  # numpy.savetxt
@@ -140,7 +139,7 @@ class _Head:
             return ["", *names] if are_row_names else None  # R gives them no heading
         return names[: self.width] if len(names) >= self.width and not any(names[self.width :]) else None
 
-    def is_units(self, row: Row) -> bool:
+    def is_units(self, row: TextRow) -> bool:
         if len(row.cells) != self.width or self._count(row.cells)[0]:
             return False
         if self.width > 1 and not "".join(row.cells).strip("-= "):
@@ -154,33 +153,33 @@ class _Head:
         cells = [cells[column] for column in self.numeric]
         return sum(map(is_number_like, cells)), sum(map(is_word, cells))
 
-    def _is_mostly_numbers(self, row: Row) -> bool:
+    def _is_mostly_numbers(self, row: TextRow) -> bool:
         return len(row.cells) == self.width and 2 * self._count(row.cells)[0] > len(self.numeric)
 
-    def _is_title(self, row: Row) -> bool:
+    def _is_title(self, row: TextRow) -> bool:
         if len(row.cells) != self.width:
             # A row of numbers that is a cell or two short is broken data, to be reported as such.
             is_detail = len(row.cells) == 2 and is_word(row.cells[0])  # such as "Rows:,200"
             return is_detail or 2 * sum(map(is_number_like, row.cells)) < len(row.cells)
         return self.width > 1 and is_word(row.cells[0]) and 0 in self.numeric and not "".join(row.cells[1:]).strip()
 
-    def _may_be_header(self, row: Row) -> bool:
+    def _may_be_header(self, row: TextRow) -> bool:
         names = self.names_in(row)
         if names is None or 2 * sum(map(bool, names)) < min(self.width, 2 * len(self.numeric)):
             return False
         words = [names[column] for column in self.numeric if is_word(names[column])]
         return not self.numeric or any(re.search(r"\w", word) for word in words)  # "?" and "-" stand for values
 
-    def _rank(self, row: Row) -> tuple[bool, int, bool]:
+    def _rank(self, row: TextRow) -> tuple[bool, int, bool]:
         names = self.names_in(row) or []
         return not row.cells[0].startswith("#"), len(set(names) - {""}), len(row.cells) == self.width
 
-    def _refuse_if_half_numbers(self, row: Row) -> None:
+    def _refuse_if_half_numbers(self, row: TextRow) -> None:
         numbers, words = self._count(self.names_in(row) or [])
         if 0 < words <= numbers:
             raise self._doubt(row, "mixes words and numbers, so it may be a header or a row with a bad cell")
 
-    def _refuse_if_numbered(self, row: Row) -> None:
+    def _refuse_if_numbered(self, row: TextRow) -> None:
         others = [other for other in self.body if other is not row]
         if len(self.numeric) == 1:
             column = self.numeric[0]
@@ -200,7 +199,7 @@ class _Head:
                     "data.header=true; if it is data, set only data.header=true."
                 )
 
-    def _is_series(self, row: Row) -> bool:
+    def _is_series(self, row: TextRow) -> bool:
         cells = [row.cells[column].strip() for column in self.numeric]
         if len(cells) < 2 or not all(re.fullmatch(r"\d{1,9}(\.\d+)?", cell) for cell in cells):
             return False
@@ -212,5 +211,5 @@ class _Head:
         years = all(1800 <= value <= 2200 for value in values) and (min(steps) > 0 or max(steps) < 0)
         return years or (even and len(values) > 3) or (steps == {1} and (values[0] == 0 or len(values) > 2))
 
-    def _doubt(self, row: Row, reason: str) -> UserError:
+    def _doubt(self, row: TextRow, reason: str) -> UserError:
         return UserError(f"{self.name}, {row} {reason}. Say which: data.header=true or data.header=false.")

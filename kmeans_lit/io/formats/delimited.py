@@ -2,11 +2,17 @@
 
 import codecs
 import gzip
+import os
+import sys
+import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,37 +21,33 @@ from pyarrow import csv
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import MAX_LINE_BYTES
+from kmeans_lit.io.formats.delimiter import MAX_LINE_BYTES, SPACES, Lines, find_delimiter, split_head
+from kmeans_lit.io.formats.header import HEAD_ROWS, TypedTable
 from kmeans_lit.io.tables.cells import infer_notation, is_number_like, stated_notation
-from kmeans_lit.io.tables.delimiter import SPACES, Lines, find_delimiter, split_head
-from kmeans_lit.io.tables.layout import HEAD_ROWS, find_layout
-from kmeans_lit.io.tables.records import TextFile
-from kmeans_lit.io.tables.table import Block, Table
+from kmeans_lit.io.tables.table import CellBlock
 
+BLOCK_BYTES = MAX_LINE_BYTES
 HEAD_CHARACTERS = 200_000
 UNIT_SEPARATOR = "\x1f"  # in no real table, so as a delimiter it leaves lines whole
 
 
-class TextTable(Table):
+class TextTable(TypedTable):
     place = "line"
-    may_end_in_totals = True
 
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name = str(path)
-        self.file = TextFile(path.absolute(), _codec(config.encoding))
+        self.name, self.path = str(path), path.absolute()
+        self.encoding, self.gzipped = _codec(config.encoding), path.suffix.lower() == ".gz"
         lines = self._read_head(config.skip_rows or 0)
         self.delimiter = find_delimiter(self.name, lines, config)
         rows = split_head(lines, self.delimiter)
         if not rows:
             raise UserError(f"{self.name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
-        layout = find_layout(self.name, rows, config)
-        self.names, self.notes, self.first_line = layout.names, layout.notes, layout.first_line
-        self.types = [pa.string()] * layout.width
+        self.read_header(rows, config)
         cells = [(row.line, cell) for row in rows if row.line >= self.first_line for cell in row.cells]
         self.rows = None if cells else 0
         self.notation = stated_notation(config.decimal) or infer_notation(self.name, cells, self.delimiter == ";")
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         if self.rows == 0:
             return
         with self._reporting():
@@ -55,12 +57,9 @@ class TextTable(Table):
 
     def _read_head(self, skip: int) -> Lines:
         lines: Lines = []
-        encoding = "utf-8-sig" if self.file.encoding == "utf-8" else self.file.encoding
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         characters = filled = 0
-        with (
-            self._reporting(),
-            (gzip.open if self.file.gzipped else open)(self.file.path, "rt", encoding=encoding) as file,
-        ):
+        with self._reporting(), (gzip.open if self.gzipped else open)(self.path, "rt", encoding=encoding) as file:
             for line, text in islice(enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1), skip, None):
                 if len(text) > MAX_LINE_BYTES:
                     raise self._too_long()
@@ -70,7 +69,20 @@ class TextTable(Table):
                     break
         return lines
 
-    def _split_at_delimiter(self) -> Iterator[Block]:
+    def _records(self, width: int, on_other_width: Callable[..., str], **dialect: Any) -> Iterator[pa.RecordBatch]:
+        """Yield the records of data, with every field as a string. An empty line is a record of empty fields."""
+        names = [str(column) for column in range(width)]
+        # Arrow numbers the records only when it parses them on one thread.
+        options = {"use_threads": False, "block_size": BLOCK_BYTES, "encoding": self.encoding}
+        with _lending(on_other_width) as loan:
+            yield from csv.open_csv(
+                pa.input_stream(pa.OSFile(os.fsencode(self.path)), compression="gzip" if self.gzipped else None),
+                csv.ReadOptions(skip_rows=self.first_line - 1, column_names=names, **options),
+                csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=loan.pop(), **dialect),
+                csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+
+    def _split_at_delimiter(self) -> Iterator[CellBlock]:
         blank: list[int] = []
         ragged: list[csv.InvalidRow] = []
 
@@ -84,12 +96,12 @@ class TextTable(Table):
         dialect = {"delimiter": self.delimiter, "newlines_in_values": True}
         # Arrow counts records; line breaks inside quotes put the lines ahead of them.
         record, ahead = self.first_line, 0
-        for batch in self.file.records(record, len(self.types), set_aside, **dialect):
+        for batch in self._records(len(self.types), set_aside, **dialect):
             if not len(batch):
                 continue
             records = np.setdiff1d(np.arange(record, record + len(batch) + len(blank)), blank, True)[: len(batch)]
             breaks = _line_breaks(batch)
-            block = Block(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
+            block = CellBlock(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
             self._refuse_swallowed_rows(block, breaks)
             if ragged and ragged[0].number <= records[-1]:
                 ahead += breaks[records < ragged[0].number].sum()
@@ -100,9 +112,9 @@ class TextTable(Table):
         if ragged:
             raise self._ragged(ragged[0].number + ahead, ragged[0].actual_columns)
 
-    def _split_at_spaces(self) -> Iterator[Block]:
+    def _split_at_spaces(self) -> Iterator[CellBlock]:
         line, width = self.first_line, len(self.types)
-        for batch in self.file.records(line, 1, lambda _: "error", delimiter=UNIT_SEPARATOR, quote_char=False):
+        for batch in self._records(1, lambda _: "error", delimiter=UNIT_SEPARATOR, quote_char=False):
             texts = pc.ascii_trim_whitespace(batch.column(0))
             filled = pc.binary_length(texts).to_numpy() > 0
             texts, lines = texts.filter(filled), line + np.flatnonzero(filled)
@@ -116,9 +128,9 @@ class TextTable(Table):
             if len(wrong := np.flatnonzero(widths != width)):
                 raise self._ragged(lines[wrong[0]], int(widths[wrong[0]]))
             cells, firsts = rows.flatten(), np.arange(len(rows)) * width
-            yield Block({column: cells.take(firsts + column) for column in range(width)}, lines)
+            yield CellBlock({column: cells.take(firsts + column) for column in range(width)}, lines)
 
-    def _refuse_swallowed_rows(self, block: Block, breaks: np.ndarray) -> None:
+    def _refuse_swallowed_rows(self, block: CellBlock, breaks: np.ndarray) -> None:
         """A stray quote makes one cell of the rows up to the next quote, and Arrow lets that pass."""
         if not breaks.any():
             return
@@ -144,7 +156,7 @@ class TextTable(Table):
                 raise self._not_text() from error
             raise UserError(f"{self.name} is not a readable table: {str(error)[:200]}") from error
         except (EOFError, zlib.error, OSError) as error:
-            if not self.file.gzipped:
+            if not self.gzipped:
                 raise
             raise UserError(f"{self.name} is truncated or damaged ({error}). Copy or write it again.") from error
 
@@ -162,9 +174,21 @@ class TextTable(Table):
 
     def _not_text(self) -> UserError:
         return UserError(
-            f"{self.name} is not {self.file.encoding} text. Save it as UTF-8, or name its encoding, "
+            f"{self.name} is not {self.encoding} text. Save it as UTF-8, or name its encoding, "
             "such as data.encoding=cp1252, data.encoding=utf-16 or data.encoding=gb18030."
         )
+
+
+@contextmanager
+def _lending(callback: Callable) -> Iterator[list[partial]]:
+    """Wait until Arrow drops the callback, on a thread of its own, which aborts Python if that is exiting."""
+    loan, returned = [partial(callback)], SimpleQueue[weakref.ref]()
+    _watch = weakref.ref(loan[0], returned.put)
+    try:
+        yield loan
+    finally:
+        with suppress(Empty):
+            returned.get(timeout=0 if sys.is_finalizing() else 2)
 
 
 def _codec(encoding: str) -> str:
@@ -188,7 +212,7 @@ def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
     return breaks
 
 
-def _without_blank_rows(block: Block) -> Block:
+def _without_blank_rows(block: CellBlock) -> CellBlock:
     blank = np.ones(len(block), bool)
     for cells in block.columns.values():
         blank &= pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() == 0

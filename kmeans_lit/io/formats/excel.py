@@ -16,17 +16,15 @@ import pyarrow as pa
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.formats.header import HEAD_ROWS, TextRow, TypedTable
 from kmeans_lit.io.paths import listing
 from kmeans_lit.io.tables.cells import Notation, stated_notation
-from kmeans_lit.io.tables.layout import HEAD_ROWS, Row, find_layout
-from kmeans_lit.io.tables.table import Block, Table
+from kmeans_lit.io.tables.table import CellBlock
 
 CELLS_PER_BLOCK = 100_000
 
 
-class SheetTable(Table):
-    may_end_in_totals = True
-
+class SheetTable(TypedTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.name, self.path = str(path), path.absolute()
         self.notation = stated_notation(config.decimal) or Notation()
@@ -37,14 +35,11 @@ class SheetTable(Table):
         if not rows:
             raise UserError(f"Sheet '{self.sheet}' of {self.name} is empty. Choose with data.sheet: {listing(titles)}.")
         width = max(len(row.cells) for row in rows)
-        layout = find_layout(self.name, [_padded(row, width) for row in rows], config)
-        self.names, self.first_line = layout.names, layout.first_line
-        self.types = [pa.string()] * width
-        self.notes = layout.notes
+        self.read_header([_padded(row, width) for row in rows], config)
         if config.sheet is None and len(titles) > 1:
-            self.notes = [f"Read sheet '{self.sheet}' of {self.name}; data.sheet chooses another.", *layout.notes]
+            self.notes = [f"Read sheet '{self.sheet}' of {self.name}; data.sheet chooses another.", *self.notes]
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         width = len(self.types)
         with self._workbook() as book:
             rows = self._rows(book[self.sheet], self.first_line)
@@ -52,7 +47,7 @@ class SheetTable(Table):
                 if wide := next((row for row in block if len(row.cells) > width), None):
                     raise UserError(f"{self.locate(wide.line)} has a cell to the right of the table. Remove it.")
                 cells = {column: pa.array([row.cells[column] for row in block]) for column in range(width)}
-                yield Block(cells, np.array([row.line for row in block]))
+                yield CellBlock(cells, np.array([row.line for row in block]))
 
     @contextmanager
     def _workbook(self) -> Iterator[Any]:
@@ -75,14 +70,14 @@ class SheetTable(Table):
             raise UserError(f"data.sheet: {self.name} has no sheet {wanted!r}. It has: {listing(titles)}.")
         return str(wanted)
 
-    def _rows(self, sheet: Any, first_line: int) -> Iterator[Row]:
+    def _rows(self, sheet: Any, first_line: int) -> Iterator[TextRow]:
         sheet.reset_dimensions()  # some programs state too few rows, which would cut the sheet short
         for line, values in enumerate(sheet.iter_rows(min_row=first_line, values_only=True), first_line):
             cells = [self._as_text(value) for value in values]
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
-                yield Row(line, cells)
+                yield TextRow(line, cells)
 
     def _as_text(self, value: object) -> str:
         if isinstance(value, float):
@@ -92,5 +87,5 @@ class SheetTable(Table):
         return "" if value is None else str(value)
 
 
-def _padded(row: Row, width: int) -> Row:
-    return Row(row.line, row.cells + [""] * (width - len(row.cells)))
+def _padded(row: TextRow, width: int) -> TextRow:
+    return TextRow(row.line, row.cells + [""] * (width - len(row.cells)))

@@ -1,6 +1,5 @@
 """Files of raw numbers: .npy and the TEXMEX vector formats."""
 
-import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +7,13 @@ from tokenize import TokenError
 
 import numpy as np
 
+from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import FileMatrix, Matrix, positions
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
-RANGES_MAPPED_AT_ONCE = 256
+PAGE_VALUES = 512
+PAGES_AT_ONCE = 1024
 
 
 def matrix_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -27,7 +28,7 @@ def check_real(name: str, dtype: np.dtype) -> None:
         raise UserError(f"{name} holds {dtype.name} values, not real numbers. Convert them to a float or integer type.")
 
 
-def open_npy(path: Path) -> Matrix:
+def open_npy(path: Path, config: DataConfig) -> Matrix:
     with path.open("rb") as file:
         try:
             major, _ = np.lib.format.read_magic(file)
@@ -44,10 +45,12 @@ def open_npy(path: Path) -> Matrix:
         raise UserError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. Copy or write it again.")
     if size > needed:
         raise UserError(f"{path} has {size - needed:,} bytes after its array. Save each array to a file of its own.")
-    return (FortranMatrix if by_column and min(shape) > 1 else FileMatrix)(path.absolute(), shape, dtype, offset)
+    if by_column and min(shape) > 1:
+        return FortranMatrix(FileMatrix(path.absolute(), (shape[0] * shape[1], 1), dtype, offset), shape, dtype)
+    return FileMatrix(path.absolute(), shape, dtype, offset)
 
 
-def open_vecs(path: Path) -> Matrix:
+def open_vecs(path: Path, config: DataConfig) -> Matrix:
     dtype = np.dtype(VECS_DTYPES[path.suffix.lower()])
     with path.open("rb") as file:
         width = int.from_bytes(file.read(4), "little", signed=True)
@@ -84,18 +87,23 @@ class VecsMatrix:
         return records[:, lead:]
 
 
-class FortranMatrix(FileMatrix):
-    """Columns stored one after another. A system call per cell would be too slow, so the file is mapped briefly."""
+@dataclass(frozen=True)
+class FortranMatrix:
+    """Columns stored one after another. A system call per cell would be too slow, so they are read by the page."""
+
+    cells: FileMatrix
+    shape: tuple[int, int]
+    dtype: np.dtype
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        wanted = positions(starts, stops)
+        wanted, height = positions(starts, stops), self.shape[0]
         rows = np.empty((len(wanted), self.shape[1]), self.dtype, order="F")
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        stored = np.ndarray(self.shape, self.dtype, mapping, self.offset, order="F")
-        cuts = np.cumsum(stops - starts)[RANGES_MAPPED_AT_ONCE::RANGES_MAPPED_AT_ONCE]
-        for column in range(self.shape[1]):
-            for part, target in zip(np.split(wanted, cuts), np.split(rows[:, column], cuts), strict=True):
-                target[:] = stored[part, column]
-                mapping.madvise(mmap.MADV_DONTNEED)  # mapped pages count as resident memory
+        gaps = np.diff(wanted, prepend=wanted[:1])
+        cuts = np.flatnonzero(np.diff(np.cumsum(gaps.clip(0, PAGE_VALUES)) // (PAGES_AT_ONCE * PAGE_VALUES))) + 1
+        for part, target in zip(np.split(wanted, cuts), np.split(rows, cuts), strict=True):
+            apart = np.diff(part, prepend=-np.inf, append=np.inf) > PAGE_VALUES
+            firsts, ends = part[apart[:-1]], part[apart[1:]] + 1
+            picks = np.searchsorted(positions(firsts, ends), part)
+            for column in range(self.shape[1]):
+                target[:, column] = self.cells.read(firsts + column * height, ends + column * height)[picks, 0]
         return rows

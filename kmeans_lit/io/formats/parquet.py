@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import check_width
-from kmeans_lit.io.tables.table import Block, Table, distinct_names, plain_type
+from kmeans_lit.io.matrix import check_width
+from kmeans_lit.io.tables.table import CellBlock, Table, distinct_names, plain_type
 
 CELLS_PER_BLOCK = 1 << 20
 MAX_ROWS_PER_BLOCK = 1 << 16
@@ -19,7 +20,7 @@ BUFFER_BYTES = 64 << 10
 
 
 class ParquetTable(Table):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config: DataConfig) -> None:
         self.name, self.path = str(path), path.absolute()
         with self._open() as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
@@ -31,7 +32,7 @@ class ParquetTable(Table):
         self.types = [plain_type(kind) for kind in schema.types]
         self.saved_index = (schema.pandas_metadata or {}).get("index_columns", [])
 
-    def blocks(self, columns: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         names = [self.stored_names[column] for column in columns]
         row = 0
         with self._open() as file:
@@ -40,7 +41,7 @@ class ParquetTable(Table):
                 for batch in filter(len, file.iter_batches(size, [group], names, use_threads=False)):
                     cells = {column: batch.column(self.stored_names[column]) for column in columns}
                     plain = {column: cells[column].cast(self.types[column]) for column in columns}
-                    yield Block(plain, np.arange(row, row + len(batch)))
+                    yield CellBlock(plain, np.arange(row, row + len(batch)))
                     row += len(batch)
 
     @contextmanager

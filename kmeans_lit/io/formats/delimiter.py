@@ -5,17 +5,17 @@ import re
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.limits import MAX_LINE_BYTES
+from kmeans_lit.io.formats.header import TextRow, usual_width
 from kmeans_lit.io.tables.cells import DECIMAL_MARKS, is_number_like
-from kmeans_lit.io.tables.layout import Row, usual_width
 
+MAX_LINE_BYTES = 2 << 20
 SPACES = " "  # stands for any run of spaces and tabs
 DELIMITERS = {"tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": SPACES}
 
 Lines = list[tuple[int, str]]
 
 
-def split_head(lines: Lines, delimiter: str) -> list[Row]:
+def split_head(lines: Lines, delimiter: str) -> list[TextRow]:
     """Return the rows that are not blank. Arrow reads only rows of one width, which titles are not."""
     csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
     texts = (text.replace("\t", " ").strip() if delimiter == SPACES else text for _, text in lines)
@@ -23,7 +23,7 @@ def split_head(lines: Lines, delimiter: str) -> list[Row]:
     rows, start = [], 0
     for cells in reader:
         if any(cell.strip() for cell in cells):
-            rows.append(Row(lines[start][0], cells))
+            rows.append(TextRow(lines[start][0], cells))
         start = reader.line_num
     return rows
 
@@ -46,7 +46,7 @@ def find_delimiter(name: str, lines: Lines, config: DataConfig) -> str:
     return best if tables[best] else ";"  # one column, in which a comma is a decimal mark
 
 
-def _regular_rows(lines: Lines, delimiter: str) -> list[Row]:
+def _regular_rows(lines: Lines, delimiter: str) -> list[TextRow]:
     """Return the rows of the usual width, or none if the delimiter does not split most rows."""
     rows = split_head(lines, delimiter)
     if not rows or (width := usual_width(rows)) == 1:
@@ -55,11 +55,11 @@ def _regular_rows(lines: Lines, delimiter: str) -> list[Row]:
     return [row for row in rows if len(row.cells) == width] if any(len(row.cells) == width for row in later) else []
 
 
-def _cells(rows: list[Row]) -> list[str]:
+def _cells(rows: list[TextRow]) -> list[str]:
     return [cell for row in rows for cell in row.cells]
 
 
-def _spaces_fit_better(rival: str, by_rival: list[Row], by_spaces: list[Row]) -> bool:
+def _spaces_fit_better(rival: str, by_rival: list[TextRow], by_spaces: list[TextRow]) -> bool:
     """Judge by the later rows, which are past any title. Spaces in a column of text must not win."""
     rival_cells, cells = _cells(by_rival[len(by_rival) // 2 :]), _cells(by_spaces[len(by_spaces) // 2 :])
     if not by_rival:
@@ -77,7 +77,7 @@ def _spaces_fit_better(rival: str, by_rival: list[Row], by_spaces: list[Row]) ->
     return all(is_number_like(cell) for cell in cells if rival in cell or rival == "\t")
 
 
-def _refuse_lone_decimal_commas(name: str, lines: Lines, rows: list[Row]) -> None:
+def _refuse_lone_decimal_commas(name: str, lines: Lines, rows: list[TextRow]) -> None:
     """One name above pairs of digits is more likely one column of decimals than a title above two."""
     texts = dict(lines)
     if not rows or not all(re.fullmatch(r"-?\d+,\d+", texts[row.line].strip()) for row in rows):

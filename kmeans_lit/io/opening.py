@@ -1,0 +1,50 @@
+"""Open a file, a folder, a glob, or data that is already in memory."""
+
+from pathlib import Path
+from typing import Any
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.arrays import array_source, memory_array, stacked_files, with_side_arrays
+from kmeans_lit.io.formats import Format, format_of
+from kmeans_lit.io.paths import find_shards, listing, reporting_os_errors
+from kmeans_lit.io.roles import side_files
+from kmeans_lit.io.source import Source
+
+
+def open_files(config: DataConfig, *, expected: list[str] | None = None, progress: bool = False) -> Source:
+    """Open `config.path`. `expected` are a model's feature names, which pick and order a table's columns."""
+    if not config.path:
+        raise UserError("Set data.path to a file, a folder of shards or a glob.")
+    with reporting_os_errors():
+        files, notes = find_shards(config.path, side_files(config))
+        file_format = _common_format(files)
+        if file_format.is_table:
+            from kmeans_lit.io.tables.storage import open_table_files
+
+            source = open_table_files(files, file_format.open, config, expected, progress)
+        else:
+            shards = [file_format.open(file, config) for file in files]
+            source = array_source(config.path, stacked_files(files, shards), config, progress)
+        source.notes.extend(notes)
+        return with_side_arrays(source, config, progress)
+
+
+def open_memory(data: Any, config: DataConfig, *, expected: list[str] | None = None) -> Source:
+    """Open an array, a tensor, a list of rows or a data frame. `expected` are a model's feature names."""
+    if hasattr(data, "columns") and hasattr(data, "iloc"):
+        from kmeans_lit.io.formats.frame import FrameTable
+        from kmeans_lit.io.tables.storage import open_frame
+
+        return with_side_arrays(open_frame(FrameTable(data), config, expected), config)
+    return with_side_arrays(array_source("The input", memory_array("The input", data), config), config)
+
+
+def _common_format(files: list[Path]) -> Format:
+    examples = {format_of(file): file for file in reversed(files)}
+    if len(examples) > 1:
+        raise UserError(
+            f"The shards are of different formats: {listing([str(file) for file in examples.values()])}. "
+            f"Choose one with a glob, such as data.path='{files[0].parent}/*{files[0].suffix}'."
+        )
+    return next(iter(examples))
