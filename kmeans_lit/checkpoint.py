@@ -78,7 +78,7 @@ def load_plan(stored: dict[str, Any], dataset: Dataset) -> BatchPlan:
 
 def _fingerprint(dataset: Dataset) -> str:
     """It samples the rows, and so sees their order. The survey sees an edit anywhere."""
-    if fingerprint := dataset.source.fingerprint:
+    if fingerprint := dataset.source.fingerprint():
         return fingerprint
     starts = np.arange(0, dataset.shape[0], 1 + dataset.shape[0] // 256)
     return hashlib.sha256(dataset.source.features.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()

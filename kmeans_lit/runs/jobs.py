@@ -56,7 +56,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     data = _open(config, trainer, {} if opened is None else opened)
     source = data.dataset().source
     check_classes(config.k, source.classes)
-    options = checkpointer.options = resuming.binding_options(config, module.fitter.params, source.fingerprint)
+    options = checkpointer.options = resuming.binding_options(config, module.fitter.params, source.fingerprint())
     if finished := resuming.finished_summary(out, options, limits):
         data.trainer = None  # no other process has been started
         load_plan(read_checkpoint(out / "model.ckpt")[type(data).__qualname__], data.dataset(checked=True))
