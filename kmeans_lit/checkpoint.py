@@ -16,7 +16,7 @@ from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Each stored key, and the attribute that it is made from. Attributes may be renamed; keys may not.
 HYPERPARAMETERS = ("k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size")
@@ -27,7 +27,6 @@ STATE = (
     "strays:farthest", "passes", "steps", "pass_weight", "last_inertia", "variance", "stopped",
 )  # fmt: skip
 PLAN = ("rows", "batch_size", "block", "seed")
-SURVEY = ("count", "weight", "mean", "deviation", "seekable")
 
 
 def _save(value: object, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -66,30 +65,26 @@ def load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
 
 
 def save_data(dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:
-    return {"plan": _save(plan, PLAN), "fingerprint": _fingerprint(dataset), "survey": _save(dataset.survey, SURVEY)}
+    return {"plan": _save(plan, PLAN), "digest": dataset.digest}
 
 
 def load_plan(stored: dict[str, Any], dataset: Dataset) -> BatchPlan:
     """Return the plan of batches to go on with. Refuse a dataset with other rows than the checkpoint was made from."""
-    if not _same_survey(stored["survey"], dataset) or stored["fingerprint"] != _fingerprint(dataset):
+    if not (stored["digest"] == dataset.digest if "digest" in stored else _same_rows_in_format_1(stored, dataset)):
         raise UserError("The checkpoint was made from other data. Resume with the same rows, or start a new run.")
     return BatchPlan(**_load(stored["plan"], PLAN))
 
 
-def _fingerprint(dataset: Dataset) -> str:
-    """It samples the rows, and so sees their order. The survey sees an edit anywhere."""
-    if fingerprint := dataset.source.fingerprint():
-        return fingerprint
-    starts = np.arange(0, dataset.shape[0], 1 + dataset.shape[0] // 256)
-    return hashlib.sha256(dataset.source.features.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()
-
-
-def _same_survey(stored: dict[str, Any], dataset: Dataset) -> bool:
-    """Other processes add in another order, so the last digits may differ."""
-    survey = dataset.survey
+def _same_rows_in_format_1(stored: dict[str, Any], dataset: Dataset) -> bool:
+    """It has a fingerprint of some of the rows, and the moments of all, whose last digits depend on the processes."""
+    survey, before, source = dataset.survey, stored["survey"], dataset.source
     assert survey is not None
-    if (survey.count, len(survey.mean)) != (stored["count"], len(stored["mean"])):
+    if not (fingerprint := source.fingerprint()):
+        starts = np.arange(0, dataset.shape[0], 1 + dataset.shape[0] // 256)
+        fingerprint = hashlib.sha256(source.features.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()
+    if fingerprint != stored["fingerprint"] or not math.isclose(survey.weight, before["weight"]):
         return False
-    gaps = torch.maximum((survey.mean - stored["mean"]).abs(), (survey.deviation - stored["deviation"]).abs())
-    close = (gaps <= 1e-11 * survey.deviation + 1e-13 * survey.mean.abs()).all()
-    return math.isclose(survey.weight, stored["weight"]) and bool(close)
+    if source.weights is not None:  # its moments are unweighted
+        return True
+    gaps = torch.maximum((survey.mean - before["mean"]).abs(), (survey.deviation - before["deviation"]).abs())
+    return bool((gaps <= 1e-11 * survey.deviation + 1e-13 * survey.mean.abs()).all())

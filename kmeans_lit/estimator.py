@@ -198,7 +198,7 @@ class _Labels(list[np.ndarray]):
 
 def _fit_here(fitter: Fitter, dataset: Dataset, passes: int) -> Dataset:
     """Make the module's steps without a Trainer, whose import and start cost more than a small fit."""
-    start_fit(fitter, dataset := surveyed(dataset, World()))
+    start_fit(fitter, dataset := surveyed(dataset, World(), identify=False))
     loader = Loader(Batches(dataset, plan_training(dataset, fitter.params, World(), CPU), World(), "fitted"), CPU)
     while passes and not fitter.stopped:
         passes -= 1

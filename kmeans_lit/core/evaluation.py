@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.model import Model
+from kmeans_lit.kernels.base import totals_device
 
 
 @dataclass
@@ -22,8 +23,15 @@ class Labelled:
 
     @cached_property
     def fitted(self) -> Tensor | slice:
-        """Picks the rows that scores cover."""
-        return slice(None) if self.batch.held_out is None else ~self.batch.held_out
+        """Picks the rows that scores cover: those that are not held out, and have some weight."""
+        held_out, weights = self.batch.held_out, self.batch.weights
+        if weights is None or weights.all():
+            return slice(None) if held_out is None else ~held_out
+        return (weights > 0).cpu() if held_out is None else (weights > 0).cpu() & ~held_out
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return self.batch.weights_or_ones().to(totals_device(self.points.device))
 
 
 class Sink(Protocol):

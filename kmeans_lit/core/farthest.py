@@ -11,7 +11,7 @@ from kmeans_lit.kernels.base import EXTRAS, WEIGHT, Assignment
 
 MOST_FARTHEST = 32  # kept per pass. Any more empty clusters wait for the next pass.
 LABEL, DISTANCE = -2, -1
-COSINE_ROUNDING = 1e-12  # unit vectors this close are one direction
+COSINE_ROUNDING = {torch.float32: 1e-12, torch.float64: 1e-28}  # unit vectors this close are one direction
 
 
 def no_farthest(totals: Tensor) -> Tensor:
@@ -43,15 +43,15 @@ def as_totals(row: Tensor) -> Tensor:
 
 def refill(totals: Tensor, empty: list[int], farthest: Tensor, cosine: bool) -> list[int]:
     """Move a row to each empty cluster of K x (D + EXTRAS) `totals`, as scikit-learn does. Return those filled."""
-    farthest = farthest[farthest[:, DISTANCE] > (COSINE_ROUNDING if cosine else 0)]
+    farthest = farthest[farthest[:, DISTANCE] > (1e-12 if cosine else 0)]
     if empty and not len(farthest):
-        distinct = int((totals[:, WEIGHT] > 0).sum())
-        kind = "direction" if cosine else "row"
-        raise UserError(
-            f"k={len(totals)} is more than the {distinct} distinct {kind}{'s' * (distinct != 1)} in the data, to "
-            f"the precision of float32. Choose k of at most {distinct}."
-        )
+        raise too_few_distinct(len(totals), int((totals[:, WEIGHT] > 0).sum()), cosine)
     for cluster, row in zip(empty, farthest, strict=False):
         totals[cluster] = as_totals(row)
         totals[int(row[LABEL])] -= totals[cluster]
     return empty[: len(farthest)]
+
+
+def too_few_distinct(k: int, distinct: int, cosine: bool) -> UserError:
+    kind = ("direction" if cosine else "row") + "s" * (distinct != 1)
+    return UserError(f"k={k} is more than the {distinct} distinct {kind} in the data. Choose k of at most {distinct}.")

@@ -1,7 +1,7 @@
 """One fit, from its start to its last step. The module, the commands and the estimator all drive this."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
+from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
@@ -40,7 +41,7 @@ class Fitter:
         self.world, self.device, self.started = world, device, resume and self.model is not None
         self.pass_inertia: float | None = None  # that the last whole pass met, in the input's units
         self.pass_is_whole = True
-        self._held = HeldBatches()
+        self._held, self._whole_input = HeldBatches(), list[Batch]()
 
     @property
     def stopped(self) -> bool:
@@ -103,10 +104,13 @@ class Fitter:
             state.drop_pass()
 
     @without_autocast()
-    def finish(self) -> None:
-        """Leave centers even if the batches ended before the sample was full."""
+    def finish(self, batches: Iterable[Batch] | None = None) -> None:
+        """Leave centers even if the sample never filled, and a row in every cluster if the rows can be read again."""
         if self._held.batches:
             self._start_from_held(False, math.inf)
+        if self.model is not None and (batches := batches or self._whole_input):
+            fill_empty_clusters(self.model, batches, self.world)
+        self._whole_input = []
 
     def _sample_size(self, width: int) -> int:
         if self.model is not None or isinstance(self.params.init, Tensor):
@@ -123,6 +127,7 @@ class Fitter:
             if before.scaler.standardized:
                 survey = replace(survey, mean=before.scaler.mean, deviation=before.scaler.deviation, standardize=True)
         self.start(survey, lambda size: (rows, weights))
+        self._whole_input = held.batches if last else []
         for batch in held.batches:
             self.step(batch.to(self.device), last and batch is held.batches[-1], passes_left)
 

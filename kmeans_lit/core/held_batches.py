@@ -16,22 +16,23 @@ class HeldBatches:
 
     def __init__(self) -> None:
         self.batches: list[Batch] = []
-        self.count = 0  # rows, in all processes
+        self.count = 0  # rows of some weight, in all processes
 
     def add(self, batch: Batch, world: World) -> int:
         # A copy, since the loader may fill the same memory again.
         self.batches.append(Batch(batch.rows.to("cpu", copy=True), batch.weights))
-        self.count += sum(world.all_gather(len(batch.rows)))
+        self.count += sum(world.all_gather(int(batch.weights_or_ones().count_nonzero())))
         return self.count
 
     def survey(self, world: World, seed: int, whole: bool) -> tuple[Survey, Tensor, Tensor]:
         """Return what all processes' rows show, and those rows and their weights in random order."""
         mine = [(batch.rows, batch.weights_or_ones().cpu()) for batch in self.batches]
         rows, weights = map(torch.cat, zip(*(part for parts in world.all_gather(mine) for part in parts), strict=True))
-        moments = Moments.of(rows)
+        rows, weights = rows[weights > 0], weights[weights > 0]
+        moments, weight = Moments.of(rows, weights), float(weights.sum())
         if not np.isfinite(moments.squares).all():
             column = int(np.isfinite(moments.squares).argmin())
             raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
         count = len(rows) if whole else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
         order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
-        return Survey(count, float(weights.sum()), *moments.mean_and_deviation(len(rows))), rows[order], weights[order]
+        return Survey(count, weight, *moments.mean_and_deviation(weight)), rows[order], weights[order]

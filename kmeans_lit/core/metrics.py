@@ -1,6 +1,10 @@
-"""Clustering scores, as sinks of an evaluation. Their states have a fixed size; torchmetrics' own keep every row."""
+"""Clustering scores, as sinks of an evaluation. Their states have a fixed size; torchmetrics' own keep every row.
+
+A whole weight counts as that many rows.
+"""
 
 from collections.abc import Iterator
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -12,6 +16,8 @@ from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
 from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
 
+MOST_COMPARED = 4096  # clusters that Davies-Bouldin sets against all others, so that its cost is linear in K
+
 
 class Summed(Metric):
     """Float64 states of the given shapes, added up over `world`. By itself torchmetrics would gather every copy."""
@@ -22,13 +28,13 @@ class Summed(Metric):
         for name, shape in shapes.items():
             self.add_state(name, self.centers.new_zeros(shape), "sum")
 
-    def residuals(self, labelled: Labelled) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the fitted rows' labels and float64 differences from the centers, a tile at a time."""
-        centers, fitted = self.centers, labelled.fitted
+    def residuals(self, labelled: Labelled) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the fitted rows' labels, weights and float64 differences from the centers, a tile at a time."""
+        centers, parts = self.centers, (labelled.points, labelled.labels.long(), labelled.weights)
         rows = max(1, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
-        labels = labelled.labels[fitted].to(centers.device).long()
-        for tile, tile_labels in zip(labelled.points[fitted].split(rows), labels.split(rows), strict=True):
-            yield tile_labels, centers.index_select(0, tile_labels).neg_().add_(tile.to(centers.device))
+        tiles = (part[labelled.fitted].to(centers.device).split(rows) for part in parts)
+        for points, labels, weights in zip(*tiles, strict=True):
+            yield labels, weights, centers.index_select(0, labels).neg_().add_(points)
 
 
 class Inertia(Summed):
@@ -52,31 +58,34 @@ class CalinskiHarabasz(Summed):
     """The variance between clusters over that within them; NaN where undefined. Also knows their sizes and means."""
 
     sizes: Tensor
+    weights: Tensor
     offsets: Tensor
     squares: Tensor
 
     def __init__(self, world: World, centers: Tensor) -> None:
         # Sums are taken from the centers, which lie near the means, so that no digits cancel.
-        super().__init__(world, centers, sizes=(len(centers),), offsets=centers.shape, squares=())
+        each = (len(centers),)
+        super().__init__(world, centers, sizes=each, weights=each, offsets=centers.shape, squares=())
 
     def update(self, labelled: Labelled) -> None:
-        for labels, residuals in self.residuals(labelled):
+        for labels, weights, residuals in self.residuals(labelled):
             self.sizes += labels.bincount(minlength=len(self.sizes))
-            add_by_slot(self.offsets, labels, residuals)
-            self.squares += residuals.square_().sum()
+            add_by_slot(self.weights, labels, weights)
+            add_by_slot(self.offsets, labels, weighted := residuals * weights[:, None])
+            self.squares += weighted.flatten() @ residuals.flatten()
 
     def sizes_and_means(self) -> tuple[Tensor, Tensor]:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self.sizes.long(), self.centers + self.offsets / self.sizes.clamp(min=1)[:, None]
+            return self.sizes.long(), self.centers + (self.offsets / self.weights[:, None]).nan_to_num()
 
     def compute(self) -> Tensor:
-        rows, clusters = self.sizes.sum(), (self.sizes > 0).sum()
-        shifts = self.offsets / self.sizes.clamp(min=1)[:, None]
-        means = self.centers + shifts
-        between = self.sizes @ (means - self.sizes @ means / rows).square().sum(1)
-        within = self.squares - self.sizes @ shifts.square().sum(1)
+        weights, shifts = self.weights, (self.offsets / self.weights[:, None]).nan_to_num()
+        rows, clusters, means = weights.sum().maximum(self.sizes.sum()), (weights > 0).sum(), self.centers + shifts
+        between = weights @ (means - weights @ means / weights.sum()).square().sum(1)
+        within = self.squares - weights @ shifts.square().sum(1)
         score = between * (rows - clusters) / (within * (clusters - 1))
-        return torch.where((clusters > 1) & (clusters < rows) & (within > 0), score, torch.nan)
+        # Where every row lies on its mean, all that is left of `within` is rounding.
+        return torch.where((clusters > 1) & (within > 1e-12 * self.squares), score, torch.nan)
 
 
 class DaviesBouldin(Summed):
@@ -85,46 +94,52 @@ class DaviesBouldin(Summed):
     It measures from the clusters' `means`, so it takes a second pass.
     """
 
-    sizes: Tensor
+    rows: Tensor
+    weights: Tensor
     distances: Tensor
 
     def __init__(self, world: World, means: Tensor) -> None:
-        super().__init__(world, means, sizes=(len(means),), distances=(len(means),))
+        super().__init__(world, means, rows=(), weights=(len(means),), distances=(len(means),))
 
     def update(self, labelled: Labelled) -> None:
-        for labels, residuals in self.residuals(labelled):
-            self.sizes += labels.bincount(minlength=len(self.sizes))
-            add_by_slot(self.distances, labels, residuals.norm(dim=1))
+        for labels, weights, residuals in self.residuals(labelled):
+            self.rows += len(labels)
+            add_by_slot(self.weights, labels, weights)
+            add_by_slot(self.distances, labels, weights * residuals.norm(dim=1))
 
     def compute(self) -> Tensor:
-        filled = self.sizes > 0
-        means, radii = self.centers[filled], (self.distances / self.sizes)[filled]
-        if not 1 < len(means) < self.sizes.sum():
+        filled = self.weights > 0
+        means, radii = self.centers[filled], (self.distances / self.weights)[filled]
+        if not 1 < len(means) < self.rows.maximum(self.weights.sum()):
             return radii.new_tensor(torch.nan)
-        worst = torch.empty_like(radii)
-        for block in torch.arange(len(means), device=means.device).split(max(64, CPU_TILE_CELLS // len(means))):
-            gaps = torch.cdist(means[block], means).scatter_(1, block[:, None], 0)
-            worst[block] = torch.where(gaps > 0, (radii[block, None] + radii) / gaps, 0).amax(1)
-        return worst.mean()
+        compared = torch.randperm(len(means), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED]
+        total = radii.new_zeros(())
+        for block in compared.to(means.device).split(max(16, CPU_TILE_CELLS // len(means))):
+            gaps = _distances(means[block], means).scatter_(1, block[:, None], 0)
+            total += torch.where(gaps > 0, (radii[block, None] + radii) / gaps, 0).amax(1).sum()
+        return total / len(compared)
 
 
 class Contingency(Summed):
-    """2 x K x C counts of the fitted and of the held-out rows, by cluster and by class."""
+    """2 x K x C weights of the fitted and of the held-out rows, by cluster and by class."""
 
-    counts: Tensor
+    weights: Tensor
+    rows: Tensor
 
     def __init__(self, world: World, centers: Tensor, classes: int) -> None:
-        super().__init__(world, centers[:1], counts=(2, len(centers), classes))
+        super().__init__(world, centers[:1], weights=(2, len(centers), classes), rows=(2,))
 
     def update(self, labelled: Labelled) -> None:
-        (_, k, width), batch = self.counts.shape, labelled.batch
+        (_, k, width), batch, device = self.weights.shape, labelled.batch, self.weights.device
         assert batch.classes is not None
-        cells = (labelled.labels.cpu().long() + (0 if batch.held_out is None else k * batch.held_out)) * width
-        cells = (cells + batch.classes)[batch.classes >= 0].to(self.counts.device)
-        add_by_slot(self.counts.view(-1), cells, self.counts.new_ones(len(cells)))
+        parts = torch.zeros_like(batch.classes) if batch.held_out is None else batch.held_out.long()
+        counted = (batch.classes >= 0) & (labelled.weights > 0).cpu()
+        cells = (k * parts + labelled.labels.cpu()) * width + batch.classes
+        add_by_slot(self.weights.view(-1), cells[counted].to(device), labelled.weights[counted])
+        self.rows += parts[counted].bincount(minlength=2).to(device)
 
     def compute(self) -> Tensor:
-        return self.counts
+        return self.weights * _rows_per_weight(self.rows, self.weights.sum((1, 2)))[:, None, None]
 
 
 class Representatives:
@@ -152,26 +167,41 @@ class Representatives:
 
 
 def adjusted_rand(counts: Tensor) -> float:
-    """Return the adjusted Rand index of a contingency table, in Python's integers, which cannot overflow."""
+    """Return the adjusted Rand index of a float64 contingency table."""
 
-    def pairs(sizes: Tensor) -> int:
-        return sum(size * (size - 1) // 2 for size in sizes[sizes > 1].long().tolist())
+    def pairs(sizes: Tensor) -> Fraction:  # exact, so that perfect agreement is 1
+        return Fraction(float((sizes * (sizes - 1).clamp(min=0)).sum())) / 2
 
     both, clustered, classed, total = pairs(counts), pairs(counts.sum(1)), pairs(counts.sum(0)), pairs(counts.sum())
-    spread = total * (clustered + classed) - 2 * clustered * classed
-    return 2 * (total * both - clustered * classed) / spread if spread else 1.0
+    spread = clustered * (total - classed) + classed * (total - clustered)
+    return float(2 * (total * both - clustered * classed) / spread) if spread else 1.0
 
 
-def silhouette(points: Tensor, labels: Tensor) -> float | None:
-    """Return the mean silhouette of a sample. It costs M x M distances."""
-    _, labels, sizes = labels.unique(return_inverse=True, return_counts=True)
-    if not 1 < len(sizes) < len(points):
+def silhouette(points: Tensor, labels: Tensor, weights: Tensor) -> float | None:
+    """Return the mean silhouette of a sample, which scikit-learn cannot weigh. It costs M x M distances."""
+    weights = weights * _rows_per_weight(torch.tensor(len(weights)), weights.sum())
+    labels = labels.unique(return_inverse=True)[1]
+    sizes, points, total = labels.bincount(weights), points.double(), 0.0
+    if not 1 < len(sizes) < round(float(weights.sum())):
         return None
-    points, total = points.double() - points.double().mean(0), 0.0
     for block in torch.arange(len(points)).split(128):
-        own = labels[block]
-        sums = points.new_zeros(len(sizes), len(block)).index_add_(0, labels, torch.cdist(points, points[block]))
-        inside = sums.gather(0, own[None])[0] / (sizes[own] - 1)
+        own, gaps = labels[block], _distances(points[block], points).T * weights[:, None]
+        sums, others = gaps.new_zeros(len(sizes), len(block)).index_add_(0, labels, gaps), weights[block].clamp(max=1)
+        inside = sums.gather(0, own[None])[0] / (sizes[own] - others)
         outside = (sums / sizes[:, None]).scatter_(0, own[None], torch.inf).amin(0)
-        total += float(((outside - inside) / torch.maximum(inside, outside))[sizes[own] > 1].nan_to_num().sum())
-    return total / len(points)
+        total += float(weights[block] @ ((outside - inside) / torch.maximum(inside, outside)).nan_to_num())
+    return total / float(weights.sum())
+
+
+def _rows_per_weight(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return the factor that lifts weights which average below 1, such as shares of a whole, to count rows."""
+    return (rows / weight).nan_to_num().clamp(min=1)
+
+
+def _distances(some: Tensor, others: Tensor) -> Tensor:
+    """Return Euclidean distances by a product, and by differences for the pairs in which that cancels most digits."""
+    gaps = torch.cdist(some, others)
+    first, second = (gaps < 1e-3 * some.norm(dim=1, keepdim=True)).nonzero().T
+    for near, far in zip(*(part.split(1 + CPU_TILE_CELLS // some.shape[1]) for part in (first, second)), strict=True):
+        gaps[near, far] = (some[near] - others[far]).norm(dim=1)
+    return gaps

@@ -47,6 +47,9 @@ class Model:
             self.state.to(device)
         return self
 
+    def use_float64(self) -> None:
+        raise NotImplementedError
+
     def points(self, rows: Tensor) -> Tensor:
         if rows.shape[1] != (width := len(self.scaler.mean)):
             raise UserError(f"The model has {width} columns, but these rows have {rows.shape[1]}.")

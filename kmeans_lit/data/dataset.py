@@ -27,6 +27,7 @@ class Dataset:
     source: Source
     config: DataConfig
     survey: Survey | None = None  # with one, every row has been checked
+    digest: str | None = None  # of the rows, their order, weights and classes
     fill: Tensor | None = None  # D: what stands in for a missing value; without it they stay NaN
 
     @classmethod
@@ -59,8 +60,12 @@ class Dataset:
         return permute(row_positions, rows, (seed, 1)) < max(1, round(share * rows))
 
     def read(self, starts: np.ndarray, stops: np.ndarray, fitted_only: bool = True) -> Batch:
-        """Return the rows in the given ranges, less the dropped ones and, if `fitted_only`, the held-out ones."""
-        rows, kept, missing = as_tensor(self.source.features.read(starts, stops)), None, self.config.missing
+        """Return the rows in the given ranges, less the dropped ones. Fitted rows are not held out, and have weight."""
+        return self.batch_of(self.source.features.read(starts, stops), starts, stops, fitted_only)
+
+    def batch_of(self, stored: np.ndarray, starts: np.ndarray, stops: np.ndarray, fitted_only: bool = True) -> Batch:
+        """`read`, for features that are at hand."""
+        rows, kept, missing = as_tensor(stored), None, self.config.missing
         complete = not rows.is_floating_point() or (self.survey is not None and missing == "error")
         # One sum finds NaN and infinity far sooner than a mask does. An overflow only leads to the closer look.
         if not complete and not rows.sum(dtype=torch.float32).isfinite():
@@ -71,6 +76,8 @@ class Dataset:
             elif self.fill is not None:
                 rows = torch.where(gaps, self.fill.to(rows.dtype), rows)
         batch = Batch(rows, self._weights(starts, stops, kept))
+        if fitted_only and batch.weights is not None and not batch.weights.all():
+            kept = (batch.weights != 0).numpy() & (True if kept is None else kept)
         if fitted_only and self.config.holdout:
             fitted = ~self.held_out(positions(starts, stops))
             kept = fitted if kept is None else kept & fitted

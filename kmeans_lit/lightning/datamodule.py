@@ -63,7 +63,9 @@ class KMeansDataModule(lightning.LightningDataModule):
         fitter, world = self._fitter, World.of(self.trainer)
         dataset = self.dataset(fitter.model, checked=True)
         self._plan = self._plan or plan_training(dataset, fitter.params, world, self._device)
-        batches = Batches(dataset, self._plan, world, "fitted")
+        batches = Batches(
+            dataset if fitter.model is None else dataset.as_fitted(fitter.model), self._plan, world, "fitted"
+        )
         return Loader(batches, self._device, lambda: 0 if fitter.model is None else fitter.model.state.steps)
 
     def val_dataloader(self) -> Loader | list:

@@ -31,6 +31,8 @@ class KMeansModule(ScoringModule):
     [1.0, 1.0, 11.0, 11.0]
     """
 
+    fills_empty_clusters = True  # after a fit from a `KMeansDataModule`, which may take part of another pass
+
     def __init__(
         self, k: int = 4, algorithm: str = "minibatch", init: Any = "k-means++", distance: str = "euclidean",
         tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
@@ -87,7 +89,9 @@ class KMeansModule(ScoringModule):
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def on_train_end(self) -> None:
-        self.fitter.finish()
+        data = getattr(self.trainer, "datamodule", None)
+        ours = isinstance(data, KMeansDataModule) and self.fills_empty_clusters
+        self.fitter.finish(data.predict_dataloader() if ours else None)  # type: ignore[union-attr]
 
     def get_extra_state(self) -> dict[str, Any] | None:
         return None if self.fitter.model is None else checkpoint.save_model(self.fitter.model)

@@ -31,11 +31,11 @@ from kmeans_lit.runs import results, resuming
 from kmeans_lit.runs.checkpoints import Checkpointer, read_checkpoint
 from kmeans_lit.runs.folder import staging, working_in, writing_to
 from kmeans_lit.runs.label_files import LabelFiles
+from kmeans_lit.runs.labelling import label_and_score
 from kmeans_lit.runs.scores import Scores, check_classes
 
 LLOYD_EPOCHS = 300  # scikit-learn's limit
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "enable_progress_bar")
-SPOOLED_BYTES = 2**24
 
 
 @quiet_lightning()
@@ -44,6 +44,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
     began, out = time.monotonic(), _folder(config.out)
     module = KMeansModule(config.k, seed=config.seed, **asdict(config.model))
+    module.fills_empty_clusters = False  # our own labelling shows them
     if not config.resume:
         resuming.refuse_used(out, "Add resume=true to go on with it, or choose another out.")
     if config.data.split_seed is None:
@@ -56,21 +57,22 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     data = _open(config, trainer, {} if opened is None else opened)
     source = data.dataset().source
     check_classes(config.k, source.classes)
-    options = checkpointer.options = resuming.binding_options(config, module.fitter.params, source.fingerprint())
+    options = checkpointer.options = resuming.binding_options(config, module.fitter.params)
     if finished := resuming.finished_summary(out, options, limits):
         data.trainer = None  # no other process has been started
         load_plan(read_checkpoint(out / "model.ckpt")[type(data).__qualname__], data.dataset(checked=True))
-        return finished
+        return finished | {"basis": resuming.basis(options, data.dataset())}
     checkpoint = resuming.newest_checkpoint(out, options, limits)
     with working_in(out):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 
     world, progress, dataset = World.of(trainer), shows_progress(trainer), data.dataset()
     model = module.model.to(trainer.strategy.root_device)
+    dataset = dataset.as_fitted(model)
     notes = [] if model.scaler.standardized else dominance_notes(model.scaler.deviation.numpy(), source.columns)
     _tell("".join(map(printable, notes)), trainer)
     with staging(out, world.is_leader) as folder:
-        summary = _label_and_score(model, dataset, folder, world, progress)
+        summary = label_and_score(model, dataset, folder, world, progress)
         summary |= {
             "notes": summary["notes"] + notes,
             "seed": config.seed,
@@ -78,11 +80,11 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
             "stopped": model.state.stopped or _limit_reached(trainer, model.state.passes, limits),
             "limits": limits,
             "options": options,
-            "basis": resuming.basis(options, source.columns),
+            "basis": resuming.basis(options, dataset),
         }
         checkpointer.files.save(trainer, folder / "model.ckpt")
         # The picture's rows depend on the data alone, not on K or the seed.
-        sample, _ = draw_sample(dataset, world, 0, progress, results.view_size(dataset.shape[1]))
+        sample = draw_sample(dataset, world, 0, progress, results.view_size(dataset.shape[1]))
         with world.failing_together(), writing_to(out):
             if world.is_leader:
                 results.write_centers(folder, model, source)
@@ -122,19 +124,6 @@ def predict(config: PredictConfig) -> dict[str, Any]:
         with world.failing_together(), writing_to(out):
             if world.is_leader:
                 results.write_summary(folder, model, source, summary, shows_progress(trainer))
-    return summary
-
-
-def _label_and_score(model: Model, dataset: Dataset, folder: Path, world: World, progress: bool) -> dict[str, Any]:
-    loader = Loader.in_order(dataset, world, model.device)
-    with SpooledTemporaryFile(SPOOLED_BYTES, dir=str(folder)) as spool:
-        scores = Scores(model, dataset.source, world, spool)
-        files = LabelFiles(folder, model, dataset.shape[0], world)
-        evaluate(model, tracked("Labelling", loader, progress), [files, scores])
-        summary = scores.of_labelling() | scores.of_clusters(tracked("Scoring", loader, progress))
-    if dataset.source.labels is not None:
-        model.cluster_names = scores.name_clusters()
-        summary |= scores.of_agreement(held_out=summary["rows_held_out"] > 0)
     return summary
 
 

@@ -20,6 +20,7 @@ class LabelFiles:
 
     def __init__(self, folder: Path, model: Model, rows: int, world: World) -> None:
         self.folder, self.model, self.rows, self.world = folder, model, rows, world
+        self._mode = "wb"
 
     def update(self, labelled: Labelled) -> None:
         spread = labelled.batch.spread
@@ -29,11 +30,12 @@ class LabelFiles:
             for share in shares:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 for name, values in zip(NAMES, share, strict=True):
-                    with (self.folder / name).open("ab") as file:
+                    with (self.folder / name).open(self._mode) as file:
                         if not file.tell():
                             header = {"descr": values.dtype.str, "fortran_order": False, "shape": (self.rows,)}
                             np.lib.format.write_array_header_1_0(file, header)
                         file.write(values.tobytes())
+                self._mode = "ab"
 
 
 def read_back(folder: Path, show_progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kmeans_lit.config import TrainConfig
+from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.runs.checkpoints import read_checkpoint, saved_in
@@ -16,26 +17,27 @@ from kmeans_lit.runs.folder import SUMMARY
 
 # These change where and how fast the rows are found, and not what comes out.
 FREE_OPTIONS = ("data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel")
-BASIS = ("data", "data.columns", "data.weight", "data.scale", "data.missing", "data.holdout", "model.distance")
+BASIS = ("data.columns", "data.weight", "data.scale", "data.missing", "data.holdout", "model.distance")
 
 
-def binding_options(config: TrainConfig, params: Hyperparameters, fingerprint: str) -> dict[str, Any]:
+def binding_options(config: TrainConfig, params: Hyperparameters) -> dict[str, Any]:
     """Return what must stay the same for a run to go on."""
-    options = {"k": config.k, "seed": config.seed, "data": fingerprint}
+    options: dict[str, Any] = {"k": config.k, "seed": config.seed}
     for group in ("data", "model"):
         options |= {f"{group}.{name}": value for name, value in asdict(getattr(config, group)).items()}
     for name in ("data.label", "data.weight"):
         if str(options[name]).lower().endswith(".npy"):
-            options[name] = "a file"  # which may move, since the fingerprint covers its contents
+            options[name] = "a file"  # which may move, since the digest covers its contents
     options["model.tol"] = params.tol
     if isinstance(params.init, Tensor):
         options["model.init"] = "centers " + hashlib.sha256(params.init.numpy().tobytes()).hexdigest()[:12]
     return json.loads(json.dumps({name: value for name, value in options.items() if name not in FREE_OPTIONS}))
 
 
-def basis(options: dict[str, Any], columns: list[str] | None) -> dict[str, Any]:
+def basis(options: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     """Return what must be equal for the scores of two jobs to be comparable."""
-    shared = {name.rpartition(".")[2]: options[name] for name in BASIS} | {"columns": columns}
+    shared = {name.rpartition(".")[2]: options[name] for name in BASIS} | {"data": dataset.digest}
+    shared["columns"] = dataset.source.columns
     return shared | {"split_seed": options["data.split_seed"] if options["data.holdout"] else None}
 
 
@@ -77,12 +79,7 @@ def newest_checkpoint(out: Path, options: dict[str, Any], limits: dict[str, floa
 
 
 def _require_same(before: dict[str, Any], now: dict[str, Any], out: Path) -> None:
-    changed = [name for name in before if before[name] != now.get(name)]
-    if named := [f"{name}={before[name]} (now {now.get(name)})" for name in changed if name != "data"]:
+    if changed := [f"{name}={before[name]} (now {now[name]})" for name in now if before.get(name, now[name]) != now[name]]:
         raise UserError(
-            f"Cannot resume {out}, which was run with {', '.join(named)}. Restore that, or choose another out."
-        )
-    if changed:
-        raise UserError(
-            f"Cannot resume {out}, which was run on other data. Give it the same rows, or choose another out."
+            f"Cannot resume {out}, which was run with {', '.join(changed)}. Restore that, or choose another out."
         )

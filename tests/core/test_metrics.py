@@ -15,7 +15,7 @@ from tests.support import blobs
 def labelled(labels, points=None, squares=None, classes=None, first=0):
     batch = Batch(torch.empty(len(labels), 0) if points is None else points)
     batch.classes, batch.span = classes, range(first, first + len(labels))
-    return Labelled(batch, points, labels, squares)
+    return Labelled(batch, batch.rows, labels, squares)
 
 
 @given(st.integers(0, 1000), st.integers(1, 200))
@@ -40,7 +40,9 @@ def test_scores_match_scikit_learn_whatever_the_batches(seed, batch_size):
     assert sizes.tolist() == np.bincount(labels).tolist()
     assert float(separation.compute()) == pytest.approx(theirs.calinski_harabasz_score(rows, labels), rel=1e-9)
     assert float(overlap.compute()) == pytest.approx(theirs.davies_bouldin_score(rows, labels), rel=1e-6)
-    assert metrics.silhouette(points, clusters) == pytest.approx(theirs.silhouette_score(rows, labels), abs=1e-7)
+    assert metrics.silhouette(points, clusters, torch.ones(200).double()) == pytest.approx(
+        theirs.silhouette_score(rows, labels), abs=1e-7
+    )
     assert metrics.adjusted_rand(table.compute()[0]) == pytest.approx(theirs.adjusted_rand_score(truth, labels))
 
 

@@ -58,7 +58,7 @@ def test_moments_merge_and_skip_gaps(cut, offset):
     rows = np.where(rng.random((300, 3)) < 0.3, np.nan, rng.standard_normal((300, 3)) + offset)
     moments = Moments.of(torch.from_numpy(rows[:cut]), gaps=True) + Moments.of(torch.from_numpy(rows[cut:]), gaps=True)
     np.testing.assert_allclose(moments.mean, np.nanmean(rows, 0), rtol=1e-12, atol=1e-12)
-    np.testing.assert_allclose(moments.squares / moments.count, np.nanvar(rows, 0), rtol=1e-6)
+    np.testing.assert_allclose(moments.squares / moments.weight, np.nanvar(rows, 0), rtol=1e-6)
 
 
 def test_kept_streamed_and_worker_read_batches_give_the_same_bits(tmp_path, monkeypatch):

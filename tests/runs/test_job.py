@@ -51,33 +51,35 @@ def test_every_figure_against_an_independent_answer(out, monkeypatch):
     monkeypatch.setattr(batch_plan, "BATCH_BYTES", 4000)  # many batches in every stage
     rng = np.random.default_rng(0)
     rows, truth = blobs(900, 3, 4, spread=3)
-    rows, weights = rows * [1, 100, 0.01] + 5000, rng.uniform(0.5, 2, 900)
+    rows, weights = rows * [1, 100, 0.01] + 5000, rng.integers(0, 4, 900)
     rows[[3, 500], [0, 2]] = np.nan
     data = {"path": rows, "label": truth, "weight": weights, "missing": "drop", "holdout": 0.2, "scale": "standard"}
     summary = train(out, data, k=4, seed=5)
 
     present = ~np.isnan(rows).any(1)
     held_out = KMeansDataModule(rows, holdout=0.2, split_seed=5).dataset().held_out(np.arange(900)) & present
-    fitted = present & ~held_out
-    scaler = StandardScaler().fit(rows[fitted])
+    fitted = present & ~held_out & (weights > 0)
+    repeated, repeated_held_out = (np.arange(900).repeat(weights * part) for part in (fitted, held_out))
+    scaler = StandardScaler().fit(rows[repeated])
     points = scaler.transform(rows)
     labels, squares = brute_force(points, scaler.transform(np.load(out / "centers.npy")))
-    names = [np.bincount(truth[fitted & (labels == cluster)]).argmax() for cluster in range(4)]
+    names = [np.bincount(truth[repeated][labels[repeated] == cluster]).argmax() for cluster in range(4)]
 
     np.testing.assert_array_equal(np.load(out / "labels.npy"), np.where(present, labels, -1))
     np.testing.assert_allclose(np.load(out / "distances.npy"), np.sqrt(squares), rtol=1e-4)
     assert summary == json.loads((out / "summary.json").read_text())
     assert (summary["rows"], summary["rows_dropped"], summary["rows_held_out"]) == (fitted.sum(), 2, held_out.sum())
+    assert summary["rows_zero_weight"] == 898 - fitted.sum() - held_out.sum()
     assert summary["sizes"] == np.bincount(labels[fitted]).tolist()
     assert summary["representatives"] == [np.where(fitted & (labels == j), squares, np.inf).argmin() for j in range(4)]
     assert summary["cluster_names"] == [str(name) for name in names]
     expected = {
         "inertia": (weights * squares)[fitted].sum(),
-        "calinski_harabasz": metrics.calinski_harabasz_score(points[fitted], labels[fitted]),
-        "davies_bouldin": metrics.davies_bouldin_score(points[fitted], labels[fitted]),
-        "silhouette": metrics.silhouette_score(points[fitted], labels[fitted]),
-        "accuracy": (np.take(names, labels) == truth)[held_out].mean(),
-        "adjusted_rand": metrics.adjusted_rand_score(truth[held_out], labels[held_out]),
+        "calinski_harabasz": metrics.calinski_harabasz_score(points[repeated], labels[repeated]),
+        "davies_bouldin": metrics.davies_bouldin_score(points[repeated], labels[repeated]),
+        "silhouette": metrics.silhouette_score(points[repeated], labels[repeated]),
+        "accuracy": (np.take(names, labels) == truth)[repeated_held_out].mean(),
+        "adjusted_rand": metrics.adjusted_rand_score(truth[repeated_held_out], labels[repeated_held_out]),
     }
     assert {name: summary[name] for name in expected} == pytest.approx(expected, rel=1e-6)
 

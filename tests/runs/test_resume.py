@@ -3,6 +3,7 @@ import pickle
 import resource
 import shutil
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -84,11 +85,16 @@ def test_other_data_or_options_are_refused(tmp_path, finished):
     assert files(out) == before
 
 
-def test_an_edit_that_the_fingerprint_misses_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("kmeans_lit.io.files.content_digest", lambda files: "unchanged")
-    run(tmp_path / "out")
+@pytest.mark.parametrize("first", [0, 123_456, 999_000])
+def test_rows_reversed_anywhere_in_a_large_file_are_refused(tmp_path, first):
+    rows, limit = np.random.default_rng(0).random((1_000_000, 6), np.float32), {"max_steps": 1}
+    data, model = {"path": rows}, {"sample_size": 10}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr("kmeans_lit.runs.jobs.label_and_score", Mock(side_effect=Interrupted))
+        train(tmp_path / "out", data, model, limit, k=2)
+    rows[first : first + 1000] = rows[first : first + 1000][::-1].copy()
     with pytest.raises(UserError, match="other data"):
-        run(tmp_path / "out", rows=np.where(np.arange(2000)[:, None] == 777, 2, ROWS))
+        train(tmp_path / "out", data, model, limit, k=2, resume=True)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:999] + b"?" + b[1000:]])

@@ -1,0 +1,68 @@
+"""Make sure that every cluster has a row, however the fit ended."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.evaluation import Labelled, evaluate
+from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct
+from kmeans_lit.core.model import Model
+from kmeans_lit.distributed import World
+
+
+def fill_empty_clusters(model: Model, batches: Iterable[Batch], world: World) -> None:
+    """Read `batches`, more than once if need be, only until every cluster has shown a row.
+
+    The center of an empty one goes onto a row that no center lies on. It keeps that row, so K rounds are enough.
+    """
+    wanted = 0
+    while True:
+        census = _Census(model, world, wanted)
+        evaluate(model, census.until_full(batches), [census])
+        if not len(empty := (~census.occupied).nonzero()[:, 0]):
+            return
+        if wanted:
+            for found in world.all_gather((census.rows, census.squares)):
+                census.keep(*found)
+            if not len(census.rows) and model.state.centers.dtype == torch.float64:
+                raise too_few_distinct(model.k, model.k - len(empty), model.scaler.cosine)
+            if len(census.rows):
+                model.state.centers = model.state.centers.clone()
+                model.state.centers[empty[: len(census.rows)]] = model.points(census.rows[: len(empty)])
+            else:  # rows may differ by less than float32 shows
+                model.use_float64()
+        wanted = len(empty)
+
+
+class _Census:
+    """A sink that notes which clusters have rows, and keeps up to `wanted` of the farthest rows, all different."""
+
+    def __init__(self, model: Model, world: World, wanted: int) -> None:
+        self.world, self.wanted, self.cosine = world, wanted, model.scaler.cosine
+        self.occupied = torch.zeros(model.k, dtype=torch.bool)
+        self.rows = torch.empty(0, len(model.scaler.mean), dtype=torch.float64)
+        self.squares = torch.empty(0, dtype=torch.float64)
+
+    def until_full(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            yield batch
+            if self.occupied.all():
+                return
+
+    def update(self, labelled: Labelled) -> None:
+        labels, fitted = labelled.labels[labelled.fitted].long(), labelled.fitted
+        (found,) = self.world.all_reduce(labels.bincount(minlength=len(self.occupied)))
+        self.occupied |= found.cpu() > 0
+        if self.wanted:
+            squares = labelled.squares[fitted]
+            if self.cosine:
+                squares = squares * (labelled.points[fitted].any(1) & (squares > COSINE_ROUNDING[squares.dtype]))
+            self.keep(labelled.batch.rows[fitted].cpu(), squares.cpu())
+
+    def keep(self, rows: Tensor, squares: Tensor) -> None:
+        squares, order = torch.cat([self.squares, squares.double()]).sort(descending=True, stable=True)
+        differs = squares > torch.cat([squares[1:], squares.new_zeros(1)])[: len(squares)]  # copies are equally far
+        self.rows = torch.cat([self.rows, rows.double()])[order[differs][: self.wanted]]
+        self.squares = squares[differs][: self.wanted]
