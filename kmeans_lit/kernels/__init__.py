@@ -15,20 +15,23 @@ TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba has l
 TRITON_VERIFIED: tuple[tuple[int, int], ...] = ()
 
 
-def choose_kernel(name: str, device: torch.device, work: int) -> type[Assigner]:
-    """Return the kernel called `name`. `work` is the job's rows x K, which guides "auto"."""
+def choose_kernel(name: str, device: torch.device, work: int, dtype: torch.dtype = torch.float32) -> type[Assigner]:
+    """Return the kernel called `name`. `work` is the job's rows x K, which guides "auto".
+
+    `dtype` is that of the centers. Only the torch kernel has float64, so it stands in for the others there.
+    """
     if name not in KERNELS:
         raise UserError(f"There is no kernel called {name!r}. Set model.kernel to one of {', '.join(KERNELS)}.")
     if name == "auto":
         name = _fastest(device, work)
-    if name == "torch":
+    if name == "torch" or dtype == torch.float64:
         return TiledAssigner
     if name == "numba":
         if device.type != "cpu":
             raise UserError(f"model.kernel=numba runs on the CPU, not on {device.type}. Use model.kernel=auto.")
-        from kmeans_lit.kernels.fused import FusedAssigner
+        from kmeans_lit.kernels.cpu import NumbaAssigner
 
-        return FusedAssigner
+        return NumbaAssigner
     if obstacle := _triton_obstacle(device):
         raise UserError(f"model.kernel={name} {obstacle}, or use model.kernel=auto.")
     from kmeans_lit.kernels.triton_kernel import TritonAssigner, TritonTF32Assigner

@@ -15,35 +15,57 @@ EXTRAS = 3
 
 class Assignment(NamedTuple):
     labels: Tensor  # N, int32: the nearest center, and the first of several that tie
-    distances: Tensor  # N, float32: squared, from differences, so that a row on its center has exactly 0
+    distances: Tensor  # N, typed like the centers: squared, from differences, so that a row on its center has exactly 0
     totals: Tensor  # K x sides x (D + EXTRAS), float64, on `totals_device`
+
+
+class Routes(NamedTuple):
+    """Groups of centers. A row scores the anchors, and then only the members of its `probes` nearest groups."""
+
+    anchors: Tensor  # G x D, like the centers
+    members: Tensor  # G x S, int32, ascending and padded with -1. Each center is in one group, and no group is empty.
+    probes: int
 
 
 class Assigner(ABC):
     """Finds the nearest of a set of centers. Whatever depends on the centers alone is prepared once, here.
 
     Args:
-        centers: K x D, contiguous float32.
+        centers: K x D, contiguous float32, or float64 for the torch kernel.
         axes: K x D, like `centers`. With axes each cluster is totalled in two sides: side 1 has the rows for which
             (row - center) . axis > 0. Without them there is one side.
+        routes: lets a kernel give a row the nearest of the centers that it is routed to, ranked to within rounding.
+            UTILITY then counts the second nearest of those, and nothing for a row that met only one center.
     """
 
-    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
-        self.centers, self.axes = centers, axes
+    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
+        self.centers, self.axes, self.routes = centers, axes, routes
 
     @abstractmethod
-    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
+    def assign(
+        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
+    ) -> Assignment:
         """Give each row to its nearest center, and total the rows of each cluster, without ever holding N x K.
 
         Args:
-            rows: N x D, contiguous float32, float16 or bfloat16. N may be 0. A row that is not finite gets some
-                valid label and a distance that is not finite.
+            rows: N x D, contiguous float32, float16 or bfloat16, or float64 if the centers are. N may be 0. A row
+                that is not finite gets some valid label and a distance that is not finite.
             weights: N, float64 on `totals_device`; all 1 when None.
             tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
+            out: a contiguous buffer like the totals, to overwrite and return as them. Unused without `tally`.
         """
 
     def sides(self, tally: bool) -> int:
         return tally * (1 if self.axes is None else 2)
+
+    def empty_totals(self, tally: bool, out: Tensor | None) -> Tensor:
+        """Return `out` or a new buffer for the totals, not cleared."""
+        shape = (len(self.centers), self.sides(tally), self.centers.shape[1] + EXTRAS)
+        if out is None or not tally:
+            return torch.empty(shape, dtype=torch.float64, device=totals_device(self.centers.device))
+        if out.shape != shape or out.dtype != torch.float64 or not out.is_contiguous():
+            raise ValueError(f"out must be contiguous float64 of shape {shape}, not {out.dtype} of {tuple(out.shape)}.")
+        return out
 
 
 def totals_device(device: torch.device) -> torch.device:

@@ -6,12 +6,18 @@ Arrays are C-contiguous and addressed flat, with no bounds check.
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 
+# What Numba compiles for: the host, unless NUMBA_CPU_FEATURES says otherwise.
+_FORCED = config.CPU_FEATURES  # type: ignore[attr-defined]
+FEATURES = set((codegen.get_host_cpu_features() if _FORCED is None else _FORCED).split(","))
 # Six vectors of sums and their operands must fit the registers: 32 of 16 floats, or else 128 floats in all.
-LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 64 if "+avx512f" in FEATURES else 16
+GROUP = 6  # centers scored at once
+HAS_VNNI = ("+avx512vnni" if LANES == 64 else "+avxvnni") in FEATURES
+LINE = 16  # floats in a cache line
 BLOCK = 8  # the lanes of a short vector, which holds a piece of one row
 
 INT, FLOAT = ir.IntType(32), ir.FloatType()
@@ -78,6 +84,16 @@ def subtract(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def add(_: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply(_: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
 def multiply_add(_: Any, a: Any, b: Any, addend: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fadd(builder.fmul(args[0], args[1], flags=["contract"]), args[2], flags=["contract"])
@@ -133,15 +149,17 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, start: Any, stride: Any, target: Any, target_start: Any) -> Any:
-    """Copy a square of `source`, whose lines are `stride` apart, turned, to `target`, whose lines are LANES apart."""
+def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, target_start: Any) -> Any:
+    """Copy the BLOCK lines of `source` at `starts` + `shift`, turned, to `target`, whose lines are LANES apart."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def line(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
-            index = builder.add(first, builder.mul(step, cgutils.intp_t(number)))
-            return _address(context, builder, array_type, array, index, ir.VectorType(FLOAT, BLOCK))
+        def line(array_type: Any, array: Any, first: Any, offset: Any) -> Any:
+            return _address(
+                context, builder, array_type, array, builder.add(first, offset), ir.VectorType(FLOAT, BLOCK)
+            )
 
-        lines = [builder.load(line(source, args[0], args[1], args[2], i), align=4) for i in range(BLOCK)]
+        firsts = cgutils.unpack_tuple(builder, args[1])
+        lines = [builder.load(line(source, args[0], first, args[2]), align=4) for first in firsts]
         # Swapping the off-diagonal blocks of side 4, 2 and 1 transposes the square.
         for side in (4, 2, 1):
             upper = [BLOCK + j - side if j & side else j for j in range(BLOCK)]
@@ -150,6 +168,70 @@ def transpose_block(_: Any, source: Any, start: Any, stride: Any, target: Any, t
                 _shuffle(builder, lines[i & ~side], lines[i | side], lower if i & side else upper) for i in range(BLOCK)
             ]
         for i in range(BLOCK):
-            builder.store(lines[i], line(target, args[3], args[4], cgutils.intp_t(LANES), i), align=4)
+            builder.store(lines[i], line(target, args[3], args[4], cgutils.intp_t(LANES * i)), align=4)
 
-    return types.void(source, types.intp, types.intp, target, types.intp), build
+    return types.void(source, types.UniTuple(types.intp, BLOCK), types.intp, target, types.intp), build
+
+
+@intrinsic
+def call(_: Any, address: Any) -> Any:
+    """Call the C function at `address`, which takes and returns nothing."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+
+    return types.void(types.intp), build
+
+
+# The rest read the bits of a lane as an int32, or as four bytes.
+INTS, FLOATS = ir.VectorType(INT, LANES), ir.VectorType(FLOAT, LANES)
+
+
+@intrinsic
+def dot_bytes(_: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Add to each int32 of `sums` the dot product of four unsigned and four signed bytes. Needs HAS_VNNI."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        size = 16 if LANES == 64 else 8  # LLVM does not split this instruction by itself
+        register = ir.VectorType(INT, size)
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * size}"
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(register, [register] * 3), name)
+        operands = [builder.bitcast(arg, INTS) for arg in args]
+        parts = [
+            builder.call(function, [_shuffle(builder, x, x, list(range(at, at + size))) for x in operands])
+            for at in range(0, LANES, size)
+        ]
+        while len(parts) > 1:
+            both = list(range(2 * parts[0].type.count))
+            parts = [_shuffle(builder, parts[i], parts[i + 1], both) for i in range(0, len(parts), 2)]
+        return builder.bitcast(parts[0], FLOATS)
+
+    return sums(sums, unsigned, signed), build
+
+
+@intrinsic
+def from_int(_: Any, a: Any) -> Any:
+    return a(a), lambda context, builder, signature, args: builder.sitofp(builder.bitcast(args[0], INTS), FLOATS)
+
+
+@intrinsic
+def tag(_: Any, vector: Any, kept: Any, added: Any) -> Any:
+    """Keep the bits of `kept` in each lane, and set those of `added`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.and_(builder.bitcast(args[0], INTS), _splat(builder, args[1], LANES))
+        return builder.bitcast(builder.or_(bits, _splat(builder, args[2], LANES)), FLOATS)
+
+    return vector(vector, types.int32, types.int32), build
+
+
+@intrinsic
+def sort_two(_: Any, a: Any, b: Any) -> Any:
+    """Return the lesser and the greater as int32, which orders floats without a sign and puts NaN last."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, y = (builder.bitcast(arg, INTS) for arg in args)
+        ends = [builder.bitcast(builder.select(builder.icmp_signed(test, x, y), x, y), FLOATS) for test in "<>"]
+        return context.make_tuple(builder, signature.return_type, ends)
+
+    return types.UniTuple(a, 2)(a, b), build

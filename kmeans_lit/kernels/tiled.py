@@ -3,30 +3,42 @@
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, rounding_slack, totals_device
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes, rounding_slack, totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
+from kmeans_lit.kernels.tiled_routes import PAIRS_PER_TILE, by_differences, nearest_routed
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
 GPU_TILE_CELLS = 2**25  # a tile's work outlasts its launches
 
 
 class TiledAssigner(Assigner):
-    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
-        super().__init__(centers, axes)
-        self._ranked = centers.double() if _ranks_in_float64(centers) else centers
-        self._norms = self._ranked.square().sum(1)
+    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
+        super().__init__(centers, axes, routes)
+        if routes is None:
+            self._ranked = centers.double() if _ranks_in_float64(centers) else centers
+            self._norms = self._ranked.square().sum(1)
 
-    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
-        (k, width), sides, device = self.centers.shape, self.sides(tally), totals_device(rows.device)
+    def assign(
+        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
+    ) -> Assignment:
+        (k, width), device = self.centers.shape, totals_device(rows.device)
         labels = rows.new_empty(len(rows), dtype=torch.int32)
-        distances = rows.new_empty(len(rows), dtype=torch.float32)
-        totals = torch.zeros(k * sides, width + EXTRAS, dtype=torch.float64, device=device)
-        tile_rows = max(256, (CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // max(k, width + EXTRAS))
+        distances = rows.new_empty(len(rows), dtype=self.centers.dtype)
+        totals = self.empty_totals(tally, out).zero_()
+        cells = CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS
+        if self.routes is None:
+            tile_rows = max(256, cells // max(k, width + EXTRAS))
+        else:  # enough rows to fill most of the groups' tiles
+            filling = 2 * PAIRS_PER_TILE * len(self.routes.anchors)
+            tile_rows = max(256, max(filling, cells // (width + EXTRAS)) // self.routes.probes)
         with torch.autocast(rows.device.type, enabled=False):
             for start in range(0, len(rows), tile_rows):
                 span = slice(start, start + tile_rows)
-                tile = rows[span].float()
-                nearest, margins = self._nearest(tile.to(self._ranked.dtype))
+                tile = rows[span].to(self.centers.dtype)
+                if self.routes is None:
+                    nearest, margins = self._nearest(tile.to(self._ranked.dtype))
+                else:
+                    nearest, margins = nearest_routed(tile, self.centers, self.routes, cells)
                 residuals = tile - self.centers.index_select(0, nearest)
                 errors = residuals.square().sum(1)
                 labels[span], distances[span] = nearest, errors
@@ -35,25 +47,29 @@ class TiledAssigner(Assigner):
                     if self.axes is not None:
                         slots = 2 * nearest + ((residuals * self.axes.index_select(0, nearest)).sum(1) > 0)
                     terms = torch.column_stack([tile, torch.ones_like(errors), errors, margins]).to(device).double()
-                    add_by_slot(totals, slots.to(device), terms if weights is None else terms * weights[span, None])
-        return Assignment(labels, distances, totals.view(k, sides, width + EXTRAS))
+                    weighted = terms if weights is None else terms * weights[span, None]
+                    add_by_slot(totals.flatten(0, 1), slots.to(device), weighted)
+        return Assignment(labels, distances, totals)
 
     def _nearest(self, tile: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, and how much farther (squared) the second-nearest is."""
+        widened = tile.dtype != self.centers.dtype
+        if self.centers.is_cuda and not widened and len(self.centers) > 1:  # it would wait to count the unsure rows
+            return _best_two(by_differences(tile, self.centers))
         scores = torch.addmm(self._norms, tile, self._ranked.T, alpha=-2)
         best, nearest = scores.min(1)
         slack = rounding_slack(tile.shape[1], tile.dtype) * (tile.square().sum(1) + self._norms[nearest])
-        if tile.dtype == torch.float64:
+        if widened:
             # A product may round identical centers differently, so all within rounding of the best count as tied.
             nearest = (scores <= (best + slack)[:, None]).view(torch.uint8).argmax(1)
         margins = scores.scatter_(1, nearest[:, None], torch.inf).amin(1) - best
         if len(self.centers) == 1:
             margins.zero_()
-        elif tile.dtype == torch.float32 and len(unsure := (margins <= slack).nonzero()[:, 0]):
+        elif not widened and len(unsure := (margins <= slack).nonzero()[:, 0]):
             left, right = (points.to(totals_device(tile.device)).double() for points in (tile[unsure], self.centers))
-            closest, gaps = _best_two(torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square())
-            nearest[unsure], margins[unsure] = closest.to(tile.device), gaps.float().to(tile.device)
-        return nearest, margins.float()
+            closest, gaps = _best_two(by_differences(left, right))
+            nearest[unsure], margins[unsure] = closest.to(tile.device), gaps.to(tile.dtype).to(tile.device)
+        return nearest, margins.to(self.centers.dtype)
 
 
 def _ranks_in_float64(centers: Tensor) -> bool:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes
 from kmeans_lit.kernels.sorted_sums import sort_into_runs, sum_between
 from kmeans_lit.kernels.triton_launch import column_block, row_block
 from kmeans_lit.kernels.triton_nearest import find_nearest, split_values
@@ -14,12 +14,16 @@ from kmeans_lit.kernels.triton_nearest import find_nearest, split_values
 class TritonAssigner(Assigner):
     exact = True
 
-    def __init__(self, centers: Tensor, axes: Tensor | None = None) -> None:
-        super().__init__(centers, None if axes is None else axes.contiguous())
+    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
+        super().__init__(
+            centers, None if axes is None else axes.contiguous()
+        )  # scores every center, whatever the routes
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
             self._split = split_values(centers, 2 if self.exact else 1)
 
-    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
+    def assign(
+        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
+    ) -> Assignment:
         (k, width), sides = self.centers.shape, self.sides(tally)
         with torch.cuda.device_of(rows):
             labels, margins = find_nearest(rows, self.centers, self._split)
@@ -28,7 +32,8 @@ class TritonAssigner(Assigner):
                 totals = _total(rows, weights, distances, margins, slots, k * sides)
             else:
                 totals = rows.new_empty(0, dtype=torch.float64)
-        return Assignment(labels, distances, totals.view(k, sides, width + EXTRAS))
+        totals = totals.view(k, sides, width + EXTRAS)
+        return Assignment(labels, distances, totals if out is None else self.empty_totals(tally, out).copy_(totals))
 
 
 class TritonTF32Assigner(TritonAssigner):

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from kmeans_lit.kernels import fused
+from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
-from kmeans_lit.kernels.fused import FusedAssigner
+from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.tiled import TiledAssigner
 from tests.gpu.cases import assign
 
-tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, FusedAssigner)
+tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, NumbaAssigner)
 both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
 
 
@@ -73,10 +73,10 @@ def test_a_row_that_is_not_finite_shows_in_its_distance_only(kernel, bad):
     assert (~distances.isfinite()).nonzero().flatten().tolist() == [70] and 0 <= labels[70] < 7
 
 
-@pytest.mark.parametrize("private_totals", [fused.PRIVATE_TOTALS, 0])
+@pytest.mark.parametrize("private_totals", [cpu.PRIVATE_CELLS, 0])
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_change_nothing_and_torch_keeps_its_own_count(threads, private_totals, monkeypatch):
-    monkeypatch.setattr(fused, "PRIVATE_TOTALS", private_totals)
+    monkeypatch.setattr(cpu, "PRIVATE_CELLS", private_totals)
     rows, before = torch.randn(5001, 20, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
