@@ -1,4 +1,4 @@
-"""The CPU kernel, compiled by Numba. It chooses among its paths by the CPU's features and the centers' shape alone."""
+"""The CPU kernel, compiled by Numba. It chooses among its paths by the CPU's features and the shapes alone."""
 
 from functools import cached_property
 
@@ -6,27 +6,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment
 from kmeans_lit.kernels.fused import pack, score_all
 from kmeans_lit.kernels.search import Search
 from kmeans_lit.kernels.simd import HAS_VNNI
 from kmeans_lit.kernels.tally import UNSURE, tally_clusters
 
 PRIVATE_CELLS = 2**16  # the largest K x (D + EXTRAS) at which each thread totals its rows as it labels them
+SCREEN_WORK = 2**25  # the least rows x K x D that repays setting up a screen
+PACKING_ROWS = 128  # laying out the centers for float32 takes as long as scoring so many rows
 NO_WEIGHTS, NO_AXES, NO_MARGINS = np.empty(0, np.float64), np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 
 def screens(k: int, width: int) -> bool:
     """Return whether int8 products repay rounding the rows and checking the close calls."""
-    return HAS_VNNI and 32 <= width <= 2**14 and k >= 128 and k * width >= 2**16
+    return HAS_VNNI and 32 <= width <= 2**14 and k >= max(256, width // 4) and k * width >= 25_000
 
 
 class NumbaAssigner(Assigner):
-    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
-        super().__init__(centers, axes, routes)
-        k, width = centers.shape
-        self._screen = Search(centers.numpy(), routes, screen=True) if screens(k, width) else None
-        self._packed = pack(centers.numpy()) if self._screen is None and routes is None else None
+    """Prepares each path when a call first takes it, so that none is compiled unless it runs."""
+
+    @cached_property
+    def _packed(self) -> np.ndarray:
+        return pack(self.centers.numpy())
+
+    @cached_property
+    def _screen(self) -> Search:
+        return Search(self.centers.numpy(), self.routes, screen=True)
 
     @cached_property
     def _float_search(self) -> Search:
@@ -36,7 +42,10 @@ class NumbaAssigner(Assigner):
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
         (k, width), points, totals = self.centers.shape, rows.float().numpy(), self.empty_totals(tally, out)
-        at_once = self._packed is not None and k * (width + EXTRAS) <= PRIVATE_CELLS
+        routed = self.routes is not None
+        # With routes a screen may change a label, so the number of rows must not choose it.
+        screened = screens(k, width) and (routed or (len(points) + PACKING_ROWS) * k * width >= SCREEN_WORK)
+        at_once = not (routed or screened) and k * (width + EXTRAS) <= PRIVATE_CELLS
         labels, distances = np.empty(len(points), np.int32), np.empty(len(points), np.float32)
         margins = NO_MARGINS if at_once else np.empty(len(points), np.float32)
         job = (
@@ -48,12 +57,12 @@ class NumbaAssigner(Assigner):
             distances,
             margins,
         )
-        if self._packed is not None:
-            score_all(job, self._packed, totals.numpy() if at_once else np.empty((k, 0, 0)))
-        else:
-            search = self._screen or self._float_search
-            for span in _chunks(len(points), search):
+        if routed or screened:
+            search = self._screen if screened else self._float_search
+            for span in search.chunks(len(points)):
                 search.label(points[span], labels[span], margins[span])
+        else:
+            score_all(job, self._packed, totals.numpy() if at_once else np.empty((k, 0, 0)))
         if not at_once:
             self._settle(points, labels, margins)
             tally_clusters(job, totals.numpy())
@@ -62,13 +71,8 @@ class NumbaAssigner(Assigner):
     def _settle(self, rows: np.ndarray, labels: np.ndarray, margins: np.ndarray) -> None:
         """Rank the UNSURE rows again, by differences."""
         if len(unsure := np.flatnonzero(margins == UNSURE)):
-            for span in _chunks(len(unsure), self._float_search):
+            for span in self._float_search.chunks(len(unsure)):
                 some = unsure[span]
                 found = labels[some], margins[some]
                 self._float_search.label(rows[some], *found)
                 labels[some], margins[some] = found
-
-
-def _chunks(count: int, search: Search) -> list[slice]:
-    parts = -(-count // search.chunk_rows)
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

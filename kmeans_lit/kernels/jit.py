@@ -15,6 +15,7 @@ from kmeans_lit.kernels.simd import call
 
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 SPAN_WORK = 2**23  # the least multiply-adds worth handing to a thread through Python
+VALUE_WORK = 32  # multiply-adds that take as long as fetching and handling one value of a row
 SPANS_PER_THREAD = 4  # so that a thread with light spans takes more of them
 # Numba's fallback thread pool aborts the process when two threads enter it.
 _pool_lock = threading.Lock()
@@ -79,11 +80,10 @@ def spread(loop: Callable[..., None], count: int, work: int, *args: Any) -> None
             failures.append(failure)
 
     with pool(min(threads, parts)):
-        _fork(ctypes.cast(worker, ctypes.c_void_p).value, min(threads, parts))
+        # `ctypes.cast` would make a cycle, which keeps `args` alive.
+        _fork(ctypes.c_void_p.from_address(ctypes.addressof(worker)).value, min(threads, parts))
     if failures:
         raise failures[0]
-    if next(spans, None):  # only a signal's exception strikes before the `try`
-        raise KeyboardInterrupt
 
 
 @compiled(parallel=True)

@@ -43,12 +43,13 @@ class Groups(NamedTuple):
         return cls(members, (members >= 0).sum(1), 2 ** (members.shape[1] - 1).bit_length() - 1)
 
     @classmethod
-    def consecutive(cls, count: int, most: int) -> "Groups":
-        """Cut `count` centers into even groups of at most `most`."""
-        parts = -(-count // most)
-        members = np.arange(parts * -(-count // parts), dtype=np.int32)
-        members[count:] = -1
-        return cls.of(members.reshape(parts, -1))
+    def cut(cls, classes: list[np.ndarray], most: int) -> "Groups":
+        """Cut each array of centers into groups of at most `most`."""
+        parts = [centers[at : at + most] for centers in classes for at in range(0, len(centers), most)]
+        members = np.full((len(parts), max(map(len, parts))), -1, np.int32)
+        for line, part in zip(members, parts, strict=True):
+            line[: len(part)] = part
+        return cls.of(members)
 
 
 def shortlist(rows: Points, centers: Points, groups: Groups, probed: np.ndarray, depth: int) -> tuple[Any, Any]:
@@ -62,7 +63,9 @@ def shortlist(rows: Points, centers: Points, groups: Groups, probed: np.ndarray,
     tiles, owners, places = np.zeros((most, LANES), np.int32), np.empty(most, np.int32), np.empty_like(probed)
     count = _sort_into_tiles(probed, np.zeros_like(groups.sizes), tiles, owners, places)
     keys, work = aligned(count, depth, LANES), LANES * groups.members.shape[1] * (rows.words.shape[1] + depth)
-    spread(_score_tiles, count, work, *rows, *centers, *groups, tiles, owners, keys)
+    # With None for terms, Numba compiles the float32 product alone.
+    sides = (*rows, *centers) if len(centers.terms) else (rows.words, None, centers.words, None)
+    spread(_score_tiles, count, work, *sides, *groups, tiles, owners, keys)
     return keys.view(np.int32), places
 
 

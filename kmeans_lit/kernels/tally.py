@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.kernels.base import EXTRAS
-from kmeans_lit.kernels.jit import borrowing, inlined, spread
+from kmeans_lit.kernels.jit import VALUE_WORK, borrowing, inlined, spread
 from kmeans_lit.kernels.simd import (
     BLOCK,
     LINE,
@@ -22,7 +22,6 @@ from kmeans_lit.kernels.simd import (
 )
 
 UNSURE = -1.0  # the margin of a row whose label is still to be settled
-VALUE_WORK = 32  # multiply-adds that take as long as fetching and handling one value of a row
 AHEAD = 2  # rows between a prefetch and its use
 
 
