@@ -4,18 +4,13 @@ import math
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import lightning
 
 from kmeans_lit.checkpoint import load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
-from kmeans_lit.core.evaluation import evaluate
-from kmeans_lit.core.model import Model
-from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample
-from kmeans_lit.data.loader import Loader
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io.stamps import input_stamps
@@ -23,8 +18,14 @@ from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.signals import Signals, stopping_on_signals
-from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer, quiet_lightning, shows_progress
-from kmeans_lit.progress import tracked
+from kmeans_lit.lightning.trainer import (
+    check_trainer,
+    make_logger,
+    make_timer,
+    make_trainer,
+    quiet_lightning,
+    shows_progress,
+)
 from kmeans_lit.report.inputs import describe_input, dominance_notes
 from kmeans_lit.report.wording import printable
 from kmeans_lit.runs import results, resuming

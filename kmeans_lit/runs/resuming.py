@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from kmeans_lit.config import TrainConfig
+from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
-from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.runs.checkpoints import read_checkpoint, saved_in
 from kmeans_lit.runs.folder import SUMMARY
 
@@ -79,7 +79,9 @@ def newest_checkpoint(out: Path, options: dict[str, Any], limits: dict[str, floa
 
 
 def _require_same(before: dict[str, Any], now: dict[str, Any], out: Path) -> None:
-    if changed := [f"{name}={before[name]} (now {now[name]})" for name in now if before.get(name, now[name]) != now[name]]:
+    if changed := [
+        f"{name}={before[name]} (now {now[name]})" for name in now if before.get(name, now[name]) != now[name]
+    ]:
         raise UserError(
             f"Cannot resume {out}, which was run with {', '.join(changed)}. Restore that, or choose another out."
         )
