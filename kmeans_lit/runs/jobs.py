@@ -23,7 +23,14 @@ from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.signals import Signals, stopping_on_signals
-from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer, quiet_lightning, shows_progress
+from kmeans_lit.lightning.trainer import (
+    check_trainer,
+    make_logger,
+    make_timer,
+    make_trainer,
+    quiet_lightning,
+    shows_progress,
+)
 from kmeans_lit.progress import tracked
 from kmeans_lit.report.inputs import describe_input, dominance_notes
 from kmeans_lit.report.wording import printable

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from kmeans_lit.config import TrainConfig
-from kmeans_lit.errors import UserError
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.errors import UserError
 from kmeans_lit.runs.checkpoints import read_checkpoint, saved_in
 from kmeans_lit.runs.folder import SUMMARY
 

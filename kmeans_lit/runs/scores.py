@@ -1,0 +1,108 @@
+"""The figures of summary.json, measured as the rows are labelled."""
+
+import math
+from collections.abc import Iterable
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.evaluation import Labelled
+from kmeans_lit.core.metrics import (
+    CalinskiHarabasz,
+    Contingency,
+    DaviesBouldin,
+    Inertia,
+    Representatives,
+    adjusted_rand,
+)
+from kmeans_lit.core.model import Model
+from kmeans_lit.distributed import World
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.source import Source
+
+MOST_CONTINGENCY_CELLS = 2**27
+
+
+def check_classes(k: int, classes: list[str]) -> None:
+    if k * len(classes) > MOST_CONTINGENCY_CELLS:
+        raise UserError(f"k={k:,} times {len(classes):,} labels is too many to score. Leave data.label out.")
+
+
+class Scores:
+    """A sink. Every process must ask for the same figures, and gets the same."""
+
+    def __init__(self, model: Model, source: Source, world: World, spool: IO[bytes] | None = None) -> None:
+        """`spool` takes this process's labels, so that the pass of `davies_bouldin` need not find them again."""
+        self.model, self.source, self.world, self.spool, centers = model, source, world, spool, model.state.centers
+        self.inertia, self.separation = Inertia(world, centers, model.scaler.unit), CalinskiHarabasz(world, centers)
+        self.representatives = Representatives(world, centers)
+        self.contingency = Contingency(world, centers, len(source.classes))
+        self.held_out = 0
+
+    def update(self, labelled: Labelled) -> None:
+        for score in (self.inertia, self.separation, self.representatives):
+            score.update(labelled)
+        if labelled.batch.classes is not None:
+            self.contingency.update(labelled)
+        if labelled.batch.held_out is not None:
+            self.held_out += int(labelled.batch.held_out.sum())
+        if self.spool is not None:
+            with self.world.failing_together():
+                self.spool.write(labelled.labels.cpu().numpy().tobytes())
+
+    def of_labelling(self) -> dict[str, Any]:
+        """Return the entries that training and predicting share."""
+        source, sizes = self.source, self.separation.sizes_and_means()[0].tolist()
+        held_out = sum(self.world.all_gather(self.held_out))
+        return {
+            "k": len(sizes),
+            "rows": sum(sizes),
+            "rows_dropped": source.features.shape[0] - sum(sizes) - held_out,
+            "rows_held_out": held_out,
+            "columns": source.columns,
+            "width": source.features.shape[1],
+            "left_out": source.left_out,
+            "notes": list(source.notes),
+            "inertia": _finite(self.inertia.compute()),
+            "sizes": sizes,
+        }
+
+    def of_clusters(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """Return the entries of a fit. Davies-Bouldin needs the clusters' means, and so the same `batches` again."""
+        assert self.spool is not None
+        self.spool.seek(0)
+        overlap = DaviesBouldin(self.world, self.separation.sizes_and_means()[1])
+        for batch in batches:
+            labels = torch.from_numpy(np.frombuffer(self.spool.read(4 * len(batch.rows)), np.int32).copy())
+            points = self.model.points(batch.to(self.model.device).rows)
+            overlap.update(Labelled(batch, points, labels, squares=torch.empty(0)))
+        return {
+            "representatives": [None if row < 0 else row for row in self.representatives.compute().tolist()],
+            "calinski_harabasz": _finite(self.separation.compute()),
+            "davies_bouldin": _finite(overlap.compute()),
+        }
+
+    def name_clusters(self) -> list[str | None]:
+        """Name each cluster after the most common label among its fitted rows."""
+        return [self.source.classes[int(row.argmax())] if row.any() else None for row in self._counts()[0]]
+
+    def of_agreement(self, held_out: bool) -> dict[str, Any]:
+        """Score the clusters against the labels of the held-out rows, or else of the fitted ones."""
+        counts, names = self._counts()[int(held_out)], self.model.cluster_names
+        codes, scored = {name: code for code, name in enumerate(self.source.classes)}, float(counts.sum())
+        right = sum(float(counts[cluster, codes[name]]) for cluster, name in enumerate(names or []) if name in codes)
+        return {
+            "cluster_names": names,
+            "accuracy": right / scored if scored and names else None,
+            "adjusted_rand": adjusted_rand(counts) if scored else None,
+        }
+
+    def _counts(self) -> Tensor:
+        return self.contingency.compute().cpu().view(2, self.model.k, len(self.source.classes))
+
+
+def _finite(value: Tensor) -> float | None:
+    return float(value) if math.isfinite(value) else None
