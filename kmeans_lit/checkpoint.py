@@ -19,12 +19,13 @@ from kmeans_lit.errors import UserError
 FORMAT_VERSION = 2
 
 # Each stored key, and the attribute that it is made from. Attributes may be renamed; keys may not.
-HYPERPARAMETERS = ("k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size")
+HYPERPARAMETERS = ("k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size", "relocate", "routing")
 MODEL = ("columns", "missing", "cluster_names")
 SCALER = ("mean", "deviation", "offset", "unit", "standardized", "cosine")
 STATE = (
     "centers", "phase", "cosine", "seed", "recall:window", "searched", "axes", "memory:recent", "seen", "totals",
     "strays:farthest", "passes", "steps", "pass_weight", "last_inertia", "variance", "stopped",
+    "most_moves", "shuffled", "trial", "anchors", "groups", "probes",
 )  # fmt: skip
 PLAN = ("rows", "batch_size", "block", "seed")
 
@@ -53,7 +54,11 @@ def load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
     """Refuse `params` that the centers were not made with."""
     if (version := stored["format_version"]) > FORMAT_VERSION:
         raise UserError(f"The checkpoint has format version {version}, which is newer than this kmeans_lit. Upgrade.")
-    scaler, state = Scaler(**_load(stored["space"], SCALER)), TrainingState(**_load(stored["fit"], STATE))
+    fit = stored["fit"]
+    if version == 1:  # such a fit relocated any centers, and routed no rows
+        added = {"shuffled": True, "trial": None, "anchors": None, "groups": None, "probes": 0}
+        fit = fit | added | {"most_moves": 1 + len(fit["centers"]) // 4}
+    scaler, state = Scaler(**_load(stored["space"], SCALER)), TrainingState(**_load(fit, STATE))
     k, algorithm = len(state.centers), "lloyd" if state.phase == Phase.LLOYD else "minibatch"
     distance = "cosine" if scaler.cosine else "euclidean"
     if (k, algorithm, distance) != (params.k, params.algorithm, params.distance):

@@ -35,6 +35,8 @@ class ModelConfig:
     tol: float | None = None
     kernel: str = "auto"
     sample_size: int | None = None
+    relocate: Any = "auto"  # or true or false
+    routing: Any = "auto"  # or off
 
 
 @dataclass

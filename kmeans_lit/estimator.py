@@ -1,5 +1,6 @@
 """The scikit-learn face: arrays in and out, over the same `Fitter` as the module."""
 
+from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +10,14 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.config import DataConfig, ModelConfig
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.evaluation import Labelled, Sink, evaluate
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.metrics import Inertia, Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.state import Phase
 from kmeans_lit.data.arguments import read_init
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit, surveyed
@@ -37,7 +38,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         init: "k-means++", "random", or K x D starting centers.
         algorithm: "minibatch", or "lloyd" for the textbook algorithm.
         max_iter: The most passes over the rows.
-        tol, distance, kernel, sample_size: As the `model.*` options in docs/options.md.
+        tol, distance, kernel, sample_size, relocate, routing: As the `model.*` options in docs/options.md.
         batch_size: Rows per step; chosen from K and the row width by default.
         accelerator, devices: Lightning's.
         random_state: A seed, a NumPy RandomState, or None for NumPy's global one.
@@ -63,6 +64,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         distance: str = "euclidean",
         kernel: str = "auto",
         sample_size: int | None = None,
+        relocate: str | bool = "auto",
+        routing: str = "auto",
         batch_size: int | None = None,
         accelerator: str = "cpu",
         devices: Any = 1,
@@ -71,6 +74,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.n_clusters, self.init, self.algorithm, self.max_iter, self.tol = n_clusters, init, algorithm, max_iter, tol
         self.distance, self.kernel, self.sample_size, self.batch_size = distance, kernel, sample_size, batch_size
         self.accelerator, self.devices, self.random_state = accelerator, devices, random_state
+        self.relocate, self.routing = relocate, routing
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         # The survey looks for NaN, and says where it is.
@@ -85,7 +89,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             fitter = fit_under_trainer(fitter.params, dataset, passes, self.accelerator, self.devices)
         self._fitter = fitter
         self.n_iter_ = self._model.state.passes
-        return self._describe(dataset, _float_type(rows))
+        while (self._describe(dataset, _float_type(rows)).representatives_ < 0).any():
+            fill_empty_clusters(self._model, Loader.in_order(dataset, World(), CPU), World())
+        return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one mini-batch step on these rows, which are part of a stream with no end."""
@@ -95,13 +101,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         rows, weights = self._validate(X, sample_weight, reset=first)
         fitter = self._new_fitter(rows) if first else self._fitter
         if fitter.model is not None:
-            fitter.model.state.phase, fitter.model.state.stopped = Phase.EXPLORE, None
+            fitter.model.state.as_stream()
         fitter.begin(World(), self._device(), resume=True)
         fitter.step(Batch(as_tensor(rows), None if weights is None else as_tensor(weights)).to(fitter.device), False)
         fitter.finish()
         self._fitter, self.n_iter_ = fitter, 1 if first else self.n_iter_ + 1
-        if isinstance(self.init, str):  # seeds from a first batch with few distinct rows lie on top of each other
-            self._model.state.revive()
         return self._describe(Dataset(_source(rows, weights), DataConfig()), _float_type(rows))
 
     def predict(self, X: Any) -> np.ndarray:
@@ -163,8 +167,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             raise UserError(f"n_clusters={k} is more than the rows: n_samples={len(rows)}.")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        options = {name: getattr(self, name) for name in ("algorithm", "distance", "tol", "kernel", "sample_size")}
-        return Fitter(Hyperparameters(k=k, seed=seed, init=read_init(self.init), **options))
+        options = {option.name: getattr(self, option.name) for option in fields(ModelConfig)}
+        return Fitter(Hyperparameters(k=k, seed=seed, **options | {"init": read_init(self.init)}))
 
     def _device(self) -> torch.device:
         if self.accelerator == "cpu":
@@ -179,12 +183,16 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return self._fitter.model
 
     def _describe(self, dataset: Dataset, dtype: type) -> Self:
-        centers, labels = self._model.to(self._fitter.device).state.centers, _Labels()
+        model, labels = self._model.to(self._fitter.device), _Labels()
+        self.cluster_centers_: np.ndarray = (exact := model.centers.numpy()).astype(dtype)
+        if (self.cluster_centers_ != exact).any():  # the figures must be those of the centers that users get
+            model.state.centers = model.points(torch.from_numpy(self.cluster_centers_))
+        centers = model.state.centers
         inertia, nearest = Inertia(World(), centers, self._model.scaler.unit), Representatives(World(), centers)
         self._evaluate(dataset, labels, inertia, nearest)
         self.labels_, self.inertia_ = np.concatenate(labels), float(inertia.compute())
         self.representatives_, self._n_features_out = nearest.compute().numpy(), len(centers)
-        self.cluster_centers_: np.ndarray = self._model.to(CPU).centers.numpy().astype(dtype)
+        model.to(CPU)
         return self
 
     def _evaluate(self, dataset: Dataset, *sinks: Sink) -> None:

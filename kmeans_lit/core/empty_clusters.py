@@ -29,10 +29,10 @@ def fill_empty_clusters(model: Model, batches: Iterable[Batch], world: World) ->
             if not len(census.rows) and model.state.centers.dtype == torch.float64:
                 raise too_few_distinct(model.k, model.k - len(empty), model.scaler.cosine)
             if len(census.rows):
-                model.state.centers = model.state.centers.clone()
+                model.state.centers, model.state.trial = model.state.centers.clone(), None
                 model.state.centers[empty[: len(census.rows)]] = model.points(census.rows[: len(empty)])
             else:  # rows may differ by less than float32 shows
-                model.use_float64()
+                model.state.use_float64()
         wanted = len(empty)
 
 

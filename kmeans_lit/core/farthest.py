@@ -1,6 +1,6 @@
 """The rows farthest from their centers, which is where empty clusters go, and where outliers show.
 
-A row is a float64 row of D values and then its weight, its label and its squared distance.
+Each is a float64 row of D values and then its weight, its label and its squared distance.
 """
 
 import torch
@@ -36,20 +36,31 @@ def merge_farthest(kept: Tensor, more: Tensor) -> Tensor:
     return farthest[farthest[:, DISTANCE].argsort(descending=True, stable=True)[: len(kept)]]
 
 
-def as_totals(row: Tensor) -> Tensor:
-    """Return the totals of a cluster that is this row alone."""
-    return row[WEIGHT] * torch.cat([row[:-EXTRAS], row.new_tensor([1, 0, 0])])
+def as_totals(farthest: Tensor) -> Tensor:
+    """Return the totals of clusters that are each one of these rows alone."""
+    return farthest[:, WEIGHT, None] * torch.cat(
+        [farthest[:, :-EXTRAS], farthest.new_tensor([[1, 0, 0]]).expand(len(farthest), -1)], 1
+    )
 
 
-def refill(totals: Tensor, empty: list[int], farthest: Tensor, cosine: bool) -> list[int]:
-    """Move a row to each empty cluster of K x (D + EXTRAS) `totals`, as scikit-learn does. Return those filled."""
-    farthest = farthest[farthest[:, DISTANCE] > (1e-12 if cosine else 0)]
-    if empty and not len(farthest):
-        raise too_few_distinct(len(totals), int((totals[:, WEIGHT] > 0).sum()), cosine)
-    for cluster, row in zip(empty, farthest, strict=False):
-        totals[cluster] = as_totals(row)
-        totals[int(row[LABEL])] -= totals[cluster]
-    return empty[: len(farthest)]
+def off_center(farthest: Tensor) -> Tensor:
+    """Return the rows that lie more than rounding away from their centers, and of copies only the first."""
+    values = farthest[:, :-EXTRAS]
+    is_copy = (values[:, None] == values).all(2).tril(-1).any(1)
+    rounding = COSINE_ROUNDING[torch.float64] * values.square().sum(1)
+    return farthest[(farthest[:, DISTANCE] > rounding) & ~is_copy]
+
+
+def refill(totals: Tensor, empty: Tensor, farthest: Tensor) -> tuple[Tensor, Tensor]:
+    """Move a far row to each empty cluster of K x (D + EXTRAS) `totals`, as scikit-learn does.
+
+    Returns the clusters that were filled, and those that gave the rows.
+    """
+    filled, farthest = empty[: len(farthest)], farthest[: len(empty)]
+    totals[filled] = as_totals(farthest)
+    for cluster, donor in zip(filled.tolist(), farthest[:, LABEL].long().tolist(), strict=True):
+        totals[donor] -= totals[cluster]
+    return filled, farthest[:, LABEL].long()
 
 
 def too_few_distinct(k: int, distinct: int, cosine: bool) -> UserError:

@@ -13,16 +13,18 @@ from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.passes import end_pass
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.start import Sample, default_sample_size, initial_state
 from kmeans_lit.core.state import Phase
+from kmeans_lit.core.step import Stepper, follow
 from kmeans_lit.core.survey import Survey
+from kmeans_lit.core.totals import needs_float64
 from kmeans_lit.distributed import Requests, World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TINY_WORK, choose_kernel
-from kmeans_lit.kernels.base import totals_device
+from kmeans_lit.kernels.base import ERROR, totals_device
 
-PLACING_ROWS = 64  # with given centers, the sample only shows where the data lies
 GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
 
 
@@ -42,6 +44,7 @@ class Fitter:
         self.pass_inertia: float | None = None  # that the last whole pass met, in the input's units
         self.pass_is_whole = True
         self._held, self._whole_input = HeldBatches(), list[Batch]()
+        self._stepper = Stepper(world)
 
     @property
     def stopped(self) -> bool:
@@ -51,32 +54,29 @@ class Fitter:
     def start(self, survey: Survey, draw: Callable[[int], tuple[Tensor, Tensor]]) -> None:
         """Choose the first centers. `draw(size)` gives all processes the same rows and weights, in random order."""
         params, k, width = self.params, self.params.k, len(survey.mean)
-        init = params.init if self.model is None else self.model.centers
+        given = self.model.centers if self.model else params.init if isinstance(params.init, Tensor) else None
+        if given is not None and given.shape[1] != width:
+            raise UserError(f"model.init has {given.shape[1]} columns, but the data has {width}.")
         params.require_room(width)
-        rows, weights = draw(size := self._sample_size(width))
+        rows, weights = (part[: self._sample_size(width)] for part in draw(self._sample_size(width)))
         scaler = Scaler.around(rows, survey.mean, survey.deviation, survey.standardize, params.distance == "cosine")
-        points = scaler.transform(rows[: max(size, k)], self.device).float()
-        weights = weights[: len(points)].to(totals_device(self.device))
-        weights = weights * _has_direction(points) if scaler.cosine else weights
-        counted = weights > 0
-        sample = Sample(points[counted.to(self.device)], weights[counted], survey.count - int((~counted).sum()))
-        if isinstance(init, Tensor):
-            if init.shape[1] != width:
-                raise UserError(f"model.init has {init.shape[1]} columns, but the data has {width}.")
-            init = scaler.transform(init, self.device)
-        elif sample.drawn_from < k or not len(sample.points):
-            raise UserError(f"k={k} is more than the {len(sample.points)} rows that have a weight or direction.")
-        state, work = None, len(sample.points) * k
-        if self.world.is_leader:
-            kernel, lloyd = choose_kernel(params.kernel, self.device, work), params.algorithm == "lloyd"
+        for device, dtype in ((self.device, torch.float32), (totals_device(self.device), torch.float64)):
+            sample = _as_sample(scaler.transform(rows, device, dtype).to(dtype), weights, survey.count, scaler.cosine)
+            if given is None and (sample.drawn_from < k or not len(sample.points)):
+                raise UserError(f"k={k} is more than the {len(sample.points)} rows that have a weight or direction.")
+            kernel = choose_kernel(params.kernel, device, work := len(sample.points) * k, dtype)
             with _threads_for(work):
-                state = initial_state(sample, k, init, lloyd, scaler.cosine, kernel, params.seed)
-            state.to(torch.device("cpu"))
-        state = self.world.broadcast(state)
-        assert state is not None
-        if not survey.seekable and state.phase == Phase.EXPLORE:
-            state.phase = Phase.FINISH  # batches come in the file's order, to which exact passes are blind
-        self.model = Model(scaler, state.to(self.device), params.kernel, survey.columns, survey.missing)
+                centers = None if given is None else scaler.transform(given, device, dtype)
+                state = initial_state(sample, params, centers, kernel, self.world)
+                totals = Stepper(self.world).try_on(state, sample.points, sample.weights, kernel)
+            if not needs_float64(totals, state.centers, scaler.rounds(rows), max(1, survey.count)):
+                break
+        state.shuffled, state.pass_weight = survey.shuffled, survey.weight
+        if (
+            state.phase == Phase.EXPLORE and survey.weight < math.inf
+        ):  # a stream's sample comes again, as its first batch
+            follow(state, totals)
+        self.model = Model(scaler, state, params.kernel, survey.columns, survey.missing)
         self.started = True
 
     @without_autocast()
@@ -91,17 +91,22 @@ class Fitter:
         points, weights = self.model.points(batch.rows), batch.weights
         if scaler.cosine:
             weights = _has_direction(points) if weights is None else weights * _has_direction(points)
-        kernel = choose_kernel(self.params.kernel, self.device, len(points) * self.params.k)
-        votes = state.step(points, weights, kernel, self.world, self.requests.votes(totals_device(self.device)))
+        kernel = choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype)
+        votes = self._stepper.step(state, points, weights, kernel, self.requests.votes(totals_device(self.device)))
+        assert state.totals is not None
         if last or votes.is_cpu or state.steps % GPU_STEPS_PER_LOOK == 0:
-            if not state.is_finite():
+            if not state.totals[..., ERROR].sum().isfinite():
                 raise UserError(f"Batch {state.steps - 1}, or one just before it, holds NaN or an infinity.")
             self.requests.grant(votes)
+        measured = state.recent if state.phase == Phase.DRIFT else state.totals if last else None
+        blurred = measured is not None and needs_float64(measured, state.measured, scaler.rounds(batch.rows), math.inf)
         if last and self.pass_is_whole:
-            self.pass_inertia = state.end_pass(self.params.tol, passes_left) * scaler.unit**2
+            self.pass_inertia = end_pass(state, self.params.tol, passes_left) * scaler.unit**2
         elif last:
             self.pass_is_whole = True
             state.drop_pass()
+        if blurred:
+            state.use_float64()
 
     @without_autocast()
     def finish(self, batches: Iterable[Batch] | None = None) -> None:
@@ -110,11 +115,9 @@ class Fitter:
             self._start_from_held(False, math.inf)
         if self.model is not None and (batches := batches or self._whole_input):
             fill_empty_clusters(self.model, batches, self.world)
-        self._whole_input = []
+        self._whole_input, self._stepper = [], Stepper(self.world)
 
     def _sample_size(self, width: int) -> int:
-        if self.model is not None or isinstance(self.params.init, Tensor):
-            return PLACING_ROWS
         return self.params.sample_size or default_sample_size(self.params.k, width)
 
     def _start_from_held(self, last: bool, passes_left: float) -> None:
@@ -127,9 +130,15 @@ class Fitter:
             if before.scaler.standardized:
                 survey = replace(survey, mean=before.scaler.mean, deviation=before.scaler.deviation, standardize=True)
         self.start(survey, lambda size: (rows, weights))
-        self._whole_input = held.batches if last else []
-        for batch in held.batches:
-            self.step(batch.to(self.device), last and batch is held.batches[-1], passes_left)
+        self._whole_input = [held.joined()] if last else []
+        self.step(held.joined().to(self.device), last, passes_left)
+
+
+def _as_sample(points: Tensor, weights: Tensor, drawn_from: int, cosine: bool) -> Sample:
+    weights = weights.to(totals_device(points.device))
+    if not cosine or (directed := points.any(1)).all():
+        return Sample(points, weights, drawn_from)
+    return Sample(points[directed], weights[directed.to(weights.device)], drawn_from - int((~directed).sum()))
 
 
 def require_rows(k: int, rows: int) -> None:

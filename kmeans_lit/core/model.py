@@ -47,21 +47,18 @@ class Model:
             self.state.to(device)
         return self
 
-    def use_float64(self) -> None:
-        raise NotImplementedError
-
     def points(self, rows: Tensor) -> Tensor:
         if rows.shape[1] != (width := len(self.scaler.mean)):
             raise UserError(f"The model has {width} columns, but these rows have {rows.shape[1]}.")
         if self.missing == "mean" and rows.is_floating_point():
             rows = torch.where(rows.isnan(), self.scaler.mean.to(rows.dtype).to(rows.device), rows)
-        return self.scaler.transform(rows, self.device)
+        return self.scaler.transform(rows, self.device, self.state.centers.dtype)
 
     def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return each point's exact label, and its squared distance."""
         # A fitted model moves between devices, and its kernel may not be able to follow.
         name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
-        kernel, assigner = choose_kernel(name, points.device, len(points) * self.k), self._assigner
+        kernel, assigner = choose_kernel(name, points.device, len(points) * self.k, points.dtype), self._assigner
         if type(assigner) is not kernel or assigner.centers is not self.state.centers:
             assigner = self._assigner = kernel(self.state.centers)
         labels, squares, _ = assigner.assign(points, tally=False)

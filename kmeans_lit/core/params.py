@@ -8,7 +8,7 @@ from numbers import Real
 from torch import Tensor
 
 from kmeans_lit.config import ModelConfig
-from kmeans_lit.core.start import SEEDINGS
+from kmeans_lit.core.seeding import SEEDINGS
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.kernels import KERNELS
 
@@ -31,6 +31,10 @@ class Hyperparameters(ModelConfig):
         require_choice("model.algorithm", self.algorithm, ("minibatch", "lloyd"))
         require_choice("model.distance", self.distance, ("euclidean", "cosine"))
         require_choice("model.kernel", self.kernel, KERNELS)
+        self.routing = "off" if self.routing is False else self.routing  # YAML reads a bare `off` so
+        require_choice("model.routing", self.routing, ("auto", "off"))
+        require_choice("model.relocate", str(self.relocate).lower(), ("auto", "true", "false"))
+        self.relocate = {"true": True, "false": False}.get(str(self.relocate).lower(), "auto")
         if self.sample_size is not None:
             self.sample_size = require_whole("model.sample_size", self.sample_size, self.k)
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= float(self.tol) < math.inf):

@@ -1,4 +1,4 @@
-"""The float32 coordinates in which the kernels work, and the way back to the input's units."""
+"""The coordinates in which the kernels work, and the way back to the input's units."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy
 SAFE_SPREAD = 2.0**30  # beyond this, or its inverse, squares come near the limits of float32
-FINEST_SPREAD = 2.0**-45  # squares of differences much finer than this are lost
 MEDIAN_ROWS = 1024
 
 
@@ -45,23 +43,24 @@ class Scaler:
         unit = 1.0
         if spread and not 1 / SAFE_SPREAD < spread < SAFE_SPREAD:
             unit = 2.0 ** round(math.log2(spread / SAFE_SPREAD))
-            if 0 < usual < FINEST_SPREAD * unit:
-                raise UserError(
-                    f"Column {int(deviation.argmax())} has values so far from the rest that float32 cannot hold both. "
-                    "If they stand for missing data, replace them with NaN and set data.missing."
-                )
         far = float(middle.norm()) > FAR * min(usual, spread)
         return cls(mean, deviation, middle * far, unit, standardized, cosine)
 
-    def transform(self, rows: Tensor, device: torch.device) -> Tensor:
-        """Return `rows` as points for a kernel on `device`. `rows` is left as it is."""
+    def transform(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Return `rows` as points for a kernel that works on `device` in `dtype`. `rows` is left as it is."""
         if self._shifts:
             offset, factor = self._on(totals_device(device))
             rows = rows.to(offset.device) - offset
             rows = rows.mul_(factor) if self._scales else rows
         if self.cosine:
-            rows = _directions(rows if rows.dtype == torch.float64 else rows.float())
-        return (rows if rows.dtype in KERNEL_DTYPES else rows.float()).to(device).contiguous()
+            rows = _directions(rows.to(torch.promote_types(rows.dtype, dtype)))
+        return rows.to(
+            device, rows.dtype if rows.dtype in KERNEL_DTYPES and dtype == torch.float32 else dtype
+        ).contiguous()
+
+    def rounds(self, rows: Tensor) -> bool:
+        """Tell whether such rows may lose digits on their way to float32."""
+        return self._shifts or self.cosine or (rows.element_size() > 2 and rows.dtype != torch.float32)
 
     def inverse_transform(self, points: Tensor) -> Tensor:
         """Return `points` in the input's units, as float64 on the CPU."""

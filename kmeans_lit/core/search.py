@@ -60,4 +60,4 @@ class Search:
         width = solution.centers.shape[1]
         spread = (solution.totals[worst, ERROR] / solution.totals[worst, WEIGHT] / width).nan_to_num().sqrt()
         nudges = 0.1 * spread.cpu()[:, None] * torch.from_numpy(self.rng.standard_normal((count, width)))
-        return solution.centers[worst] + nudges.float().to(solution.centers.device)
+        return solution.centers[worst] + nudges.to(solution.centers)

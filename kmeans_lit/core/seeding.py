@@ -6,7 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.totals import means
+from kmeans_lit.distributed import World
+from kmeans_lit.kernels.base import ERROR, Assigner
+
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
+SEEDING_ROWS = 12  # per cluster
+COARSE_ROUNDS, FINE_ROUNDS = 5, 3
 
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -35,8 +41,8 @@ def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.rando
     by slightly old distances, but judged by current ones.
     """
     trials = 2 + int(math.log(k))
-    weights = (weights / weights.mean()).to(rows.device, torch.float32)
-    centered = rows - rows.mean(0)
+    weights = (weights / weights.mean()).to(rows)
+    centered = rows - rows[:63].median(0).values  # one outlier would drag a mean to where no digits are left
     norms, ones = centered.square().sum(1, keepdim=True), torch.ones_like(rows[:, :1])
     # [-2c, 1, |c|^2] . [x, |x|^2, 1] is the squared distance from c to x.
     targets = torch.cat([centered, norms, ones], 1).T.contiguous()
@@ -56,3 +62,45 @@ def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.rando
             torch.index_select(distances, 0, best, out=nearest)
             count += 1
     return rows[chosen]
+
+
+def two_level_seeds(
+    rows: Tensor, weights: Tensor, k: int, kernel: type[Assigner], cosine: bool, seed: int, world: World
+) -> Tensor:
+    """Cut the rows into about sqrt(K) coarse clusters and seed inside each, which takes K^1.5 work and not K^2.
+
+    The processes share the coarse clusters. Each has its own generator, so their number changes nothing.
+    """
+
+    def fitted(rows: Tensor, weights: Tensor, k: int, rounds: int, number: int) -> Tensor:
+        most, rng = max(1024, SEEDING_ROWS * k), np.random.default_rng([seed, 5, number])
+        centers = greedy_kmeans_plus_plus(rows[:most], weights[:most], k, rng)
+        for _ in range(rounds):
+            centers = means(kernel(centers).assign(rows, weights).totals[:, 0], centers, cosine)
+        return centers
+
+    plan = None
+    if world.is_leader:
+        count = math.isqrt(k)
+        coarse = fitted(rows[: 256 * count], weights[: 256 * count], count, COARSE_ROUNDS, k)
+        labels, _, totals = kernel(coarse).assign(rows, weights)
+        sizes = labels.cpu().bincount(minlength=count)
+        plan = labels.cpu().argsort(stable=True), sizes, _quotas(totals[:, 0, ERROR].cpu(), sizes, k, rows.shape[1])
+    order, sizes, quotas = world.broadcast(plan)  # type: ignore[misc]
+    members, seeds = order.split(sizes.tolist()), {}
+    for number in quotas.argsort(descending=True, stable=True).tolist()[world.rank :: world.size]:
+        if quota := int(quotas[number]):
+            seeds[number] = fitted(rows[members[number]], weights[members[number]], quota, FINE_ROUNDS, number).cpu()
+    seeds = {number: centers for share in world.all_gather(seeds) for number, centers in share.items()}
+    return torch.cat([seeds[number] for number in sorted(seeds)]).to(rows.device)
+
+
+def _quotas(errors: Tensor, sizes: Tensor, k: int, width: int) -> Tensor:
+    """Share out K centers, each to where it gains most. With j centers in D dimensions, error falls as j^(-2/D)."""
+    owners = torch.repeat_interleave(sizes)  # a seat for each row, so that no cluster gets more centers than rows
+    seats = torch.arange(len(owners)) - (sizes.cumsum(0) - sizes)[owners]
+    gains = torch.where(seats > 0, errors[owners] / (seats + 0.5) ** (1 + 2 / width), torch.inf)
+    return owners[gains.argsort(descending=True, stable=True)[:k]].bincount(minlength=len(sizes))
+
+
+SEEDINGS = {"k-means++": greedy_kmeans_plus_plus, "random": random_rows}

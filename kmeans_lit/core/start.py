@@ -1,18 +1,22 @@
 """From a sample to the state that training starts in, with effort in proportion to the job."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.routing import LEAST_ROUTED_K
 from kmeans_lit.core.search import Search
-from kmeans_lit.core.seeding import greedy_kmeans_plus_plus, random_rows
+from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner
 
-SEEDINGS = {"k-means++": greedy_kmeans_plus_plus, "random": random_rows}
 SAMPLE_BYTES = 2**26
-SEEDING_ROWS = 12  # per cluster, where more would be dear
+LEAST_TWO_LEVEL_K = 257
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
 REMEMBERED_ROWS = 32  # per cluster. With fewer, a center is mostly noise.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
@@ -21,10 +25,11 @@ FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
 FULL_SEARCH = 60  # passes over the sample that a search needs
 MOST_RESTARTS = 4
+MOST_MOVED = 0.25  # of the centers, at once
 
 
 class Sample(NamedTuple):
-    points: Tensor  # M x D, float32, in random order
+    points: Tensor  # M x D, in random order
     weights: Tensor  # M, float64, above 0
     drawn_from: int  # rows in the input
 
@@ -34,37 +39,61 @@ def default_sample_size(k: int, width: int) -> int:
 
 
 def initial_state(
-    sample: Sample, k: int, init: str | Tensor, lloyd: bool, cosine: bool, kernel: type[Assigner], seed: int
+    sample: Sample, params: Hyperparameters, given: Tensor | None, kernel: type[Assigner], world: World
 ) -> TrainingState:
-    """Seed the centers and, unless they are given or the algorithm is Lloyd's, improve them where that is cheap."""
-    points, weights, drawn_from = sample
-    rng = np.random.default_rng([seed, 1])
-    row_work = k * (points.shape[1] + RANKING_WORK)
+    """Every process holds the same sample, and gets the same state."""
+    k, cosine, searched = params.k, params.distance == "cosine", False
+    if given is not None:
+        centers = given
+    elif (
+        params.init == "k-means++"
+        and LEAST_TWO_LEVEL_K <= k <= len(sample.points)
+        and not _search_passes(sample, params)
+    ):
+        centers = two_level_seeds(sample.points, sample.weights, k, kernel, cosine, params.seed, world)
+    else:
+        found = _seed_and_search(sample, params, kernel).cpu() if world.is_leader else torch.empty(0)
+        centers, searched = world.broadcast(found).to(sample.points), _search_passes(sample, params) > 0
+    if params.algorithm == "lloyd":
+        return TrainingState(centers, Phase.LLOYD, cosine, params.seed)
+    relocates = params.relocate is True or (params.relocate == "auto" and given is None)
+    refined = len(sample.points) >= sample.drawn_from and (searched or not relocates)
+    return TrainingState(
+        centers,
+        Phase.FINISH if refined else Phase.EXPLORE,
+        cosine,
+        params.seed,
+        most_moves=relocates * (1 + int(MOST_MOVED * k)),
+        window=min(1, max(TrainingState.window, REMEMBERED_ROWS * k / max(1, sample.drawn_from))),
+        searched=searched,
+        probes=2 * (params.routing == "auto" and k >= LEAST_ROUTED_K),
+    )
+
+
+def _search_passes(sample: Sample, params: Hyperparameters) -> int:
+    """Return the passes over the sample that a search may take, or 0 where a whole one would be too dear."""
+    (rows, width), k = sample.points.shape, params.k
+    row_work = k * (width + RANKING_WORK)
+    # It may cost as much as a pass over the input, unless routing makes those cheap.
+    passes = max(FREE_WORK, sample.drawn_from * row_work * (k < LEAST_ROUTED_K)) // (rows * row_work + CALL_WORK)
+    trusted = rows >= min(sample.drawn_from, TRUSTED_ROWS * k)
+    return passes if passes >= FULL_SEARCH and trusted and params.algorithm != "lloyd" else 0
+
+
+def _seed_and_search(sample: Sample, params: Hyperparameters, kernel: type[Assigner]) -> Tensor:
+    (points, weights, drawn_from), k, rng = sample, params.k, np.random.default_rng([params.seed, 1])
     # k-means++ costs about as much as ten passes over the rows it looks at.
-    seeding_rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // row_work))
-
-    def seed_centers() -> Tensor:
-        if isinstance(init, Tensor):
-            return init
-        return SEEDINGS[init](points[:seeding_rows], weights[:seeding_rows], k, rng)
-
-    centers = seed_centers()
-    if lloyd:
-        return TrainingState(centers, Phase.LLOYD, cosine, seed)
-    state = TrainingState(centers, Phase.EXPLORE, cosine, seed)
-    state.window = min(1, max(state.window, REMEMBERED_ROWS * k / drawn_from))
-    if isinstance(init, Tensor):
-        return state
-    whole = len(points) >= drawn_from
-    passes = max(FREE_WORK, drawn_from * row_work) // (len(points) * row_work + CALL_WORK)
-    if passes >= FULL_SEARCH and (whole or len(points) >= TRUSTED_ROWS * k):
-        search = Search(points, weights, kernel, cosine, rng, passes, tol=min(1e-3, max(1e-4, 0.1 / passes)))
-        best = search.breathe(centers)
-        for _ in range(MOST_RESTARTS if whole else 0):
-            if search.passes > passes // 2:
-                best = min(best, search.breathe(seed_centers()), key=lambda solution: solution.inertia)
-        state.centers, state.searched = best.centers, True
-        if whole:
-            state.centers, state.phase = search.descend(best.centers, 0).centers, Phase.FINISH
-    state.update(kernel(state.centers, state.axes).assign(points, weights).totals)
-    return state
+    rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // (k * (points.shape[1] + RANKING_WORK))))
+    seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
+    if not (passes := _search_passes(sample, params)):
+        return seeds()
+    search = Search(
+        points, weights, kernel, params.distance == "cosine", rng, passes, min(1e-3, max(1e-4, 0.1 / passes))
+    )
+    best = search.breathe(seeds())
+    if len(points) < drawn_from:
+        return best.centers
+    for _ in range(MOST_RESTARTS):
+        if search.passes > passes // 2:
+            best = min(best, search.breathe(seeds()), key=lambda solution: solution.inertia)
+    return search.descend(best.centers, 0).centers

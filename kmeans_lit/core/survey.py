@@ -10,10 +10,10 @@ class Survey:
     """Of the fitted rows. A dataset measures all of them, and a stream its first batches."""
 
     count: int
-    weight: float
+    weight: float  # infinite for a stream
     mean: Tensor  # D
     deviation: Tensor  # D
-    seekable: bool = True  # in every process: one node may lack the space to cache a table
+    shuffled: bool  # whether batches can be fair draws. Rows that some process can only read in order cannot.
     standardize: bool = False
     columns: list[str] | None = None
     missing: str = "error"

@@ -3,18 +3,47 @@
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, WEIGHT
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
+
+TOLERATED_ROUNDING = 1e-6  # of the inertia
 
 
 def means(totals: Tensor, fallback: Tensor, cosine: bool) -> Tensor:
     """Return the center that each row of `totals` asks for, or that of `fallback` where it has no rows."""
     sums = totals[..., :-EXTRAS]
     divisor = sums.norm(dim=-1, keepdim=True) if cosine else totals[..., WEIGHT, None]
-    # Totals that have been forgotten down to denormals no longer hold a mean.
-    known = (divisor > 1e-290).to(fallback.device)
-    return torch.where(known, (sums / divisor).float().to(fallback.device), fallback)
+    # Totals that have faded down to denormals no longer hold a mean.
+    return torch.where((divisor > 1e-290).to(fallback.device), (sums / divisor).to(fallback), fallback)
+
+
+def joined(halves: Tensor) -> Tensor:
+    return halves[:, 0] + halves[:, 1]  # several times quicker than `sum(1)`
 
 
 def squared_shifts(before: Tensor, after: Tensor, like: Tensor) -> Tensor:
     """Return how far each center moved, squared, with the device and dtype of `like`."""
-    return (after - before).square().sum(-1).to(like.device).double()
+    return (after - before).square_().sum(-1).to(like.device).double()
+
+
+def mean_and_variance(totals: Tensor, centers: Tensor) -> tuple[Tensor, float]:
+    """Return the rows' mean and their mean squared distance from it, from totals measured against `centers`."""
+    weights, sums = totals[:, WEIGHT, None], totals[:, :-EXTRAS]
+    centers, mean = centers.to(totals), sums.sum(0) / weights.sum()
+    offsets = centers - mean
+    # |row - mean|^2 = |row - center|^2 + 2 (row - center) . offset + |offset|^2
+    spread = totals[:, ERROR].sum() + ((2 * (sums - weights * centers) + weights * offsets) * offsets).sum()
+    return mean, float(spread / weights.sum())
+
+
+def needs_float64(totals: Tensor, centers: Tensor, rounded: bool, rows: float) -> bool:
+    """Tell whether float32 blurs the inertia of these K x sides `totals`, which stand for so many `rows`.
+
+    Unless the points were `rounded` on their way to float32, only the centers are, and a cluster's error bounds that.
+    """
+    if centers.dtype == torch.float64:
+        return False
+    weights, errors = totals[..., WEIGHT].sum(1), totals[..., ERROR].sum(1)
+    blurs = weights * (centers.norm(dim=1).to(totals) * 2.0**-24) ** 2
+    blur, inertia = float((blurs if rounded else blurs.minimum(errors)).sum()), float(errors.sum())
+    # Rounding adds its square to a row's error, and a cross term of either sign, which averages out.
+    return blur + rounded * (blur * inertia / rows) ** 0.5 > TOLERATED_ROUNDING * inertia

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.start import SEEDINGS
+from kmeans_lit.core.seeding import SEEDINGS
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import open_memory
 

@@ -36,9 +36,11 @@ class KMeansModule(ScoringModule):
     def __init__(
         self, k: int = 4, algorithm: str = "minibatch", init: Any = "k-means++", distance: str = "euclidean",
         tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
+        relocate: str | bool = "auto", routing: str = "auto",
     ) -> None:  # fmt: skip
         super().__init__()
-        self.fitter = Fitter(Hyperparameters(algorithm, read_init(init), distance, tol, kernel, sample_size, k, seed))
+        options = algorithm, read_init(init), distance, tol, kernel, sample_size, relocate, routing
+        self.fitter = Fitter(Hyperparameters(*options, k, seed))
         self.hparams.update(checkpoint.save_hyperparameters(self.fitter.params))
 
     @property

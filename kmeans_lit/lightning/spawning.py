@@ -19,6 +19,7 @@ from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 @quiet_lightning()
 def fit_under_trainer(params: Hyperparameters, dataset: Dataset, passes: int, accelerator: str, devices: Any) -> Fitter:
     module, trainer = KMeansModule(**vars(params)), _trainer(accelerator, devices, max_epochs=passes)
+    module.fills_empty_clusters = False  # the estimator's own labelling shows them
     if trainer.num_devices > 1:
         trainer = _trainer(accelerator, devices, max_epochs=passes, strategy="ddp_spawn")
     try:

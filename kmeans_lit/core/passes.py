@@ -1,0 +1,87 @@
+"""The end of a pass: update from all the rows, relocate centers, and decide whether to go on."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.farthest import off_center, refill, too_few_distinct
+from kmeans_lit.core.relocation import make_moves, plan_moves
+from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.core.step import follow_all
+from kmeans_lit.core.totals import mean_and_variance, means, squared_shifts
+from kmeans_lit.kernels.base import ERROR, WEIGHT
+
+EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
+EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
+OVERSHOOT = 1.7
+HOT = 0.2
+
+
+def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
+    """Return the inertia that the pass met on its way, or that of the pass before if this one's trial failed."""
+    halves, farthest = state.totals, state.farthest
+    assert halves is not None and farthest is not None
+    state.drop_pass()
+    state.pass_weight, inertia = float(halves[..., WEIGHT].sum()), float(halves[..., ERROR].sum())
+    farthest, distinct = off_center(farthest), int(halves[..., WEIGHT].any(1).sum())
+    if distinct < len(halves) and not len(farthest) and state.phase != Phase.DRIFT:
+        if state.centers.dtype == torch.float64:
+            raise too_few_distinct(len(halves), distinct, state.cosine)
+        state.use_float64()  # rows may differ by less than float32 shows
+    elif state.phase == Phase.LLOYD:
+        _end_lloyd_pass(state, halves[:, 0], farthest, tol)
+    elif state.phase == Phase.DRIFT:  # the centers are up to date, and the totals are of places that they have left
+        state.phase = Phase.FINISH
+    elif state.phase == Phase.EXPLORE:
+        _end_exploring_pass(state, halves, farthest, inertia, tol, passes_left)
+    elif state.trial is not None and inertia > state.last_inertia:
+        state.trial, state.most_moves, inertia = None, state.most_moves // 8, state.last_inertia
+    else:
+        _end_finishing_pass(state, halves, farthest, inertia, tol)
+    state.passes += 1
+    return inertia
+
+
+def _end_lloyd_pass(state: TrainingState, totals: Tensor, farthest: Tensor, tol: float) -> None:
+    before, empty, inertia = state.centers, (totals[:, WEIGHT] == 0).nonzero()[:, 0], float(totals[:, ERROR].sum())
+    if not state.passes:
+        state.variance = mean_and_variance(totals, before)[1] / before.shape[1]
+    refill(totals, empty, farthest)
+    state.centers = means(totals, before, state.cosine)
+    shift = float(squared_shifts(before, state.centers, totals).sum())
+    # The same assignments give the same sums, so centers that stand still tell what N labels would.
+    if not len(empty) and shift <= tol * state.variance:
+        state.stopped = "centers moved less than tol" if shift else "assignments unchanged"
+    elif inertia == state.last_inertia:  # rounding has led in a circle
+        state.stopped = "a pass gains less than tol"
+    state.last_inertia = inertia
+
+
+def _end_exploring_pass(
+    state: TrainingState, halves: Tensor, farthest: Tensor, inertia: float, tol: float, passes_left: float
+) -> None:
+    """Moves that cost more than they gain pay only once the neighbors have adapted, so they end before the passes do."""
+    progress, state.last_inertia = state.last_inertia - inertia, inertia
+    temperature = (not state.searched) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
+    moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
+    stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (len(moves.moved) and temperature > HOT)
+    if state.passes and (stalled or passes_left <= 1):
+        state.phase, state.last_inertia = Phase.FINISH, math.inf
+        follow_all(state, halves)
+    state.centers = make_moves(state, state.centers, moves)
+
+
+def _end_finishing_pass(state: TrainingState, halves: Tensor, farthest: Tensor, inertia: float, tol: float) -> None:
+    """The centers go to the means, which cannot raise the inertia. Anything bolder is only put on trial."""
+    before, progress, state.last_inertia = state.measured, state.last_inertia - inertia, inertia
+    moves, weights = plan_moves(state, halves, farthest, cost_ratio=1), halves[..., WEIGHT].sum(1)
+    state.centers, state.trial = before, None
+    follow_all(state, halves)
+    # Reassigning the rows gains about as much again as moving the centers did.
+    gain = 2 * float(weights @ squared_shifts(before, state.centers, halves)) + moves.gain
+    # Every pass but the last lowers the inertia by a fixed share, so the fit must end.
+    if (gain <= tol * inertia and weights.all()) or progress <= tol * inertia / 4:
+        state.stopped = "a pass gains less than tol" if gain else "assignments unchanged"
+    else:
+        state.trial = make_moves(state, before.lerp(state.centers, OVERSHOOT), moves)

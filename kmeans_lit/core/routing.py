@@ -1,0 +1,98 @@
+"""Spare a row the centers that are far from it: group the centers, and find how many groups a row must probe."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.totals import means
+from kmeans_lit.distributed import World
+from kmeans_lit.kernels.base import Assigner, Routes, totals_device
+from kmeans_lit.kernels.sorted_sums import add_by_slot
+
+LEAST_ROUTED_K = 1024
+GROUPS_PER_ROOT = 3.0  # G over the square root of K
+TOLERATED_MISSES = 0.01  # the share by which routing may overstate the inertia
+CHECKED_ROWS = 2048
+MOST_SCORED = 0.3  # of the centers, beyond which routing does not pay
+
+
+def routes_of(state: TrainingState) -> Routes | None:
+    if state.groups is None or state.anchors is None:
+        return None
+    order, sizes, places = _sort_into_groups(state.groups, len(state.anchors))
+    members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32, device=order.device)
+    members[state.groups[order], places] = order.int()
+    return Routes(state.anchors[sizes > 0], members[sizes > 0], state.probes)
+
+
+def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world: World) -> None:
+    """Group the centers anew. Probe more groups until some of `points` lose little by it, or give routing up."""
+    centers = state.measured
+    state.anchors, state.groups = _group(state, kernel)
+    if world.size > 1:  # another thread count rounds otherwise
+        state.anchors, state.groups = (
+            part.to(centers.device) for part in world.broadcast((state.anchors.cpu(), state.groups.cpu()))
+        )
+    checked = points[:: max(1, len(points) * world.size // CHECKED_ROWS)].contiguous()
+
+    def inertia(routes: Routes | None) -> float:
+        distances = kernel(centers, None, routes).assign(checked, tally=False).distances
+        return float(world.all_reduce(distances.to(totals_device(points.device)).double().sum())[0])
+
+    routes, exact = routes_of(state), inertia(None)
+    assert routes is not None
+    groups = len(routes.anchors)
+    while groups + state.probes * len(centers) / groups <= MOST_SCORED * len(centers):
+        if inertia(routes._replace(probes=state.probes)) <= (1 + TOLERATED_MISSES) * exact:
+            return
+        state.probes = math.ceil(1.4 * state.probes)
+    state.anchors, state.groups, state.probes = None, None, 0
+
+
+def _group(state: TrainingState, kernel: type[Assigner]) -> tuple[Tensor, Tensor]:
+    """Cluster the centers, from the anchors that there are, and cut groups that come out too large."""
+    centers = state.measured
+    count = round(GROUPS_PER_ROOT * len(centers) ** 0.5)
+    if state.anchors is None or state.groups is None:
+        anchors, rounds = centers[torch.from_numpy(state.rng(4).choice(len(centers), count, replace=False))], 4
+    else:  # the largest groups, so that cutting does not make ever more
+        largest = state.groups.bincount(minlength=len(state.anchors)).argsort(descending=True, stable=True)
+        anchors, rounds = state.anchors[largest[:count].sort().values], 2
+    for _ in range(rounds):
+        groups, _, totals = kernel(anchors).assign(centers)
+        anchors = means(totals[:, 0], anchors, cosine=False)
+    groups, most = groups.long(), math.ceil(2 * len(centers) / count)
+    while (sizes := groups.bincount()).max() > most:
+        groups = _halve(centers, groups, sizes > most)
+    groups = groups.unique(return_inverse=True)[1]
+    return _group_means(centers, groups), groups
+
+
+def _halve(centers: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:
+    """Cut each `chosen` group at its median along its principal axis."""
+    inside = chosen[groups].nonzero()[:, 0]
+    points, local = centers[inside], groups[inside].unique(return_inverse=True)[1]
+    points = points - _group_means(points, local)[local]
+    along = points[:, 0] + points.sum(1)
+    for _ in range(3):  # power iteration
+        axes = torch.nn.functional.normalize(_group_means(points * along[:, None], local), dim=1)
+        along = (points * axes[local]).sum(1)
+    by_axis = along.argsort(stable=True)
+    order, sizes, places = _sort_into_groups(local[by_axis], 0)
+    upper = by_axis[order][2 * places >= sizes[local[by_axis][order]]]
+    return groups.index_put((inside[upper],), len(chosen) + local[upper])
+
+
+def _group_means(points: Tensor, groups: Tensor) -> Tensor:
+    sizes = groups.bincount()
+    sums = points.new_zeros(len(sizes), points.shape[1])
+    add_by_slot(sums, groups, points)
+    return sums / sizes[:, None]
+
+
+def _sort_into_groups(groups: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the order that sorts by group, the groups' sizes, and in that order each one's place in its group."""
+    (ranked, order), sizes = groups.sort(stable=True), groups.bincount(minlength=count)
+    return order, sizes, torch.arange(len(groups), device=groups.device) - (sizes.cumsum(0) - sizes)[ranked]

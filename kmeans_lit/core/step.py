@@ -1,0 +1,129 @@
+"""A step: total a batch by cluster in all processes, and let the centers follow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.farthest import find_farthest, merge_farthest, no_farthest, off_center
+from kmeans_lit.core.relocation import make_moves, plan_moves
+from kmeans_lit.core.routing import CHECKED_ROWS, regroup, routes_of
+from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.core.totals import joined, mean_and_variance, means
+from kmeans_lit.distributed import World
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
+
+DRIFT_SCORE = 16  # a squared z-score. A false alarm costs little: the fit only stops forgetting.
+DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
+DRIFT_COST_RATIO = 1.5
+
+
+class Stepper:
+    """Steps a state. It holds only what can be made again: a buffer, and an assigner while the centers stand still."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self._buffer: Tensor | None = None
+        self._assigner: Assigner | None = None
+
+    def step(
+        self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], votes: Tensor
+    ) -> Tensor:
+        """Take in this process's share of a batch. `votes` ride in the all-reduce, and their sum is returned."""
+        # Centers move most in the first steps, and when a pass has ended. Finishing keeps its routes, to compare passes.
+        due = state.steps == 0 if state.passes else state.steps.bit_count() == 1 and state.steps > 2
+        if state.probes and state.phase != Phase.FINISH and due:
+            regroup(state, points, kernel, self.world)
+        count = votes.new_full((), len(points))
+        totals, farthest, votes, count = self.total(state, points, weights, kernel, votes, count)
+        state.totals = totals.clone() if state.totals is None else state.totals.add_(totals)
+        state.farthest = merge_farthest(no_farthest(totals) if state.farthest is None else state.farthest, farthest)
+        state.steps += 1
+        if state.phase == Phase.EXPLORE and not state.shuffled and _drifts(state, totals, float(count)):
+            _stop_forgetting(state)
+        if state.phase == Phase.EXPLORE:
+            follow(state, totals)
+        elif state.phase == Phase.DRIFT and totals[..., ERROR].sum().isfinite():
+            self._absorb(state, points, weights, kernel, totals)
+        return votes
+
+    def try_on(self, state: TrainingState, points: Tensor, weights: Tensor, kernel: type[Assigner]) -> Tensor:
+        """Return the totals of a sample that all processes hold. Lloyd's only gauge the precision, so few rows do."""
+        share = self.world.share(min(len(points), CHECKED_ROWS) if state.phase == Phase.LLOYD else len(points))
+        if state.probes:
+            regroup(state, points[share], kernel, self.world)
+        return self.total(state, points[share], weights[share], kernel)[0]
+
+    def total(
+        self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], *riders: Tensor
+    ) -> list[Tensor]:
+        """Return all processes' totals, which the next call overwrites, their farthest rows, and the `riders`' sums."""
+        assigner = self._assigner
+        if type(assigner) is not kernel or assigner.centers is not state.measured or assigner.axes is not state.axes:
+            assigner = self._assigner = kernel(state.measured, state.axes, routes_of(state))
+        assignment = assigner.assign(points, weights, out=self._buffer)
+        totals = self._buffer = assignment.totals
+        farthest = totals.new_zeros(self.world.size, *no_farthest(totals).shape)
+        # Lloyd needs far rows only while some cluster has none. On a GPU, finding that out costs more than they do.
+        before = 0 if state.totals is None else state.totals[..., WEIGHT]
+        if state.phase != Phase.LLOYD or not totals.is_cpu or not (before + totals[..., WEIGHT]).all():
+            farthest[self.world.rank] = find_farthest(points, weights, assignment)
+        totals, farthest, *sums = self.world.all_reduce(totals, farthest, *riders)
+        return [totals, merge_farthest(farthest[0], farthest[1:].flatten(0, 1)), *sums]
+
+    def _absorb(
+        self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], totals: Tensor
+    ) -> None:
+        """Fit the centers to this batch and to all before it, for which the means of the clusters' halves stand in."""
+        assert state.recent is not None
+        past = state.recent.flatten(0, 1)
+        past = past[past[:, WEIGHT] > 0]
+        past = past[self.world.share(len(past))]
+        weights = past.new_ones(len(points)) if weights is None else weights
+        points = torch.cat([(past[:, :-EXTRAS] / past[:, WEIGHT, None]).to(state.centers), points.to(state.centers)])
+        weights, state.seen = torch.cat([past[:, WEIGHT], weights]), state.seen + totals[..., WEIGHT].sum()
+        follow_all(state, state.recent + totals)
+        for left in reversed(range(DRIFT_ROUNDS * bool(state.most_moves))):
+            totals, farthest = self.total(state, points, weights, kernel)
+            moves = plan_moves(state, totals, off_center(farthest), DRIFT_COST_RATIO)
+            follow_all(state, totals.clone())
+            if not (left and len(moves.moved)):
+                break
+            state.centers = make_moves(state, state.centers, moves)
+
+
+def follow(state: TrainingState, totals: Tensor) -> None:
+    """Move the centers to the means of recent totals, in which these are the newest part and the others fade."""
+    weight = totals[..., WEIGHT].sum()
+    state.seen = state.seen + weight
+    fade = (-weight / (state.window * state.seen.clamp(min=1e-300, max=state.pass_weight))).exp()
+    recent = state.recent
+    follow_all(state, totals.clone() if recent is None else torch.addcmul(totals, recent, fade, out=recent))
+
+
+def follow_all(state: TrainingState, halves: Tensor) -> None:
+    state.recent, state.centers = halves, means(joined(halves), state.centers, state.cosine)
+    state.turn_axes(halves)
+
+
+def _drifts(state: TrainingState, totals: Tensor, rows: float) -> bool:
+    """Tell whether a batch's mean or spread is farther from the recent rows' than chance allows."""
+    if state.recent is None or not totals[..., WEIGHT].any():
+        return False
+    mean, variance = mean_and_variance(joined(state.recent), state.centers)
+    new_mean, new_variance = mean_and_variance(joined(totals), state.centers)
+    shift, rows = (
+        float((new_mean - mean).square().sum()),
+        rows / (1 + float(totals[..., WEIGHT].sum() / state.recent[..., WEIGHT].sum())),
+    )
+    widening = new_variance + shift - variance
+    return rows * max(shift * variance, widening**2 / 8) > DRIFT_SCORE * variance**2 or (
+        not variance > 0 and widening > 0
+    )
+
+
+def _stop_forgetting(state: TrainingState) -> None:
+    """Fading would forget rows that do not come again. If there are passes, whole ones are blind to the order."""
+    assert state.recent is not None
+    state.phase, state.last_inertia = Phase.DRIFT if state.pass_weight == math.inf else Phase.FINISH, math.inf
+    state.recent *= state.seen / state.recent[..., WEIGHT].sum()
