@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,8 +61,11 @@ class Assigner(ABC):
 
     def empty_totals(self, tally: bool, out: Tensor | None) -> Tensor:
         """Return `out` or a new buffer for the totals, not cleared."""
-        shape = (len(self.centers), self.sides(tally), self.centers.shape[1] + EXTRAS)
+        k, width = self.centers.shape
+        shape = (k, self.sides(tally), width + EXTRAS)
         if out is None or not tally:
+            if self.centers.is_cpu:  # NumPy asks for huge pages, which are several times quicker to touch first
+                return torch.from_numpy(np.empty(shape))
             return torch.empty(shape, dtype=torch.float64, device=totals_device(self.centers.device))
         if out.shape != shape or out.dtype != torch.float64 or not out.is_contiguous():
             raise ValueError(f"out must be contiguous float64 of shape {shape}, not {out.dtype} of {tuple(out.shape)}.")

@@ -37,8 +37,7 @@ def decide(
     for group in range(len(extents)):
         widest = max(widest, extents[group, 1])
     for row in range(start, stop):
-        best = second = EMPTY
-        lead = 0
+        best, second, lead = np.intp(EMPTY), np.intp(EMPTY), np.intp(0)  # literals would compile each callee twice
         for probe in range(probed.shape[1]):
             key = _key(keys, places[row, probe], 0)
             second = min(second, min(max(best, key), _key(keys, places[row, probe], 1)))
@@ -48,7 +47,8 @@ def decide(
         radius, noise = _term(row_terms, row, RADIUS), slack * _term(row_terms, row, NORM) + TINY
         rounding = (mask, slack, noise, radius, _term(row_terms, row, LOST))
         root, radii = np.sqrt(_value(best | mask) * (1 + slack) + noise), radius + _term(terms, label, RADIUS)
-        if not (_floor(second, rounding, np.inf, widest) > root + radii or 0 < radii < blur * root):
+        alone = _floor(second, rounding, np.inf, widest) > root + radii
+        if not (alone or 0 < radii**2 < blur**2 * (_value(min(best, HUGE)) - noise)):
             _check(
                 rows, row, centers, terms, extents, rounding,
                 members, sizes, probed, keys, places, lead, labels, margins,

@@ -12,8 +12,8 @@ from kmeans_lit.kernels.search import Search
 from kmeans_lit.kernels.simd import HAS_VNNI
 from kmeans_lit.kernels.tally import UNSURE, tally_clusters
 
-PRIVATE_CELLS = 2**16  # the largest K x (D + EXTRAS) at which each thread totals its rows as it labels them
-SCREEN_WORK = 2**25  # the least rows x K x D that repays setting up a screen
+PRIVATE_CELLS = 2**18  # the largest K x (D + EXTRAS) at which each thread of a large call has totals of its own
+LARGE_CALL = 2**26  # the least rows x K x D that repays working in stages
 PACKING_ROWS = 128  # laying out the centers for float32 takes as long as scoring so many rows
 NO_WEIGHTS, NO_AXES, NO_MARGINS = np.empty(0, np.float64), np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
@@ -41,16 +41,17 @@ class NumbaAssigner(Assigner):
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
-        (k, width), points, totals = self.centers.shape, rows.float().numpy(), self.empty_totals(tally, out)
-        routed = self.routes is not None
+        centers, points, totals = self.centers.numpy(), rows.float().numpy(), self.empty_totals(tally, out)
+        k, width = centers.shape
+        routed, large = self.routes is not None, (len(points) + PACKING_ROWS) * k * width >= LARGE_CALL
         # With routes a screen may change a label, so the number of rows must not choose it.
-        screened = screens(k, width) and (routed or (len(points) + PACKING_ROWS) * k * width >= SCREEN_WORK)
-        at_once = not (routed or screened) and k * (width + EXTRAS) <= PRIVATE_CELLS
+        screened = (routed or large) and screens(k, width)
+        at_once = not (routed or screened or (large and k * (width + EXTRAS) > PRIVATE_CELLS))
         labels, distances = np.empty(len(points), np.int32), np.empty(len(points), np.float32)
         margins = NO_MARGINS if at_once else np.empty(len(points), np.float32)
         job = (
             points,
-            self.centers.numpy(),
+            centers,
             NO_WEIGHTS if weights is None else weights.numpy(),
             NO_AXES if self.axes is None else self.axes.numpy(),
             labels,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kmeans_lit.kernels.base import rounding_slack
-from kmeans_lit.kernels.jit import compiled, inlined, pool
+from kmeans_lit.kernels.jit import borrowing, compiled, inlined, pool
 from kmeans_lit.kernels.simd import (
     BLOCK,
     GROUP,
@@ -33,13 +33,14 @@ def score_all(job: Any, packed: np.ndarray, totals: np.ndarray) -> None:
     """Label and total the job's rows. If it keeps margins, fill those instead, and leave close calls UNSURE."""
     (count, width), k = job[0].shape, len(totals)
     threads, slack = min(torch.get_num_threads(), count * k * (width + 4) // THREAD_WORK), rounding_slack(width)
+    room = (width + BLOCK + 7) * LANES
     if threads <= 1:
         totals.fill(0)
-        _assign(job, packed, slack, totals, 0, count)
+        _assign(job, packed, slack, totals, np.zeros(room, np.float32), 0, count)
     else:
         private = np.zeros((threads, *totals.shape))
         with pool(threads):
-            _assign_in_parallel(*job, packed, slack, private, threads)
+            _assign_in_parallel(*job, packed, slack, private, np.zeros((threads, room), np.float32))
         private.sum(0, out=totals)
 
 
@@ -47,45 +48,40 @@ def score_all(job: Any, packed: np.ndarray, totals: np.ndarray) -> None:
 def pack(centers: np.ndarray) -> np.ndarray:
     """Lay out -2 x center and then |center|^2 in the order `_rank` reads them. The padding never wins."""
     k, width = centers.shape
-    packed = np.zeros((-(-k // GROUP), width + 1, GROUP), np.float32)
-    for member in range(GROUP):
-        packed[-1, width, member] = np.inf
-    for j in range(k):
-        group, member, norm = j // GROUP, j % GROUP, 0.0
+    packed = np.empty((-(-k // GROUP), width + 1, GROUP), np.float32)
+    for group in range(len(packed)):
         for d in range(width):
-            packed[group, d, member] = -2 * centers[j, d]
-            norm += np.float64(centers[j, d]) ** 2
-        packed[group, width, member] = norm
+            for member in range(GROUP):
+                packed[group, d, member] = np.float32(-2) * centers[np.uintp(min(group * GROUP + member, k - 1)), d]
+        for member in range(GROUP):
+            j, norm = group * GROUP + member, 0.0
+            for d in range(width if j < k else 0):
+                norm += np.float64(centers[np.uintp(j), d]) ** 2
+            packed[group, width, member] = norm if j < k else np.inf
     return packed
 
 
 @compiled(parallel=True)
 def _assign_in_parallel(
     rows: Any, centers: Any, weights: Any, axes: Any, labels: Any, distances: Any, margins: Any,
-    packed: np.ndarray, slack: float, totals: np.ndarray, threads: int,
+    packed: np.ndarray, slack: float, totals: np.ndarray, scratch: np.ndarray,
 ) -> None:  # fmt: skip
+    threads = len(totals)
     for thread in numba.prange(threads):
         share = np.int64(thread)
         start, stop = len(rows) * share // threads, len(rows) * (share + 1) // threads
         job = (rows, centers, weights, axes, labels, distances, margins)
-        _assign(job, packed, slack, totals[share], start, stop)
+        _assign(job, packed, slack, totals[share], scratch[share], start, stop)
 
 
-@compiled()
-def _assign(job: Any, packed: np.ndarray, slack: float, totals: np.ndarray, start: int, stop: int) -> None:
+@borrowing
+def _assign(job: Any, packed: Any, slack: float, totals: Any, scratch: Any, start: int, stop: int) -> None:
     """Label rows `start` to `stop`. Total them too, unless the job keeps its margins for that to be done later."""
     lines = packed.shape[1] + BLOCK
-    scratch = np.zeros((lines + 6) * LANES, np.float32)
     # Vectors that straddle cache lines load at half the speed.
     skip = -(np.int64(scratch.ctypes.data) // 4) % LINE
     aligned = scratch[skip : skip + (lines + 5) * LANES].reshape(lines + 5, LANES)
-    _assign_tiles(job, packed, slack, totals, start, stop, aligned[:lines], aligned[lines:-1], aligned[-1])
-
-
-@inlined
-def _assign_tiles(
-    job: Any, packed: Any, slack: float, totals: Any, start: int, stop: int, tile: Any, ranks: Any, margins: Any
-) -> None:
+    tile, ranks, margins = aligned[:lines], aligned[lines:-1], aligned[-1]
     rows, centers, _, _, labels, _, kept_margins = job
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)

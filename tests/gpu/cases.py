@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, rounding_slack
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Routes, rounding_slack
 
 
 class Case(NamedTuple):
@@ -14,13 +14,20 @@ class Case(NamedTuple):
     weights: Tensor | None = None
     axes: Tensor | None = None
     tally: bool = True
+    routes: Routes | None = None
 
     def to(self, device):
-        return Case(*(part.to(device) if isinstance(part, Tensor) else part for part in self))
+        return self.map(lambda part: part.to(device))
+
+    def map(self, change):
+        def changed(parts):
+            return [change(part) if isinstance(part, Tensor) else part for part in parts]
+
+        return Case(*changed(self[:-1]), self.routes and Routes(*changed(self.routes)))
 
 
-def assign(assigner, rows, centers, weights=None, axes=None, tally=True):
-    return assigner(centers, axes).assign(rows, weights, tally)
+def assign(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None):
+    return assigner(centers, axes, routes).assign(rows, weights, tally)
 
 
 def gaussian(count, width, k, dtype=torch.float32, weights=False, axes=False, tally=True, scale=1.0, offset=0.0):
@@ -79,10 +86,53 @@ CASES = {
 
 
 def squared_distances(case):
-    return torch.cdist(case.rows.double(), case.centers.double(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+    """Return N x K, with infinity for the centers that a row is not routed to."""
+    squares = torch.cdist(case.rows.double(), case.centers.double(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+    if case.routes:
+        anchors, members, probes = case.routes
+        scored = members[squared_distances(Case(case.rows, anchors)).argsort(1)[:, :probes]].flatten(1).long()
+        barred = torch.ones(len(squares), len(case.centers) + 1, dtype=torch.bool).scatter_(1, scored + 1, False)
+        squares[barred[:, 1:]] = torch.inf
+    return squares
 
 
-def assert_matches_float64(case, assignment):
+def routed(case, groups, probes):
+    """Give each center to the nearest of the first `groups` centers, which are the anchors."""
+    anchors = case.centers[:groups].clone()
+    owners = squared_distances(Case(case.centers, anchors)).argmin(1)
+    owners[:groups] = torch.arange(len(anchors))
+    members = [(owners == group).nonzero()[:, 0].int() for group in range(len(anchors))]
+    return case._replace(routes=Routes(anchors, torch.nn.utils.rnn.pad_sequence(members, True, -1), probes))
+
+
+def timestamps(width):
+    """Tight groups that float32 could not even store apart, beside one at 0."""
+    centers = torch.tensor([0, *(1.7e9 + 30 * i for i in range(8))], dtype=torch.float64)[:, None].repeat(1, width)
+    noise = gaussian(360, width, 9, scale=5.0, weights=True, axes=True)
+    return Case(centers.repeat(40, 1) + noise.rows, centers, noise.weights, noise.axes.double())
+
+
+ROUTED_CASES = {
+    "one center": routed(CASES["one center"], 1, 1),
+    "no rows": routed(CASES["no rows"], 2, 1),
+    "groups of one": routed(gaussian(300, 3, 9, weights=True), 9, 1),
+    "more probes than groups": routed(gaussian(300, 9, 40, axes=True), 3, 5),
+    "partial last tiles": routed(gaussian(701, 20, 157, weights=True, axes=True), 13, 3),
+    "bfloat16": routed(gaussian(300, 3, 50, torch.bfloat16), 7, 2),
+    "offset": routed(gaussian(300, 8, 60, offset=10_000.0), 8, 2),
+    "tight clusters far out": routed(CASES["tight clusters far out"], 3, 1),
+    "repeated centers": routed(CASES["repeated centers"], 10, 2),
+}
+FLOAT64_CASES = {
+    "one column": timestamps(1),
+    "five columns": timestamps(5),
+    "one center": timestamps(2)._replace(centers=torch.ones(1, 2, dtype=torch.float64), axes=None),
+    "routed": routed(timestamps(2), 5, 2),
+}
+
+
+def assert_matches_float64(case, assignment, margin_error=0.0):
+    """`margin_error` allows each margin to be off by that share of the second-nearest distance."""
     labels, distances, totals = (part.cpu() for part in assignment)
     (k, width), rows = case.centers.shape, case.rows.double()
     squares = squared_distances(case)
@@ -90,7 +140,7 @@ def assert_matches_float64(case, assignment):
     ranked = squares.sort(1).values
     assert labels.dtype == torch.int32
     assert labels.tolist() == nearest.tolist()
-    torch.testing.assert_close(distances, ranked[:, 0].float(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(distances, ranked[:, 0].to(case.centers.dtype), rtol=1e-5, atol=0)
     if not case.tally:
         assert totals.shape == (k, 0, width + EXTRAS)
         return
@@ -103,18 +153,20 @@ def assert_matches_float64(case, assignment):
     torch.testing.assert_close(totals[..., :WEIGHT], members @ rows, rtol=1e-10, atol=0)
     torch.testing.assert_close(totals[..., WEIGHT], members.sum(2), rtol=1e-12, atol=0)
     torch.testing.assert_close(totals[..., ERROR], members @ ranked[:, 0], rtol=1e-5, atol=0)
-    margins = ranked[:, min(1, k - 1)] - ranked[:, 0]
-    slack = 2 * rounding_slack(width) * (rows.square().sum(1) + case.centers[nearest].square().sum(1))
-    allowed = members @ (torch.minimum(slack, margins) + 1e-5 * margins)
+    margins = (ranked[:, min(1, k - 1)] - ranked[:, 0]).nan_to_num(posinf=0)
+    slack = (
+        2 * rounding_slack(width, case.centers.dtype) * (rows.square().sum(1) + case.centers[nearest].square().sum(1))
+    )
+    allowed = members @ (torch.minimum(slack, margins) + 1e-5 * margins + margin_error * (ranked[:, 0] + margins))
     assert ((totals[..., UTILITY] - members @ margins).abs() <= allowed).all()
 
 
-def assert_bad_rows_stay_apart(kernel, device="cpu"):
-    case = gaussian(40, 3, 70, tally=False)
+def assert_bad_rows_stay_apart(kernel, device="cpu", case=None):
+    case = case.map(torch.clone) if case else gaussian(40, 3, 70, tally=False)
     clean = kernel(*case.to(device))
     case.rows[:3, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     labels, distances, _ = kernel(*case.to(device))
-    assert ((labels >= 0) & (labels < 70)).all()
+    assert ((labels >= 0) & (labels < len(case.centers))).all()
     assert not distances[:3].isfinite().any()
     assert torch.equal(labels[3:], clean.labels[3:])
     assert torch.equal(distances[3:], clean.distances[3:])

@@ -9,6 +9,8 @@ from kmeans_lit.kernels import TiledAssigner, choose_kernel
 from kmeans_lit.kernels.base import WEIGHT
 from tests.gpu.cases import (
     CASES,
+    FLOAT64_CASES,
+    ROUTED_CASES,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
     assert_matches_float64,
@@ -28,6 +30,14 @@ def kernel(request, device):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_float64(kernel, device, name):
     assert_matches_float64(CASES[name], kernel(*CASES[name].to(device)))
+
+
+@pytest.mark.parametrize("case", [*ROUTED_CASES.values(), *FLOAT64_CASES.values()])
+def test_torch_routes_and_takes_float64_without_waiting(device, case, waits_are_errors):
+    moved = case.to(device)
+    with waits_are_errors():
+        assignment = assign(TiledAssigner, *moved)
+    assert_matches_float64(case, assignment)
 
 
 def test_rows_that_are_not_finite_stay_apart(kernel, device):

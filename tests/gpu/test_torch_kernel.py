@@ -3,10 +3,18 @@
 import pytest
 import torch
 
-from kmeans_lit.kernels import tiled
+from kmeans_lit.kernels import choose_kernel, tiled
 from kmeans_lit.kernels.sorted_sums import SHORTEST_PIECE, add_by_slot, sort_into_runs
 from kmeans_lit.kernels.tiled import TiledAssigner
-from tests.gpu.cases import CASES, assert_bad_rows_stay_apart, assert_matches_float64, assign, gaussian
+from tests.gpu.cases import (
+    CASES,
+    FLOAT64_CASES,
+    ROUTED_CASES,
+    assert_bad_rows_stay_apart,
+    assert_matches_float64,
+    assign,
+    gaussian,
+)
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
 
@@ -37,6 +45,28 @@ def test_cuda_branch_keeps_bad_rows_apart():
     assert_bad_rows_stay_apart(cuda_branch)
 
 
+@pytest.mark.parametrize("cells", [2**10, tiled.CPU_TILE_CELLS])
+@pytest.mark.parametrize("name", ROUTED_CASES)
+def test_routes_match_float64(name, cells, monkeypatch):
+    monkeypatch.setattr(tiled, "CPU_TILE_CELLS", cells)
+    assert_matches_float64(ROUTED_CASES[name], tiled_kernel(*ROUTED_CASES[name]))
+
+
+def test_routes_keep_bad_rows_apart():
+    assert_bad_rows_stay_apart(tiled_kernel, case=ROUTED_CASES["partial last tiles"])
+
+
+@pytest.mark.parametrize("kernel", [tiled_kernel, cuda_branch])
+@pytest.mark.parametrize("name", FLOAT64_CASES)
+def test_float64_points_are_told_apart(kernel, name):
+    assert_matches_float64(FLOAT64_CASES[name], kernel(*FLOAT64_CASES[name]))
+
+
+@pytest.mark.parametrize("name", ["auto", "numba", "triton"])
+def test_float64_points_get_the_torch_kernel(name):
+    assert choose_kernel(name, torch.device("cpu"), 10**9, dtype=torch.float64) is TiledAssigner
+
+
 @pytest.mark.parametrize("kernel", [tiled_kernel, cuda_branch])
 def test_global_precision_changes_nothing(kernel, matmul_precision):
     case = gaussian(2000, 64, 100, offset=10.0)
@@ -51,10 +81,17 @@ def test_pieces_stay_short_when_one_slot_has_every_row():
     assert runs.cuts[runs.first_pieces].tolist() == [0, 0, 0, 5000, 5000]
 
 
-@pytest.mark.parametrize("name", ["one center", "no rows", "wide", "bfloat16", "repeated centers"])
-def test_stays_on_the_device_and_never_waits(name):
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(CASES[name] for name in ["one center", "no rows", "wide", "bfloat16", "repeated centers"]),
+        ROUTED_CASES["partial last tiles"],
+        *FLOAT64_CASES.values(),
+    ],
+)
+def test_stays_on_the_device_and_never_waits(case):
     with fake_cuda() as device, Watch():
-        case = [torch.empty_like(part, device=device) if torch.is_tensor(part) else part for part in CASES[name]]
+        case = case.map(lambda part: torch.empty_like(part, device=device))
         assert {part.device for part in tiled_kernel(*case)} == {device}
 
 

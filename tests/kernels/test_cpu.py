@@ -12,7 +12,7 @@ from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.tiled import TiledAssigner
-from tests.gpu.cases import assign
+from tests.gpu.cases import CASES, ROUTED_CASES, assign
 
 tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, NumbaAssigner)
 both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
@@ -77,6 +77,7 @@ def test_a_row_that_is_not_finite_shows_in_its_distance_only(kernel, bad):
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_change_nothing_and_torch_keeps_its_own_count(threads, private_totals, monkeypatch):
     monkeypatch.setattr(cpu, "PRIVATE_CELLS", private_totals)
+    monkeypatch.setattr(cpu, "LARGE_CALL", 0)
     rows, before = torch.randn(5001, 20, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -84,6 +85,18 @@ def test_threads_change_nothing_and_torch_keeps_its_own_count(threads, private_t
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("assigner", [TiledAssigner, NumbaAssigner])
+@pytest.mark.parametrize("case", [CASES["wide"], ROUTED_CASES["partial last tiles"], ROUTED_CASES["no rows"]])
+def test_a_buffer_is_overwritten_and_returned_as_the_totals(assigner, case):
+    prepared = assigner(case.centers, case.axes, case.routes)
+    totals = prepared.assign(case.rows, case.weights).totals
+    out = torch.full_like(totals, torch.nan)
+    assert prepared.assign(case.rows, case.weights, out=out).totals is out
+    assert torch.equal(out, totals)
+    with pytest.raises(ValueError, match="out must be"):
+        prepared.assign(case.rows, out=out[1:])
 
 
 def test_forked_workers_run_after_the_threads_have():

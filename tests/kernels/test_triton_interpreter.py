@@ -10,6 +10,7 @@ import torch
 from kmeans_lit.kernels import choose_kernel
 from tests.gpu.cases import (
     CASES,
+    ROUTED_CASES,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
     assert_matches_float64,
@@ -39,6 +40,11 @@ def run_in(child, kernel, *case):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_float64(interpreted, name):
     assert_matches_float64(CASES[name], interpreted["triton"](*CASES[name]))
+
+
+def test_routes_are_ignored(interpreted):
+    case = ROUTED_CASES["bfloat16"]
+    assert_matches_float64(case._replace(routes=None), interpreted["triton"](*case))
 
 
 @pytest.mark.parametrize("name", ["triton", "triton-tf32"])

@@ -1,0 +1,50 @@
+"""The CPU kernel on another CPU and in another kind of install, each of which takes a new process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kmeans_lit.kernels import simd
+
+
+def run(script, folder, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
+    result = subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2")
+def test_matches_float64_with_only_avx2():
+    script = """
+from kmeans_lit.kernels import cpu, simd
+from tests.gpu.cases import ROUTED_CASES, assert_matches_float64, assign, gaussian
+assert simd.LANES == 16 and not simd.HAS_VNNI
+for case in gaussian(1000, 130, 600, axes=True), ROUTED_CASES["partial last tiles"]:
+    assert_matches_float64(case, assign(cpu.NumbaAssigner, *case), 1e-4 if case.routes else 0)
+"""
+    run(
+        script,
+        Path(__file__).parents[2],
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma",
+        OMP_NUM_THREADS="1",
+    )
+
+
+def test_runs_with_nowhere_to_cache(tmp_path):
+    package = tmp_path / "kmeans_lit"
+    shutil.copytree(Path(simd.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+    # A file where each folder would go stops even root, whom permissions do not.
+    blocked = package / "kernels" / "__pycache__"
+    blocked.touch()
+    script = """
+import numpy as np
+from kmeans_lit.kernels import cpu, fused
+assert fused.pack(np.ones((1, 2), np.float32))[0, :, 0].tolist() == [-2, -2, 2]
+assert fused.pack.stats.cache_path is None
+"""
+    run(script, tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))

@@ -1,0 +1,173 @@
+"""The CPU kernel's paths for many centers: the int8 screen, the search by differences, and routes."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kmeans_lit.kernels import cpu, jit, search
+from kmeans_lit.kernels.base import UTILITY
+from kmeans_lit.kernels.cpu import NumbaAssigner
+from kmeans_lit.kernels.simd import HAS_VNNI
+from kmeans_lit.kernels.tiled import TiledAssigner
+from tests.gpu.cases import (
+    CASES,
+    ROUTED_CASES,
+    Case,
+    assert_bad_rows_stay_apart,
+    assert_matches_float64,
+    assign,
+    gaussian,
+    routed,
+    squared_distances,
+)
+
+kernel = partial(assign, NumbaAssigner)
+KEY_ERROR, INT8_ERROR = 1e-4, 0.05  # of a margin, as a share of the second-nearest distance
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["float32", "int8"])
+def screened(request):
+    """Send even the smallest call through the stages, in several chunks and panels."""
+    if request.param and not HAS_VNNI:
+        pytest.skip("no int8 dot products")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "screens", lambda k, width: request.param)
+        for module, name, value in [
+            (cpu, "LARGE_CALL", 0),
+            (cpu, "PRIVATE_CELLS", 0),
+            (search, "CHUNK_BYTES", 2**17),
+            (search, "PANEL_SIZE", 100),
+            (search, "FLOAT_PANEL_SIZE", 70),
+        ]:
+            patch.setattr(module, name, value)
+        yield request.param
+
+
+def hostile(kind, width=48, k=300, seed=0):
+    """Return noisy copies of the centers, the centers themselves, and points midway between two."""
+    draw = torch.Generator().manual_seed(seed)
+    centers, noise = torch.randn(2, k, width, generator=draw)
+    match kind:
+        case "lattice":
+            centers, noise = centers.round(), noise.round()
+        case "near duplicates":
+            centers = centers[torch.arange(k) % 5] + 1e-6 * centers
+        case "repeats":
+            centers = centers[torch.arange(k) % 5]
+        case "huge column":
+            centers[:, 0] = 1e6 * centers[:, 0].sign()
+        case "offset":
+            centers += 1e5
+        case "far groups":
+            centers += 1e4 * centers[torch.arange(k) % 3]
+        case "heavy tails":
+            centers *= (3 * noise[:, :1]).exp()
+        case "far rows":
+            noise *= 1000
+    return Case(torch.cat([centers + noise, centers, (centers + centers.roll(1, 0)) / 2]), centers)
+
+
+GROUPED = ["plain", "near duplicates", "huge column", "offset", "far groups", "heavy tails"]
+HOSTILE = [*GROUPED, "lattice", "repeats", "far rows"]
+
+
+def assert_labels_are_exact(case):
+    labels, squares = kernel(*case).labels.long(), squared_distances(case)
+    nearest = squares.argmin(1)
+    # The order of a float64 sum may break a tie either way, but not one between equal centers or whole numbers.
+    torch.testing.assert_close(*squares.gather(1, torch.stack([labels, nearest], 1)).T, rtol=1e-14, atol=0)
+    must_agree = (case.centers[labels] == case.centers[nearest]).all(1) | torch.equal(
+        case.centers, case.centers.round()
+    )
+    assert torch.equal(labels[must_agree], nearest[must_agree])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_float64(screened, name):
+    assert_matches_float64(CASES[name], kernel(*CASES[name]), INT8_ERROR if screened else KEY_ERROR)
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_labels_are_exact_on_hostile_points(screened, kind):
+    assert_labels_are_exact(hostile(kind))
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(HOSTILE), st.integers(1, 140), st.integers(1, 150), st.integers(0, 1000))
+def test_labels_are_exact_at_any_shape(screened, kind, width, k, seed):
+    assert_labels_are_exact(hostile(kind, width, k, seed))
+
+
+@pytest.mark.parametrize("case", [gaussian(40, 50, 300), ROUTED_CASES["partial last tiles"]])
+def test_rows_that_are_not_finite_stay_apart(screened, case):
+    assert_bad_rows_stay_apart(kernel, case=case)
+
+
+@pytest.mark.parametrize("probes", [None, 3])
+def test_margins_are_not_biased(screened, probes):
+    case = gaussian(4000, 64, 300)
+    case = routed(case, 20, probes) if probes else case
+    expected = squared_distances(case).topk(2, largest=False).values.diff().sum().item()
+    assert kernel(*case).totals[..., UTILITY].sum().item() == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize("name", ROUTED_CASES)
+def test_routes_match_float64_without_a_screen(name, monkeypatch):
+    monkeypatch.setattr(cpu, "screens", lambda k, width: False)
+    assert_matches_float64(ROUTED_CASES[name], kernel(*ROUTED_CASES[name]), KEY_ERROR)
+
+
+@pytest.mark.parametrize("assigner", [NumbaAssigner, TiledAssigner])
+@given(st.sampled_from(GROUPED), st.integers(32, 140), st.integers(6, 30), st.integers(1, 7))
+@settings(max_examples=15)
+def test_routes_lose_nothing_to_rounding(screened, assigner, kind, width, groups, probes):
+    case = routed(hostile(kind, width, 150), groups, probes)
+    distances, best = assign(assigner, *case).distances, squared_distances(case).amin(1)
+    # Rounding may swap the last group that a row probes for the next, so a few rows do better or worse.
+    assert ((distances - best).abs() > 0.01 * best).float().mean() < 0.05
+
+
+@pytest.mark.parametrize("width", [32, 64, 400])
+def test_routed_labels_cost_no_measurable_inertia(screened, width):
+    case = routed(gaussian(2000, width, 300), 4, 4)
+    assert kernel(*case).distances.double().sum() < 1.0002 * squared_distances(case).amin(1).sum()
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e19])
+def test_bounds_hold_where_float32_squares_underflow_or_overflow(screened, scale):
+    case = routed(hostile("plain"), 1, 1).map(lambda part: part * scale if part.is_floating_point() else part)
+    assert not kernel(*case._replace(rows=case.centers)).distances.any()
+    if screened:
+        assert_labels_are_exact(case._replace(routes=None))
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_a_row_on_a_scored_center_gets_it(screened, kind):
+    case = routed(hostile(kind), 4, 4)
+    assert not kernel(*case._replace(rows=case.centers)).distances.any()
+
+
+@pytest.mark.parametrize("probes", [None, 2])
+def test_neither_threads_nor_other_rows_change_a_result(screened, probes, monkeypatch):
+    monkeypatch.setattr(jit, "SPAN_WORK", 1)
+    case = hostile("heavy tails")._replace(axes=torch.ones(300, 48))
+    case, before, results = routed(case, 20, probes) if probes else case, torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(kernel(*case))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))
+    some = kernel(*case._replace(rows=case.rows[5::7].contiguous()))
+    assert torch.equal(some.labels, results[0].labels[5::7]) and torch.equal(some.distances, results[0].distances[5::7])
+
+
+def test_an_error_in_a_thread_is_raised(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with pytest.raises(ZeroDivisionError):
+        jit.spread(lambda start, stop: 1 / (stop - 100), 100, jit.SPAN_WORK)
