@@ -41,7 +41,7 @@ def decide(
         for probe in range(probed.shape[1]):
             key = _key(keys, places[row, probe], 0)
             second = min(second, min(max(best, key), _key(keys, places[row, probe], 1)))
-            lead, best = probe if key < best else lead, min(best, key)
+            lead, best = np.intp(probe) if key < best else lead, min(best, key)
         label = members[probed[row, lead], min(best & mask, sizes[probed[row, lead]] - 1)]
         labels[row], margins[row] = label, _value(second & ~mask) - _value(best & ~mask) if second < HUGE else 0.0
         radius, noise = _term(row_terms, row, RADIUS), slack * _term(row_terms, row, NORM) + TINY
@@ -105,7 +105,7 @@ def _floor(key: int, rounding: Any, center_norm: float, center_radius: float) ->
 
 
 @inlined
-def _key(keys: np.ndarray, place: int, rank: int) -> int:
+def _key(keys: np.ndarray, place: int, rank: int) -> Any:
     return keys[np.uintp(place // LANES), np.uintp(rank), np.uintp(place % LANES)]
 
 

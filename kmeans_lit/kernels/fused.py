@@ -1,6 +1,7 @@
 """Every center in float32: distances, argmin and totals fused over tiles that stay in cache.
 
 A tile is LANES rows, transposed, so that one vector holds a column and each lane ranks the centers for one row.
+A job is as in `tally`.
 """
 
 from typing import Any

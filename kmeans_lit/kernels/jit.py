@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numba
@@ -13,10 +14,10 @@ import torch
 
 from kmeans_lit.kernels.simd import call
 
-OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 SPAN_WORK = 2**23  # the least multiply-adds worth handing to a thread through Python
 VALUE_WORK = 32  # multiply-adds that take as long as fetching and handling one value of a row
 SPANS_PER_THREAD = 4  # so that a thread with light spans takes more of them
+_jit: Any = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 # Numba's fallback thread pool aborts the process when two threads enter it.
 _pool_lock = threading.Lock()
 
@@ -26,16 +27,16 @@ def compiled(**options: Any) -> Any:
 
     def decorate(function: Any) -> Any:
         try:
-            return numba.njit(function, cache=True, no_cfunc_wrapper=True, **OPTIONS, **options)
+            return _jit(function, cache=True, no_cfunc_wrapper=True, **options)
         except RuntimeError:
-            return numba.njit(function, no_cfunc_wrapper=True, **OPTIONS, **options)
+            return _jit(function, no_cfunc_wrapper=True, **options)
 
     return decorate
 
 
 # These allocate nothing, so they skip reference counting, whose atomics the threads would fight over.
 borrowing = compiled(_nrt=False)
-inlined: Any = numba.njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+inlined = _jit(forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def aligned(*shape: int, dtype: Any = np.float32) -> np.ndarray:

@@ -83,9 +83,9 @@ def _sort_into_tiles(probed: Any, cursors: Any, tiles: Any, owners: Any, places:
         count += needed
     for row in range(len(probed)):
         for probe in range(probed.shape[1]):
-            group = np.uintp(probed[row, probe])
-            places[row, probe] = place = cursors[group]
-            tiles.flat[np.uintp(place)], cursors[group] = row, place + 1
+            cursor = np.uintp(probed[row, probe])
+            places[row, probe] = place = cursors[cursor]
+            tiles.flat[np.uintp(place)], cursors[cursor] = row, place + 1
     return count
 
 
