@@ -23,6 +23,7 @@ class DataConfig:
     header: bool | None = None
     skip_rows: int | None = None
     sheet: Any = None  # a name or a position
+    summary_rows: str = "ask"  # what becomes of a row that may be a total
     cache_dir: str | None = None
     cache_gb: float = 50.0
 

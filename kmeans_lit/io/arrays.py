@@ -10,11 +10,11 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import Snapshot, reporting_os_errors
 from kmeans_lit.io.classes import class_name, encode_labels
 from kmeans_lit.io.fingerprint import digest, files_fingerprint
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, Matrix, StackedMatrix, check_width, loaded_if_small
-from kmeans_lit.io.paths import reporting_os_errors
 from kmeans_lit.io.roles import Roles, assign_roles, column_name, is_side_file, names_a_column, side_files
 from kmeans_lit.io.source import Source, locate_in_array
 
@@ -30,7 +30,7 @@ def stacked_files(files: list[Path], shards: list[Matrix]) -> Source:
     stacked = StackedMatrix(shards)
     return Source(
         features=loaded_if_small(stacked if len(shards) > 1 else shards[0]),
-        fingerprint=partial(files_fingerprint, files),
+        fingerprint=partial(files_fingerprint, Snapshot(*files)),
         locate=partial(_locate_in_shards, files, stacked.edges),
     )
 
@@ -75,9 +75,10 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
     )
 
 
+@reporting_os_errors()
 def with_side_arrays(source: Source, config: DataConfig, progress: bool = False) -> Source:
     """Add the labels and weights that are given as a .npy file or an array."""
-    rows = source.features.shape[0]
+    rows, snapshot = source.features.shape[0], Snapshot(*side_files(config))
     if config.label is not None and not names_a_column(config.label):
         labels, classes = encode_labels(_open_vector("data.label", config.label, rows), 1, progress)
         source = replace(source, labels=labels, classes=classes)
@@ -85,8 +86,9 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
         weights = _open_vector("data.weight", config.weight, rows)
         check_real("data.weight", weights.dtype)
         source = replace(source, weights=weights)
-    if files := side_files(config):
-        source = replace(source, fingerprint=partial(files_fingerprint, files, source.fingerprint))
+    if snapshot.files:
+        fingerprint = partial(files_fingerprint, snapshot, source.fingerprint)
+        source = replace(source, fingerprint=fingerprint, files=source.files + snapshot.files)
     return source
 
 
@@ -112,8 +114,7 @@ def _to_numpy(name: str, data: Any) -> np.ndarray:
 def _open_vector(option: str, given: Any, rows: int) -> Matrix:
     vector: Matrix
     if is_side_file(given):
-        with reporting_os_errors():
-            vector = loaded_if_small(open_npy(Path(given).expanduser(), DataConfig()))
+        vector = loaded_if_small(open_npy(Path(given).expanduser(), DataConfig()))
     else:
         values = _to_numpy(option, given)
         if values.dtype.kind in "OT" and option == "data.label":

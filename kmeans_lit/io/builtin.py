@@ -7,6 +7,7 @@ from sklearn.datasets import load_iris
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.cache_folder import prepare_cache
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.source import Source
 
@@ -19,6 +20,7 @@ GAUSSIANS: dict[str, tuple[list[tuple[float, float]], int, float]] = {
 
 
 def open_builtin(config: DataConfig) -> Source:
+    prepare_cache(config)
     name, fingerprint = config.name, partial(str, config.name)
     for option in ("columns", "label", "weight"):
         if getattr(config, option) is not None:

@@ -1,10 +1,12 @@
-"""Cheap ways to tell whether files have changed."""
+"""Identify an input by a sample of its bytes."""
 
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+
+from kmeans_lit.io.changes import Snapshot
 
 SAMPLE_BYTES = 16 << 20
 PIECE_BYTES = 64 << 10
@@ -29,14 +31,8 @@ def content_digest(files: Sequence[Path]) -> str:
     return content.hexdigest()
 
 
-def files_fingerprint(files: Sequence[Path], of_rows: Callable[[], str] | None = None) -> str:
+def files_fingerprint(snapshot: Snapshot, of_rows: Callable[[], str] | None = None) -> str:
     """Identify binary files, or the side files that go with the rows of another fingerprint."""
-    if of_rows is None:
-        return digest(content_digest(files))
-    return (rows := of_rows()) and digest(rows, content_digest(files))
-
-
-def stamp(file: Path) -> tuple[int, ...]:
-    """Return what any write changes, even one that restores the size and the modification time."""
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with snapshot.reading():
+        content = content_digest(snapshot.files)
+    return digest(content) if of_rows is None else (rows := of_rows()) and digest(rows, content)

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import Snapshot
 
 MAX_COLUMNS = 65_536
 LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row
@@ -60,21 +61,19 @@ class ArrayMatrix:
         return self.array[positions(starts, stops)]
 
 
-@dataclass(frozen=True)
 class FileMatrix:
     """Rows stored one after another in a binary file. It is not mapped, or cutting it short would kill the process."""
 
-    path: Path
-    shape: tuple[int, int]
-    dtype: np.dtype
-    offset: int = 0
+    def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, offset: int = 0) -> None:
+        self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
+        self.snapshot = Snapshot(path)
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         row_bytes = self.shape[1] * self.dtype.itemsize
         firsts, lengths = (self.offset + starts * row_bytes).tolist(), ((stops - starts) * row_bytes).tolist()
         contents = np.empty(sum(lengths), np.uint8)
         unfilled = contents.data
-        with self.path.open("rb", buffering=0) as file:
+        with self.snapshot.reading(), self.path.open("rb", buffering=0) as file:
             for first, length in zip(firsts, lengths, strict=True):
                 while length:  # one call moves at most 2 GB
                     if not (got := os.preadv(file.fileno(), [unfilled[:length]], first)):

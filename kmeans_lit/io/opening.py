@@ -6,18 +6,22 @@ from typing import Any
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.arrays import array_source, memory_array, stacked_files, with_side_arrays
+from kmeans_lit.io.cache_folder import prepare_cache
+from kmeans_lit.io.changes import Snapshot, reporting_os_errors
 from kmeans_lit.io.formats import Format, format_of
-from kmeans_lit.io.paths import find_shards, listing, reporting_os_errors
+from kmeans_lit.io.paths import find_shards, listing
 from kmeans_lit.io.roles import side_files
 from kmeans_lit.io.source import Source
 
 
+@reporting_os_errors()
 def open_files(config: DataConfig, *, expected: list[str] | None = None, progress: bool = False) -> Source:
     """Open `config.path`. `expected` are a model's feature names, which pick and order a table's columns."""
     if not config.path:
         raise UserError("Set data.path to a file, a folder of shards or a glob.")
-    with reporting_os_errors():
-        files, notes = find_shards(config.path, side_files(config))
+    prepare_cache(config)
+    files, notes = find_shards(config.path, side_files(config))
+    with Snapshot(*files, *side_files(config)).reading():
         file_format = _common_format(files)
         if file_format.is_table:
             from kmeans_lit.io.tables.storage import open_table_files
@@ -27,12 +31,13 @@ def open_files(config: DataConfig, *, expected: list[str] | None = None, progres
             shards = [file_format.open(file, config) for file in files]
             source = array_source(config.path, stacked_files(files, shards), config, progress)
         source.notes.extend(notes)
+        source.files.extend(file.absolute() for file in files)
         return with_side_arrays(source, config, progress)
 
 
 def open_memory(data: Any, config: DataConfig, *, expected: list[str] | None = None) -> Source:
-    """Open an array, a tensor, a list of rows or a data frame. `expected` are a model's feature names."""
-    if hasattr(data, "columns") and hasattr(data, "iloc"):
+    """Open an array, a tensor, a list of rows or a pandas, polars or Arrow table. See `open_files` for `expected`."""
+    if hasattr(data, "columns") and (hasattr(data, "iloc") or hasattr(data, "__arrow_c_stream__")):
         from kmeans_lit.io.formats.frame import FrameTable
         from kmeans_lit.io.tables.storage import open_frame
 

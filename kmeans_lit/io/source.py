@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kmeans_lit.io.matrix import Matrix
 
@@ -12,7 +13,10 @@ def locate_in_array(row: int, column: int | None) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """N rows of D features. A missing value is NaN. Everything here pickles."""
+    """N rows of D features. A missing value is NaN. Everything here pickles.
+
+    A later read gives the rows first read, or raises a `UserError` which says that the input changed.
+    """
 
     features: Matrix
     # Gives what format 1 checkpoints know their input by, and may read the files for it. Empty for rows in memory.
@@ -35,3 +39,5 @@ class Source:
     locate: Callable[[int, int | None], str] = locate_in_array
     # False where reading backwards means decoding from the start, so that batches must come in order.
     seekable: bool = True
+    # Every file that is read, those of labels and weights included, by its absolute path.
+    files: list[Path] = field(default_factory=list)

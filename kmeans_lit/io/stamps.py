@@ -1,8 +1,8 @@
 """Tell, without reading them, whether an input's files have changed."""
 
 from kmeans_lit.config import DataConfig
-from kmeans_lit.io.fingerprint import stamp
-from kmeans_lit.io.paths import find_shards, reporting_os_errors
+from kmeans_lit.io.changes import reporting_os_errors, stamp
+from kmeans_lit.io.paths import find_shards
 from kmeans_lit.io.roles import side_files
 
 

@@ -100,6 +100,22 @@ def test_shards_come_in_natural_order(pattern, tmp_path, load, rows, monkeypatch
     assert source.locate(10, 2).endswith("part10.npy, row 1, column 2")
 
 
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_whatever_is_not_a_shard_is_named(pattern, tmp_path, load, rows):
+    (folder := tmp_path / "data").mkdir()
+    shards = ["Licence.npy", "license_plates.npy", "part.npy", "readme_vectors.npy"]
+    for value, name in enumerate(shards):
+        np.save(folder / name, [value])
+    for name in ("_SUCCESS", ".part.npy.crc", "README.md", "LICENSE"):
+        (folder / name).touch()
+    (folder / "old").mkdir()
+    np.save(tmp_path / "y.npy", [1, 1, 2, 2])
+    source = load(folder / pattern, label=tmp_path / "y.npy")
+    assert rows(source.features)[:, 0].tolist() == [0, 1, 2, 3]
+    assert source.notes == ["Not read as shards: LICENSE, README.md, _SUCCESS, old/, .part.npy.crc."]
+    assert source.files == [*(folder / name for name in shards), tmp_path / "y.npy"]
+
+
 def test_shards_that_disagree_are_named(tmp_path, load):
     np.save(tmp_path / "a.npy", X)
     np.save(tmp_path / "b.npy", X[:, :2])

@@ -68,6 +68,39 @@ def test_a_half_written_entry_is_decoded_again(name, files, load, rows, scans, c
     assert rows(load(files[0]).features).tolist() == X.tolist() and len(scans) == 2
 
 
+def test_an_input_has_one_entry_until_it_is_deleted(files, load, scans, cache, tmp_path):
+    for time in range(5):
+        os.utime(files[0], (time, time))
+        load(files[0])
+    load(files[0], columns=["a"])
+    load(files[1])
+    assert len(list(cache.glob("rows-*"))) == 2
+    files[0].unlink()
+    np.save(tmp_path / "x.npy", X)
+    load(tmp_path / "x.npy")
+    load(files[1])
+    assert len(list(cache.glob("rows-*"))) == 1 and len(scans) == 7
+
+
+def test_a_folder_that_gains_a_shard_has_one_entry(files, load, scans, cache, tmp_path):
+    load(tmp_path)
+    (tmp_path / "d.csv").write_text(TEXT)
+    assert load(tmp_path).features.shape == (1200, 2) and len(list(cache.glob("rows-*"))) == 1
+
+
+def test_an_outdated_entry_stays_while_it_is_in_use(files, load, rows, scans):
+    source = load(files[0])
+    files[0].write_text(TEXT + "1,2,k\n")
+    load(files[0])
+    assert rows(source.features).tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("size", [-1, float("nan")])
+def test_a_negative_cap_is_refused(size, files, load):
+    with pytest.raises(UserError, match=r"data.cache_gb must be 0 or more"):
+        load(files[0], cache_gb=size)
+
+
 def test_a_failed_read_leaves_no_rows(files, load, scans, cache):
     files[0].write_text(TEXT + "oops,1,k\n")
     with pytest.raises(UserError, match="line 302"):

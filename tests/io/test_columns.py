@@ -63,20 +63,6 @@ def test_plain_text_gets_no_note(form, load_text):
     assert load_text(with_column("load", map(form.format, SHUFFLED))).notes == []
 
 
-@pytest.mark.parametrize(
-    ("above", "below", "note"),
-    [
-        ("Total,1,1\n", "", "line 2 is labelled 'Total'"),
-        ("", "Subtotal,1,1\nz,3,4\n", "line 22 is labelled 'Subtotal'"),
-        ("", "Total,1,1\nSource: a survey,,\n", "line 22 is labelled 'Total'"),
-        ("", f",{sum(SHUFFLED)},100\n,11.5,5\n", "line 22 holds the sums"),
-    ],
-)
-def test_a_total_that_stays_in_gets_a_note(above, below, note, load_text):
-    body = "".join(f"x,{value},5\n" for value in SHUFFLED)
-    assert any(note in told for told in load_text(f"name,a,b\n{above}{body}{below}").notes)
-
-
 def test_a_row_number_without_header_is_left_out(load_text):
     assert load_text(with_column("", COUNT).split("\n", 1)[1]).left_out == {"column 0": "the row number"}
 
@@ -85,6 +71,11 @@ def test_numbers_that_start_far_down_are_a_feature(load_text, rows, small_blocks
     source = load_text("a,b\n" + "1,\n" * 400 + "2,7\n" * 3)
     assert source.columns == ["a", "b"]
     assert np.nansum(rows(source.features), axis=0).tolist() == [406, 21]
+
+
+def test_text_that_starts_far_down_is_carried(load_text, carried, small_blocks):
+    source = load_text("a,b\n" + "1,\n" * 400 + "2,late\n")
+    assert source.left_out == {"b": "text"} and carried(source) == {"b": [""] * 400 + ["late"]}
 
 
 def test_words_at_the_top_do_not_hide_a_numeric_column(load_text, small_blocks):

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -62,3 +63,18 @@ def test_a_frame_follows_the_rules_of_tables(rows, carried):
     np.testing.assert_array_equal(rows(source.features), [[1, np.nan], [np.nan, 2]])
     assert carried(source) == {"Id": ["4", "5"], "kind": ["x", "y"]}
     assert open_memory(frame, DataConfig(), expected=["b", "a"]).columns == ["b", "a"]
+
+
+@pytest.mark.parametrize("library", ["table", "batch", "polars"])
+def test_other_frames_are_matched_by_name(library, rows, carried):
+    data = pa.table({"Id": [4, 5], "b": [None, 2], "kind": pa.array(["x", None]).dictionary_encode(), "a": [0.5, 7]})
+    if library == "batch":
+        data = data.to_batches()[0]
+    elif library == "polars":
+        data = pytest.importorskip("polars").from_arrow(data)
+    else:
+        data = pa.concat_tables([data[:1], data[1:]])
+    source = pickle.loads(pickle.dumps(open_memory(data, DataConfig(label="kind"), expected=["a", "b"])))
+    np.testing.assert_array_equal(rows(source.features), [[0.5, np.nan], [7, 2]])
+    assert (source.columns, source.classes, source.files) == (["a", "b"], ["x"], [])
+    assert carried(source) == {"Id": ["4", "5"], "kind": ["x", ""]}

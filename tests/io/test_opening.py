@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -66,7 +67,22 @@ def test_a_glob_follows_links_and_passes_over_hidden_folders(tmp_path, load, row
         np.save(tmp_path / folder / "x.npy", [value])
     (tmp_path / "data/b").symlink_to(tmp_path / "elsewhere")
     for pattern in ("*/x.npy", "**/*.npy"):
-        assert rows(load(tmp_path / "data" / pattern).features).tolist() == [[0], [1]]
+        source = load(tmp_path / "data" / pattern)
+        assert rows(source.features).tolist() == [[0], [1]] and source.notes == ["Not read as shards: .snapshot/x.npy."]
+    assert rows(load(tmp_path / "data/.s*/x.npy").features).tolist() == [[2]]
+
+
+def test_a_folder_that_may_not_be_listed_is_named(tmp_path, load, monkeypatch):
+    def scandir(path, scandir=os.scandir):
+        if str(path).endswith("closed"):
+            raise PermissionError
+        return scandir(path)
+
+    for folder in ("open", "closed"):
+        (tmp_path / folder).mkdir()
+        np.save(tmp_path / folder / "x.npy", [1])
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert load(tmp_path / "*/x.npy").notes == ["Not read as shards: closed/."]
 
 
 def test_importing_the_readers_loads_no_heavy_library():

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import re
 
 import numpy as np
 import pytest
@@ -50,7 +51,6 @@ FORMS = {
     "dashes for units": HEADER + ",-,-,\n" + BODY,
     "labelled total": CLEAN + "Total,6.75,288.5,\n",
     "total and mean": CLEAN + ",6.75,288.5,合计\nMean,1.7,72,\n",
-    "unlabelled total": CLEAN + ",6.75,288.5,\n",
     "exponents": CLEAN.replace("82.5", "8.25E+01"),
     "pandas index": CLEAN.replace("Id", ""),
     "R row names": 'height "weight" kind\n' + BODY.replace(",a", ',"a b"').replace(",", " "),
@@ -66,7 +66,7 @@ def test_each_form_gives_the_clean_result(form, load_text, rows, carried):
     assert [cell.strip() for cell in next(iter(carried(source).values()))] == ["1", "2", "3", "4"]
 
 
-@pytest.mark.parametrize("form", ["title", "group names", "units", "labelled total", "unlabelled total"])
+@pytest.mark.parametrize("form", ["title", "group names", "units", "labelled total", "bare delimiters"])
 def test_a_skipped_row_is_told(form, load_text):
     (note,) = load_text(FORMS[form]).notes
     assert "Skipped" in note and "line" in note
@@ -183,13 +183,19 @@ def test_another_encoding_across_blocks(encoding, load_text, carried, small_bloc
         load_text(text + b"\x81", encoding=encoding)
 
 
-def test_a_total_is_found_wherever_the_blocks_end(load_text, small_blocks):
-    for count in range(120, 128):
-        assert load_text("x,y\n" + "1,2\n" * count + f"{count},{2 * count}\n").features.shape == (count, 2)
-
-
-def test_a_category_called_average_is_data(load_text):
-    assert load_text("x,rating\n1,average\n5,good\n2,average\n").features.shape == (3, 1)
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ('a,b,c\n,,\n1,2,"x\ny"\n,,\n,\n3,4,z\n,,\n', "3 blank rows among the data, from .*line 2 on"),
+        ('"a\nb",c\n1,2\n,\n5,3\n', "1 blank row .*line 4"),
+        ("a\n1\n\n5\n", "1 blank row .*line 3"),
+        ("1 2\n\n" * 300, "299 blank rows"),
+    ],
+    ids=range(4),
+)
+def test_blank_rows_among_the_data_are_counted(text, note, load_text, small_blocks):
+    (told,) = load_text(text).notes
+    assert re.search(note, told)
 
 
 @QUICK

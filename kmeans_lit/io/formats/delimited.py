@@ -21,6 +21,7 @@ from pyarrow import csv
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.formats.delimiter import MAX_LINE_BYTES, SPACES, Lines, find_delimiter, split_head
 from kmeans_lit.io.formats.header import HEAD_ROWS, TypedTable
 from kmeans_lit.io.tables.cells import infer_notation, is_number_like, stated_notation
@@ -35,7 +36,7 @@ class TextTable(TypedTable):
     place = "line"
 
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path = str(path), path.absolute()
+        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
         self.encoding, self.gzipped = _codec(config.encoding), path.suffix.lower() == ".gz"
         lines = self._read_head(config.skip_rows or 0)
         self.delimiter = find_delimiter(self.name, lines, config)
@@ -43,7 +44,7 @@ class TextTable(TypedTable):
         if not rows:
             raise UserError(f"{self.name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
         self.read_header(rows, config)
-        cells = [(row.line, cell) for row in rows if row.line >= self.first_line for cell in row.cells]
+        cells = [(row.line, cell) for row in rows if row.line >= self.first_place for cell in row.cells]
         self.rows = None if cells else 0
         self.notation = stated_notation(config.decimal) or infer_notation(self.name, cells, self.delimiter == ";")
 
@@ -77,7 +78,7 @@ class TextTable(TypedTable):
         with _lending(on_other_width) as loan:
             yield from csv.open_csv(
                 pa.input_stream(pa.OSFile(os.fsencode(self.path)), compression="gzip" if self.gzipped else None),
-                csv.ReadOptions(skip_rows=self.first_line - 1, column_names=names, **options),
+                csv.ReadOptions(skip_rows=self.first_place - 1, column_names=names, **options),
                 csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=loan.pop(), **dialect),
                 csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
@@ -95,13 +96,14 @@ class TextTable(TypedTable):
 
         dialect = {"delimiter": self.delimiter, "newlines_in_values": True}
         # Arrow counts records; line breaks inside quotes put the lines ahead of them.
-        record, ahead = self.first_line, 0
+        record, ahead = self.first_place, 0
         for batch in self._records(len(self.types), set_aside, **dialect):
             if not len(batch):
                 continue
             records = np.setdiff1d(np.arange(record, record + len(batch) + len(blank)), blank, True)[: len(batch)]
             breaks = _line_breaks(batch)
-            block = CellBlock(dict(enumerate(batch.columns)), records + ahead + np.cumsum(breaks) - breaks)
+            ends = records + ahead + np.cumsum(breaks)
+            block = CellBlock(dict(enumerate(batch.columns)), ends - breaks, ends)
             self._refuse_swallowed_rows(block, breaks)
             if ragged and ragged[0].number <= records[-1]:
                 ahead += breaks[records < ragged[0].number].sum()
@@ -113,7 +115,7 @@ class TextTable(TypedTable):
             raise self._ragged(ragged[0].number + ahead, ragged[0].actual_columns)
 
     def _split_at_spaces(self) -> Iterator[CellBlock]:
-        line, width = self.first_line, len(self.types)
+        line, width = self.first_place, len(self.types)
         for batch in self._records(1, lambda _: "error", delimiter=UNIT_SEPARATOR, quote_char=False):
             texts = pc.ascii_trim_whitespace(batch.column(0))
             filled = pc.binary_length(texts).to_numpy() > 0
@@ -182,11 +184,12 @@ class TextTable(TypedTable):
 @contextmanager
 def _lending(callback: Callable) -> Iterator[list[partial]]:
     """Wait until Arrow drops the callback, on a thread of its own, which aborts Python if that is exiting."""
-    loan, returned = [partial(callback)], SimpleQueue[weakref.ref]()
-    _watch = weakref.ref(loan[0], returned.put)
+    loan, returned = [partial(callback)], SimpleQueue[None]()
+    weakref.finalize(loan[0], returned.put, None)
     try:
         yield loan
     finally:
+        loan.clear()
         with suppress(Empty):
             returned.get(timeout=0 if sys.is_finalizing() else 2)
 

@@ -23,7 +23,7 @@ def split_head(lines: Lines, delimiter: str) -> list[TextRow]:
     rows, start = [], 0
     for cells in reader:
         if any(cell.strip() for cell in cells):
-            rows.append(TextRow(lines[start][0], cells))
+            rows.append(TextRow(lines[start][0], cells, reader.line_num - start))
         start = reader.line_num
     return rows
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.formats.header import HEAD_ROWS, TextRow, TypedTable
 from kmeans_lit.io.paths import listing
 from kmeans_lit.io.tables.cells import Notation, stated_notation
@@ -26,7 +27,7 @@ CELLS_PER_BLOCK = 100_000
 
 class SheetTable(TypedTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path = str(path), path.absolute()
+        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
         self.notation = stated_notation(config.decimal) or Notation()
         with self._workbook() as book:
             titles = [sheet.title for sheet in book.worksheets]
@@ -37,12 +38,13 @@ class SheetTable(TypedTable):
         width = max(len(row.cells) for row in rows)
         self.read_header([_padded(row, width) for row in rows], config)
         if config.sheet is None and len(titles) > 1:
-            self.notes = [f"Read sheet '{self.sheet}' of {self.name}; data.sheet chooses another.", *self.notes]
+            others = listing([repr(title) for title in titles if title != self.sheet])
+            self.notes = [f"Read sheet '{self.sheet}' of {self.name}, not {others}; see data.sheet.", *self.notes]
 
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         width = len(self.types)
         with self._workbook() as book:
-            rows = self._rows(book[self.sheet], self.first_line)
+            rows = self._rows(book[self.sheet], self.first_place)
             while block := [_padded(row, width) for row in islice(rows, 1 + CELLS_PER_BLOCK // width)]:
                 if wide := next((row for row in block if len(row.cells) > width), None):
                     raise UserError(f"{self.locate(wide.line)} has a cell to the right of the table. Remove it.")

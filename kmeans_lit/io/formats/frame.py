@@ -1,4 +1,4 @@
-"""A pandas frame as a table."""
+"""A pandas frame, or any frame that exports Arrow data, as a table."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import check_width
-from kmeans_lit.io.tables.table import CellBlock, Table, distinct_names, plain_type
+from kmeans_lit.io.tables.table import CellBlock, Table, as_plain, distinct_names, plain_type
 
 ROWS_PER_BLOCK = 1 << 16
 
@@ -19,24 +19,27 @@ class FrameTable(Table):
     def __init__(self, frame: Any) -> None:
         self.length, width = frame.shape
         check_width(self.name, width)
-        numbered = list(frame.columns) == list(range(width))
-        self.names = None if numbered else distinct_names([str(name) for name in frame.columns])
-        self.columns = [_to_arrow(name, series) for name, series in frame.items()]
-        self.types = [cells.type for cells in self.columns]
+        if hasattr(frame, "iloc"):
+            names, self.columns = list(frame.columns), [_to_arrow(name, series) for name, series in frame.items()]
+        else:
+            table = pa.table(frame)
+            names, self.columns = table.column_names, table.columns
+            self.saved_index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+        self.names = None if names == list(range(width)) else distinct_names([str(name) for name in names])
+        self.types = [plain_type(cells.type) for cells in self.columns]
 
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         for start in range(0, self.length, ROWS_PER_BLOCK):
             stop = min(self.length, start + ROWS_PER_BLOCK)
-            yield CellBlock({column: self.columns[column][start:stop] for column in columns}, np.arange(start, stop))
+            cells = {column: as_plain(self.columns[column][start:stop].combine_chunks()) for column in columns}
+            yield CellBlock(cells, np.arange(start, stop))
 
 
-def _to_arrow(name: object, series: Any) -> pa.Array:
+def _to_arrow(name: object, series: Any) -> pa.ChunkedArray:
     if series.dtype.kind == "c" or hasattr(series, "sparse"):
         raise UserError(f"Column '{name}' holds {series.dtype} values. Convert it to dense real numbers, or drop it.")
     try:
         cells = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # numbers mixed with words, which are then judged as a file's are
         cells = pa.array(series.astype(str), mask=series.isna().to_numpy())
-    if isinstance(cells, pa.ChunkedArray):
-        cells = cells.combine_chunks()
-    return cells.cast(plain_type(cells.type))
+    return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])

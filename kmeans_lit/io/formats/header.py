@@ -23,6 +23,7 @@ UNIT = re.compile(
 class TextRow(NamedTuple):
     line: int  # where it starts, from 1
     cells: list[str]
+    height: int = 1  # in lines
 
     def __str__(self) -> str:
         text = " ".join(" ".join(self.cells).split())
@@ -65,7 +66,8 @@ class TypedTable(Table):
             below = below[1:]
         self.names = None if header is None else distinct_names(head.names_in(rows[header]) or [])
         self.types = [pa.string()] * head.width
-        self.first_line = below[0].line if below else rows[-1].line + 1
+        last = rows[-len(below) - 1] if header is not None else None
+        self.first_place = last.line + last.height if last else below[0].line
 
 
 class _Head:

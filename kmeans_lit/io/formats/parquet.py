@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.matrix import check_width
-from kmeans_lit.io.tables.table import CellBlock, Table, distinct_names, plain_type
+from kmeans_lit.io.tables.table import CellBlock, Table, as_plain, distinct_names, plain_type
 
 CELLS_PER_BLOCK = 1 << 20
 MAX_ROWS_PER_BLOCK = 1 << 16
@@ -21,7 +22,7 @@ BUFFER_BYTES = 64 << 10
 
 class ParquetTable(Table):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path = str(path), path.absolute()
+        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
         with self._open() as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
         check_width(self.name, len(schema))
@@ -39,9 +40,8 @@ class ParquetTable(Table):
             for group in range(file.num_row_groups):
                 size = _rows_per_block(file.metadata.row_group(group))
                 for batch in filter(len, file.iter_batches(size, [group], names, use_threads=False)):
-                    cells = {column: batch.column(self.stored_names[column]) for column in columns}
-                    plain = {column: cells[column].cast(self.types[column]) for column in columns}
-                    yield CellBlock(plain, np.arange(row, row + len(batch)))
+                    cells = {column: as_plain(batch.column(self.stored_names[column])) for column in columns}
+                    yield CellBlock(cells, np.arange(row, row + len(batch)))
                     row += len(batch)
 
     @contextmanager

@@ -1,7 +1,6 @@
 """Decoded rows on disk, shared between runs and between the processes of one run.
 
-An entry is a folder of raw matrices and a manifest, which is written last. Whoever uses an entry holds a shared lock
-on its lease file, and eviction passes over such entries. The system frees the locks of a killed process.
+An entry is a folder of raw matrices and a manifest, which is written last.
 """
 
 import fcntl
@@ -11,41 +10,21 @@ import shutil
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.io.cache_folder import ORIGIN, PREFIX, Origin, entries, is_idle, locked, open_private, remove_outdated
 from kmeans_lit.io.matrix import FileMatrix, Matrix
 from kmeans_lit.io.tables.column_choice import ColumnChoice
 from kmeans_lit.io.tables.scan import Scan, Sink
 from kmeans_lit.io.tables.table import CellBlock
 
-PREFIX = "rows-"
 MANIFEST = "manifest.json"
 SPARE_DISK_BYTES = 1 << 30  # left free for checkpoints and results
 ROOM_STEP_BYTES = 64 << 20
-
-
-def cache_folder(config: DataConfig) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kmeans-lit")
-    return Path(os.path.expanduser(config.cache_dir or default)).absolute()  # noqa: PTH111 (a user may have no home)
-
-
-def _open_private(path: Path | str, flags: int = os.O_RDWR) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
-
-
-@contextmanager
-def _locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    descriptor = _open_private(path)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 class Entry(Sink):
@@ -54,27 +33,28 @@ class Entry(Sink):
     When it cannot take the rows, it lets the scan go on and keeps the reason in `failure`.
     """
 
-    def __init__(self, root: Path, key: str, cap: float = 0) -> None:
+    def __init__(self, root: Path, key: str, origin: Origin, cap: float = 0) -> None:
         self.root, self.key, self.folder, self.cap = root, key, root / f"{PREFIX}{key}", cap
-        self.failure, self.room = "", 0.0
+        self.origin, self.failure, self.room = origin, "", 0.0
         with self._giving_up():
             root.mkdir(0o700, parents=True, exist_ok=True)
-            with _locked(root / ".lock"):
+            with locked(root / ".lock"):
                 self.folder.mkdir(0o700, exist_ok=True)
-                lease = _open_private(self.folder / "lease")
+                lease = open_private(self.folder / "lease")
                 weakref.finalize(self, os.close, lease)
                 fcntl.flock(lease, fcntl.LOCK_SH)
-                os.close(_open_private(self.folder / "writer"))
+                self._write_json(ORIGIN, origin)
                 os.utime(self.folder)
+                remove_outdated(root, origin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, (self.root, self.key)
+        return Entry, (self.root, self.key, self.origin)
 
     def fill(self, scan_into: Callable[[Sink], Scan]) -> tuple[Scan, dict[str, Matrix] | None]:
         """Return the entry's content. Of the processes that ask at once, one decodes it and the others wait."""
         if self.failure:
             return scan_into(self), None
-        with _locked(self.folder / "writer"):
+        with locked(self.folder / "writer"):
             if content := self._load():
                 return content
             try:
@@ -94,21 +74,28 @@ class Entry(Sink):
                 self._reserve(least_bytes)
 
     def write(self, shard: int, parts: dict[str, np.ndarray], carried: CellBlock) -> None:
+        if self.failure:
+            return
         with self._giving_up():
-            for part, rows in () if self.failure else parts.items():
+            for part, rows in parts.items():
                 if rows.nbytes > self.room:
                     self._reserve(rows.nbytes)
                 self.room -= rows.nbytes
-                with open(self.folder / f"{part}.bin", "ab", opener=_open_private) as file:
+                with open(self.folder / f"{part}.bin", "ab", opener=open_private) as file:
                     file.write(rows.data)
+        if self.failure:
+            self._clear()  # now, since the scan may go on for hours
 
     def _commit(self, scan: Scan) -> None:
         for part in scan.choice.parts:
             with (self.folder / f"{part}.bin").open("rb+") as file:
                 os.fsync(file.fileno())
-        # Half a manifest is not JSON, so it needs no atomic rename.
-        with open(self.folder / MANIFEST, "w", encoding="ascii", opener=_open_private) as manifest:
-            json.dump(asdict(scan), manifest)
+        self._write_json(MANIFEST, asdict(scan))
+
+    def _write_json(self, name: str, content: object) -> None:
+        # Half of it is not JSON, so it needs no atomic rename.
+        with open(self.folder / name, "w", encoding="ascii", opener=open_private) as file:
+            json.dump(content, file)
 
     def _load(self) -> tuple[Scan, dict[str, Matrix]] | None:
         """Return the entry's content if it is whole."""
@@ -120,7 +107,7 @@ class Entry(Sink):
                 path, rows = self.folder / f"{part}.bin", sum(scan.rows)
                 if path.stat().st_size != rows * width * dtype.itemsize:
                     return None
-                matrices[part] = _LeasedMatrix(path, (rows, width), dtype, entry=self)
+                matrices[part] = _LeasedMatrix(self, path, (rows, width), dtype)
             return scan, matrices
         return None
 
@@ -130,10 +117,10 @@ class Entry(Sink):
 
     def _reserve(self, wanted: int) -> None:
         """Evict the entries longest unused until `wanted` more bytes fit."""
-        with _locked(self.root / ".lock"):
-            sizes = {folder: _size(folder) for folder in self.root.glob(f"{PREFIX}{'[0-9a-f]' * len(self.key)}")}
+        with locked(self.root / ".lock"):
+            sizes = {folder: _size(folder) for folder in entries(self.root)}
             room = min(self.cap - sum(sizes.values()), shutil.disk_usage(self.root).free - SPARE_DISK_BYTES)
-            idle = sorted(filter(_is_idle, sizes), key=lambda folder: folder.stat().st_mtime_ns)
+            idle = sorted(filter(is_idle, sizes), key=lambda folder: folder.stat().st_mtime_ns)
             if room + sum(sizes[folder] for folder in idle) < wanted:
                 raise OSError("the rows do not fit in data.cache_gb or in the free space")
             for folder in idle:
@@ -150,18 +137,13 @@ class Entry(Sink):
             self.failure = error.strerror or str(error)
 
 
-@dataclass(frozen=True)
 class _LeasedMatrix(FileMatrix):
-    entry: Entry | None = None
+    def __init__(self, entry: Entry, path: Path, shape: tuple[int, int], dtype: np.dtype) -> None:
+        super().__init__(path, shape, dtype)
+        self.entry = entry
 
 
 def _size(folder: Path) -> int:
     with suppress(FileNotFoundError):  # its writer gave up just now
         return sum(path.stat().st_size for path in folder.glob("*.bin"))
     return 0
-
-
-def _is_idle(folder: Path) -> bool:
-    with suppress(OSError), _locked(folder / "lease", fcntl.LOCK_EX | fcntl.LOCK_NB):
-        return True
-    return False

@@ -68,7 +68,7 @@ def choose_columns(
     tables: list[Table], sample: CellBlock, config: DataConfig, expected: list[str] | None, tallies: Tallies
 ) -> ColumnChoice:
     """Choose by the first rows, and by `tallies` for the columns that have been counted to the end."""
-    table, sample = tables[0], sample.first(SAMPLE_ROWS)
+    table = tables[0]
     lists = [column for column, kind in enumerate(table.types) if is_embedding(kind)]
     if lists and not set(expected or []) & set(table.names or []):
         expected = None  # the numbers of an embedding go by position

@@ -2,9 +2,10 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -14,9 +15,11 @@ from kmeans_lit.io.classes import ClassCoder
 from kmeans_lit.io.fingerprint import digest
 from kmeans_lit.io.matrix import ArrayMatrix, Matrix
 from kmeans_lit.io.paths import listing
-from kmeans_lit.io.tables.column_choice import ColumnChoice, Tallies, choose_columns, is_numeric, tally
+from kmeans_lit.io.tables.blank_rows import BlankRows
+from kmeans_lit.io.tables.column_choice import SAMPLE_ROWS, ColumnChoice, Tallies, choose_columns, is_numeric, tally
 from kmeans_lit.io.tables.decode import decode
-from kmeans_lit.io.tables.summary_rows import data_blocks, data_rows
+from kmeans_lit.io.tables.summary_labels import find_labels
+from kmeans_lit.io.tables.summary_rows import SummaryFilter
 from kmeans_lit.io.tables.table import CellBlock, Table
 from kmeans_lit.progress import progress_bar
 
@@ -27,6 +30,7 @@ class Scan:
 
     choice: ColumnChoice
     rows: list[int]  # per shard
+    skipped: list[list[int]]  # per shard, the places of its summary rows
     classes: list[str]
     notes: list[str]
     fingerprint: str
@@ -69,15 +73,18 @@ def scan(tables: list[Table], config: DataConfig, expected: list[str] | None, si
     for table in tables:
         if (table.names, len(table.types)) != (tables[0].names, len(tables[0].types)):
             raise UserError(f"{_describe(table)}, but {_describe(tables[0])}. All shards must have the same columns.")
-    leader, sample, blocks = _first_block(tables)
+    leader, head, blocks = _first_blocks(tables)
     leader_first = [leader, *(table for table in tables if table is not leader)]
-    choice = choose_columns(leader_first, sample, config, expected, {})
+    choose = partial(choose_columns, leader_first, config=config, expected=expected)
+    sample = _sample(leader, head, choose, config.summary_rows)
+    choice = choose(sample, tallies={})
     # Large Parquet starts again, which spares it the columns that are not needed.
     begun = {leader: blocks} if leader.may_hold_summaries or sink.cells is not None else {}
-    result, tallies = _decode_all(tables, begun, choice, sink, progress)
-    if any(is_numeric(*counts) for counts in tallies.values()):  # a column of numbers that starts with none
-        choice = choose_columns(leader_first, sample, config, expected, tallies)
-        result, _ = _decode_all(tables, {}, choice, sink, progress)
+    result, tallies = _decode_all(tables, begun, choice, config.summary_rows, sink, progress)
+    # Further down, a column may turn out to hold numbers, or text where it began empty.
+    if any(is_numeric(*seen) or (seen[1] and column not in choice.carried) for column, seen in tallies.items()):
+        choice = choose(sample, tallies=tallies)
+        result, _ = _decode_all(tables, {}, choice, config.summary_rows, sink, progress)
     if not choice.features:
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
         raise UserError(
@@ -91,18 +98,33 @@ def _describe(table: Table) -> str:
     return f"{table.name} has {len(table.types)} columns ({listing(table.names or ['no header'])})"
 
 
-def _first_block(tables: list[Table]) -> tuple[Table, CellBlock, Iterator[CellBlock]]:
-    """Return the first shard with data, its first block, and all of its blocks."""
+def _first_blocks(tables: list[Table]) -> tuple[Table, list[CellBlock], Iterator[CellBlock]]:
+    """Return the first shard with rows, its first blocks, and all of its blocks."""
     for table in tables:
         blocks = table.blocks(range(len(table.types)))
-        head = list(islice(blocks, 2 if table.may_hold_summaries else 1))
-        for block, _ in data_blocks(table, iter(head), []):
-            return table, block, chain(head, blocks)
+        if head := list(islice(blocks, 2 if table.may_hold_summaries else 1)):
+            return table, head, chain(head, blocks)
     raise UserError(f"{tables[0].name} has no rows of data.")
 
 
+def _sample(table: Table, head: list[CellBlock], choose: Callable[..., ColumnChoice], answer: str) -> CellBlock:
+    """Return the first rows without their summaries, which would blur what each column holds."""
+    block = head[0].first(SAMPLE_ROWS)
+    labelled = list(find_labels(block, list(block.columns), {})) if table.may_hold_summaries else []
+    if not 0 < len(labelled) < len(block):
+        return block
+    # Summaries are known by their features, so the rows without a label choose those for now.
+    summaries = SummaryFilter(choose(block.where(~np.isin(np.arange(len(block)), labelled)), tallies={}), answer)
+    return block.where(summaries.data(table, block, len(head) == 1 and len(block) == len(head[0]))[0])
+
+
 def _decode_all(
-    tables: list[Table], begun: dict[Table, Iterator[CellBlock]], choice: ColumnChoice, sink: Sink, progress: bool
+    tables: list[Table],
+    begun: dict[Table, Iterator[CellBlock]],
+    choice: ColumnChoice,
+    answer: str,
+    sink: Sink,
+    progress: bool,
 ) -> tuple[Scan, Tallies]:
     carried = [] if sink.cells is None else choice.carried
     columns = sorted({*carried, *choice.watched}.union(*(part.columns for part in choice.parts.values())))
@@ -110,11 +132,17 @@ def _decode_all(
     sink.start(known_rows * sum(part.width * part.dtype.itemsize for part in choice.parts.values()))
     coder, checksums = ClassCoder(), dict.fromkeys(choice.parts, 0)
     tallies = {column: np.zeros(2, np.int64) for column in choice.watched}
-    counts, notes = [0] * len(tables), list[str]()
+    counts, skipped = [0] * len(tables), [list[int]() for _ in tables]
+    summaries, blanks = SummaryFilter(choice, answer), BlankRows()
     with progress_bar("Reading", known_rows or None, progress) as bar:
         for shard, table in enumerate(tables):
-            notes += table.notes
-            for block, features in data_rows(table, begun.get(table) or table.blocks(columns), choice, notes):
+            for block, following in pairwise(chain(begun.get(table) or table.blocks(columns), [None])):
+                assert block is not None
+                blanks.add(table, block)
+                keep, features = summaries.data(table, block, last=following is None)
+                skipped[shard] += block.places[~keep].tolist()
+                if not len(block := block.where(keep)):
+                    continue
                 parts = {"features": features} | {
                     part: decode(part, table, block, choice, coder) for part in choice.parts if part != "features"
                 }
@@ -124,7 +152,11 @@ def _decode_all(
                     tallies[column] += tally(block.columns[column])
                 counts[shard] += len(block)
                 bar.update(len(block))
+    notes = [note for table in tables for note in table.notes]
     if len(notes) > 8:
         notes[6:] = [f"{len(notes) - 6:,} more such notes."]
+    notes += summaries.notes() + blanks.notes() + choice.notes
+    if not sum(counts):
+        raise UserError(f"{tables[0].name} has no rows of data.")
     classes = list(coder.codes)
-    return Scan(choice, counts, classes, notes + choice.notes, digest(sum(counts), checksums, classes)), tallies
+    return Scan(choice, counts, skipped, classes, notes, digest(sum(counts), checksums, classes)), tallies

@@ -1,89 +1,201 @@
-"""Recognize the rows of totals with which people end a table."""
+"""Leave out the totals, subtotals and means that people put into a table.
 
-import re
+A row goes only if both its label and its numbers show a summary. If one of them does and the other leaves it open,
+`data.summary_rows` decides.
+"""
+
+from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import Literal, NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
+from kmeans_lit.errors import UserError
 from kmeans_lit.io.classes import ClassCoder
+from kmeans_lit.io.paths import listing
 from kmeans_lit.io.tables.column_choice import ColumnChoice
+from kmeans_lit.io.tables.column_sums import Agreement, ColumnSums
 from kmeans_lit.io.tables.decode import decode
+from kmeans_lit.io.tables.summary_labels import Label, find_labels
 from kmeans_lit.io.tables.table import CellBlock, Table
 
-SUM_LABEL = (
-    "((grand|sub|overall|column)[ -]?)?"
-    "(totals?|totale|totaal|sum|summe|suma|somme|gesamt|gesamtsumme|gesamtergebnis|insgesamt|итого|всего"
-    "|合计|总计|小计|合計|總計|総計|小計|합계)( (general|général|geral))?"
-)
-LABEL_END = "( ?\\(.*\\))? ?[:.\uff1a]?"
-LABEL = re.compile(f"({SUM_LABEL}|((grand|overall|column)[ -]?)?(average|mean)){LABEL_END}", re.IGNORECASE)
-KEPT = "but is taken as data. Remove any totals and subtotals from the file."
+ANSWERS = ("ask", "keep", "drop", "none")
 CLOSING_ROWS = 6  # a row of sums may have a mean, a count or a footnote below it
+UNLIKELY, RARE, NEGLIGIBLE = 0.02, 0.002, 1e-5  # chances that numbers agree by accident
+MOST_GROUPS = 1000  # that a total of subtotals is looked for in, short of the grand total
+MOST_NESTED = 8  # totals that stand above their rows
+
+Verdict = Literal["data", "summary", "unclear"]
 
 
-def data_blocks(table: Table, blocks: Iterator[CellBlock], notes: list[str]) -> Iterator[tuple[CellBlock, bool]]:
-    """Yield the blocks without closing rows that are labelled as totals, each with whether it is the last."""
-    block = next(blocks, None)
-    while block is not None:
-        following = next(blocks, None)
-        while following is None and table.may_hold_summaries and len(block) and _ends_in_label(block):
-            notes.append(f"Skipped {table.locate(block.places[-1])}, which is labelled as a total.")
-            block = block.first(len(block) - 1)
-        if len(block):
-            yield block, following is None
-        block = following
+class _Candidate(NamedTuple):
+    numbers: np.ndarray
+    label: Label | None
+    closing: bool  # whether it is among the last rows of its shard
+    names_its_group: bool
+    below: np.ndarray  # the rows of its block down to the next total
 
 
-def _ends_in_label(block: CellBlock) -> bool:
-    # A word that recurs in its column is a category, such as a rating of "average".
-    labelled = (cells for cells in block.columns.values() if LABEL.fullmatch(cells[-1].as_py().strip()))
-    return any(pc.sum(pc.equal(cells, cells[-1])).as_py() == 1 for cells in labelled)
+@dataclass
+class _Withheld:
+    """An unclear row, which is a summary after all if the rows below it add up to it."""
+
+    name: str
+    numbers: np.ndarray
+    label: Label | None
+    below: ColumnSums
 
 
-def data_rows(
-    table: Table, blocks: Iterator[CellBlock], choice: ColumnChoice, notes: list[str]
-) -> Iterator[tuple[CellBlock, np.ndarray]]:
-    """Yield the blocks with their features, less a last row that holds the column sums."""
-    above, doubts = _ColumnSums(len(choice.features)), list[str]()
-    for block, last in data_blocks(table, blocks, notes):
-        rows = decode("features", table, block, choice, ClassCoder())
-        if table.may_hold_summaries:
-            closing = max(0, len(rows) - CLOSING_ROWS * last)
-            above.add(rows[:closing])
-            for row in range(closing, len(rows)):
-                if (adds_up := above.add_up_to(rows[row])) and row + 1 < len(rows):
-                    notes.append(f"{table.locate(block.places[row])} holds the sums of the rows above, {KEPT}")
-                elif adds_up:
-                    notes.append(f"Skipped {table.locate(block.places[row])}, which holds the column sums.")
-                    block, rows = block.first(row), rows[:row]
-                above.add(rows[row : row + 1])
-            for cells in () if doubts else (block.columns[column] for column in choice.carried):
-                labelled = pc.match_substring_regex(cells, f"^ *{SUM_LABEL}{LABEL_END} *$", ignore_case=True)
-                if (row := pc.index(labelled, True).as_py()) >= 0:
-                    doubts.append(f"{table.locate(block.places[row])} is labelled {cells[row].as_py()[:40]!r}, {KEPT}")
-        if len(block):
-            yield block, rows
-    notes += doubts[:1]
+class SummaryFilter:
+    """Takes the blocks of all shards in order."""
+
+    def __init__(self, choice: ColumnChoice, answer: str) -> None:
+        self.choice, self.answer = choice, answer
+        self.nothing = self.whole = ColumnSums.of(np.empty((0, len(choice.features))))
+        self.groups = [self.nothing]  # the rows of data, cut at each summary; the last group is still open
+        self.forms: set[tuple] = set()  # of the labels of summaries
+        self.categories: dict[int, set[str]] = {}  # by column, the labels that recur on rows of data
+        self.withheld: list[_Withheld] = []
+        self.dropped: list[str] = []
+        self.kept: list[str] = []
+
+    def data(self, table: Table, block: CellBlock, last: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return which rows of a block are data, and their features. `last` says that it ends its shard."""
+        keep, features = np.ones(len(block), bool), self.choice.features
+        if not table.may_hold_summaries or self.answer == "none" or not features:
+            return keep, decode("features", table, block, self.choice, ClassCoder())
+        try:
+            rows, valid = decode("features", table, block, self.choice, ClassCoder()), True
+        except UserError:  # perhaps for a label that stands among the numbers
+            rows = np.stack([table.notation.parse_leniently(block.columns[column]) for column in features], 1)
+            valid = False
+        for row, candidate in self._candidates(block, rows, set(block.columns) - set(features if valid else []), last):
+            keep[row] = self._settle(candidate, table.locate(block.places[row]))
+        if last:
+            self._close_group()
+        if not valid:
+            return keep, decode("features", table, block.where(keep), self.choice, ClassCoder())
+        return keep, rows if keep.all() else rows[keep]
+
+    def notes(self) -> list[str]:
+        """Return what to tell the user after the last block, or ask about a row that is still unclear."""
+        if self.withheld:
+            raise self._question()
+        told = {"Skipped as totals or means": self.dropped, "Taken as data, though like totals or means": self.kept}
+        return [f"{what} ({len(rows):,}): {listing(rows, 6)}." for what, rows in told.items() if rows]
+
+    def _candidates(
+        self, block: CellBlock, rows: np.ndarray, columns: set[int], last: bool
+    ) -> Iterator[tuple[int, _Candidate]]:
+        """Yield the rows that have a label, close the shard or add up their group. Take those between as data."""
+        labels = find_labels(block, sorted(columns), self.categories)
+        totals = sorted([len(rows), *(row for row in labels if any(label.of_sums for label in labels[row]))])
+        closing, done = max(0, len(rows) - CLOSING_ROWS) if last else len(rows), 0
+        for stop in sorted({*labels, *range(closing, len(rows) + 1)}):
+            new = (label for label in labels.get(stop, []) if label.text not in self.categories.get(label.column, ()))
+            label = next(new, None)
+            while (label or stop >= closing) and done <= min(stop, len(rows) - 1):
+                row = done + next(iter(self.groups[-1].running_sums(rows[done:stop])), stop - done)
+                self._add(rows[done:row])
+                if row < len(rows):
+                    named, below = label if row == stop else None, rows[row + 1 : totals[bisect_right(totals, row)]]
+                    in_group = bool(named and named.names_its_group(block, row))
+                    yield row, _Candidate(rows[row], named, row >= closing, in_group, below)
+                done = row + 1
+
+    def _add(self, rows: np.ndarray) -> None:
+        if len(rows):
+            sums = ColumnSums.of(rows)
+            self.groups[-1], self.whole = self.groups[-1] + sums, self.whole + sums
+            for heading in self.withheld:
+                heading.below += sums
+
+    def _spans(self, most: int) -> Iterator[tuple[int, ColumnSums]]:
+        """Yield what a summary may cover, each after the number of groups in it."""
+        yield from enumerate(islice(accumulate(reversed(self.groups)), most), 1)
+        yield len(self.groups), self.whole
+
+    def _judge_unlabelled(self, row: _Candidate) -> Verdict:
+        for _, span in self._spans(2):
+            sums, means = span.as_sums(row.numbers, least_terms=3), span.as_means(row.numbers)
+            if sums.share >= 0.5 and sums.chance <= (UNLIKELY if row.closing else NEGLIGIBLE):
+                return "unclear"
+            if row.closing and means.share == 1 and means.chance <= NEGLIGIBLE:
+                return "unclear"
+        return "data"
+
+    def _judge_total(self, row: _Candidate, label: Label) -> Verdict:
+        trusted = label.certain or row.names_its_group or label.form in self.forms
+        for groups, span in self._spans(MOST_GROUPS if trusted else 3):
+            sums, means = span.as_sums(row.numbers), span.as_means(row.numbers)
+            if _shows_total(sums, trusted) or (means.share == 1 and means.chance <= (RARE if trusted else NEGLIGIBLE)):
+                self.groups[-groups:] = [sum(self.groups[-groups:], self.nothing)]
+                return "summary"
+        # Any other such label is a name, like "Total Recall", unless the numbers cast doubt on that.
+        below = ColumnSums.of(row.below)
+        partly = any(span.as_sums(row.numbers).share >= 0.5 for span in (self.groups[-1], below))
+        largest = (self.whole + below).largest
+        outsized = ((np.abs(row.numbers) > 2 * largest) & (largest > 0)).sum()
+        return "unclear" if trusted or partly or 2 * outsized >= np.isfinite(row.numbers).sum() else "data"
+
+    def _judge_statistic(self, row: _Candidate, label: Label) -> Verdict:
+        """Ratings are called "Average" too, and have middling numbers, so the place of a label counts as well."""
+        below_summary = not self.groups[-1].counts.any() and any(form[0] == label.column for form in self.forms)
+        trusted = (below_summary and not label.subject) or row.names_its_group or label.form in self.forms
+        in_place = trusted or (row.closing and label.column == 0 and not label.subject and not label.recurs)
+        found = [span.as_means(row.numbers) for _, span in self._spans(3) if label.of_means]
+        chance = min((means.chance for means in found if means.share >= 0.5), default=np.inf)
+        if chance <= (UNLIKELY if in_place else NEGLIGIBLE):
+            return "summary"
+        return "unclear" if trusted or chance <= (1 if in_place else 0 if label.subject else RARE) else "data"
+
+    def _settle(self, row: _Candidate, place: str) -> bool:
+        """Judge a row, act on the verdict, and return whether it is data."""
+        if (label := row.label) is None:
+            name, verdict = place, self._judge_unlabelled(row)
+        else:
+            name = f"{place} ({label.text!r})"
+            verdict = self._judge_total(row, label) if label.of_sums else self._judge_statistic(row, label)
+        if verdict == "data" or (verdict == "unclear" and self.answer == "keep"):
+            if verdict == "unclear" or (label and (label.of_sums or (row.closing and not label.recurs))):
+                self.kept.append(name)
+            if label and label.recurs and verdict == "data":
+                self.categories.setdefault(label.column, set()).add(label.text)
+            self._add(row.numbers[None])
+            return True
+        self._close_group()
+        self.dropped.append(name)
+        if label:
+            self.forms.add(label.form)
+        if verdict == "unclear" and self.answer == "ask":
+            self.withheld.append(_Withheld(name, row.numbers.copy(), label, self.nothing))
+            if len(self.withheld) > MOST_NESTED or not label:
+                raise self._question()
+        return False
+
+    def _close_group(self) -> None:
+        if self.groups[-1].counts.any():
+            self.groups.append(self.nothing)
+        self.withheld = [
+            heading
+            for heading in self.withheld
+            if not (
+                heading.label and heading.label.of_sums and _shows_total(heading.below.as_sums(heading.numbers), True)
+            )
+        ]
+
+    def _question(self) -> UserError:
+        first = self.withheld[0]
+        doubt = "its numbers are not clearly those of one" if first.label else "it has no label that says so"
+        return UserError(
+            f"{first.name} may be a row of totals or means, but {doubt}. "
+            "Say what becomes of such rows: data.summary_rows=drop or data.summary_rows=keep."
+        )
 
 
-class _ColumnSums:
-    """The running sums of a shard's features, to tell whether its last row only adds up the others."""
-
-    def __init__(self, width: int) -> None:
-        self.rows = 0
-        self.sums, self.largest = np.zeros(width), np.zeros(width)
-
-    def add(self, rows: np.ndarray) -> None:
-        rows = np.ascontiguousarray(np.where(np.isfinite(rows), rows, 0).T)  # NumPy reduces narrow rows slowly
-        self.rows += rows.shape[1]
-        with np.errstate(over="ignore", invalid="ignore"):
-            self.sums += rows.sum(axis=1)
-        self.largest = np.maximum(self.largest, np.abs(rows).max(axis=1, initial=0))
-
-    def add_up_to(self, row: np.ndarray) -> bool:
-        with np.errstate(over="ignore"):
-            equal = np.isclose(row, self.sums, rtol=1e-3, atol=0) & (np.abs(row) > self.largest)  # totals get rounded
-        if self.rows < 8:  # a few small numbers add up by chance
-            return self.rows > 2 and len(row) > 1 and bool(equal.all())
-        return bool(equal.any() and 2 * equal.sum() >= np.count_nonzero(~np.isnan(row)))
+def _shows_total(sums: Agreement, trusted_label: bool) -> bool:
+    if trusted_label:
+        return sums.share >= 0.5 or sums.chance <= RARE
+    return sums.chance <= (UNLIKELY if sums.share == 1 else RARE if sums.share >= 0.5 else NEGLIGIBLE)

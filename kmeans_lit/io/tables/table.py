@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.roles import column_name
 from kmeans_lit.io.tables.cells import Notation
 
@@ -18,6 +19,7 @@ class CellBlock:
 
     columns: dict[int, pa.Array]
     places: np.ndarray  # each row's line or row number
+    ends: np.ndarray | None = None  # each row's last line, if a row may take several
 
     def __len__(self) -> int:
         return len(self.places)
@@ -26,14 +28,18 @@ class CellBlock:
         return CellBlock({column: cells[:rows] for column, cells in self.columns.items()}, self.places[:rows])
 
     def where(self, keep: np.ndarray) -> "CellBlock":
+        if keep.all():
+            return self
         mask = pa.array(keep)
-        return CellBlock({column: cells.filter(mask) for column, cells in self.columns.items()}, self.places[keep])
+        columns = {column: cells.filter(mask) for column, cells in self.columns.items()}
+        return CellBlock(columns, self.places[keep], None if self.ends is None else self.ends[keep])
 
 
 class Table:
     """One shard. It pickles, and holds no open file."""
 
     name: str
+    snapshot = Snapshot()  # of its file
     names: list[str] | None  # the empty string for a column without one
     types: list[pa.DataType]
     notes: Sequence[str] = ()
@@ -41,10 +47,11 @@ class Table:
     rows: int | None = None  # where known without decoding
     saved_index: Sequence[str] = ()  # the columns that pandas marked as its index
     place = "row"
+    first_place = 0  # where the data may start
     may_hold_summaries = False
 
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
-        """Yield every row of data, with at least the given columns: all of them if it may end in totals."""
+        """Yield every row of data, with at least the given columns: all of them if it may hold summaries."""
         raise NotImplementedError
 
     def locate(self, place: int, column: int | None = None) -> str:
@@ -75,6 +82,12 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(stored):
         return plain_type(stored.value_type)
     return pa.string() if pa.types.is_large_string(stored) or pa.types.is_string_view(stored) else stored
+
+
+def as_plain(cells: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(cells.type):  # Arrow cannot look up the string views that polars keeps categories in
+        return as_plain(cells.dictionary).take(cells.indices)
+    return cells.cast(plain_type(cells.type))
 
 
 def is_number(kind: pa.DataType) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -52,14 +53,13 @@ class Shards:
             top, end = end, end + rows
             if end <= start or not rows:
                 continue
-            for block in self.cells[shard] if self.cells else table.blocks(columns):
+            blocks = self.cells[shard] if self.cells else _read_again(table, columns, self.scan.skipped[shard])
+            for block in blocks:
                 if top + len(block) > start:
-                    yield top, table, block if top + len(block) <= end else block.first(end - top)  # less any totals
+                    yield top, table, block
                 top += len(block)
-                if top >= end:
-                    break
-            else:
-                raise UserError(f"{table.name} became shorter while it was being read.")
+            if top != end:
+                raise UserError(f"The input changed while it was in use: {table.name} has another number of rows.")
 
     def carried(self) -> Iterator[dict[str, list[str]]]:
         if columns := self.scan.choice.carried:
@@ -75,6 +75,18 @@ class Shards:
         if choice.embedding:
             return f"{table.locate(place, choice.features[0])}, element {feature}"
         return table.locate(place, choice.features[feature])
+
+
+def _read_again(table: Table, columns: Sequence[int], skipped: list[int]) -> Iterator[CellBlock]:
+    blocks = table.blocks(columns)
+    while True:
+        with table.snapshot.reading():
+            block = next(blocks, None)
+        if block is None:
+            return
+        near = skipped[bisect_left(skipped, block.places[0]) : bisect_right(skipped, block.places[-1])]
+        if len(block := block.where(~np.isin(block.places, near))):
+            yield block
 
 
 class DecodingMatrix:
@@ -105,12 +117,14 @@ class DecodingMatrix:
 
     def _move(self, cursor: "_Cursor", row: int) -> None:
         scan = self.shards.scan
-        if cursor.blocks is None or row < cursor.top:
-            cursor.blocks, cursor.top, cursor.rows = self.shards.blocks(self.columns, row), 0, np.empty(0)
+        blocks, cursor.blocks = cursor.blocks, None  # a read that fails leaves nothing to go on with
+        if blocks is None or row < cursor.top:
+            blocks, cursor.top, cursor.rows = self.shards.blocks(self.columns, row), 0, np.empty(0)
         while row >= cursor.top + len(cursor.rows):
-            top, table, block = next(cursor.blocks)
+            top, table, block = next(blocks)
             if row < top + len(block):
                 cursor.top, cursor.rows = top, decode(self.part, table, block, scan.choice, ClassCoder(scan.classes))
+        cursor.blocks = blocks
 
 
 class _Cursor:

@@ -1,0 +1,48 @@
+"""Make sure that every read of a file sees what the first one saw."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kmeans_lit.errors import UserError
+
+
+def stamp(file: Path) -> tuple[int, ...]:
+    """Return what any write changes, even one that restores the size and the modification time."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def reporting_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or 'the input'}: {error.strerror or error}.") from error
+
+
+class Snapshot:
+    """The state of some files at one moment."""
+
+    def __init__(self, *files: Path) -> None:
+        self.files = [file.absolute() for file in files]
+        self.stamps = [stamp(file) for file in files]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Vouch for what is read inside. A change also overrules any error, since it is the likely cause."""
+        with reporting_os_errors():
+            try:
+                yield
+            except Exception:
+                self._check()
+                raise
+            self._check()
+
+    def _check(self) -> None:
+        for file, before in zip(self.files, self.stamps, strict=True):
+            if not file.exists() or stamp(file) != before:
+                raise UserError(
+                    f"The input changed while it was in use: {file} was written to, replaced or moved. "
+                    "Run again, and leave it as it is until the run ends."
+                )
