@@ -47,7 +47,8 @@ class ColumnSums:
         """A row of totals may hold a mean where a sum makes no sense, but at least one sum of `least_terms` numbers."""
         judged = np.isfinite(row) & ((row != 0) | (self.sums != 0))
         if least_terms == 2 and self.counts.max() == 1:  # the subtotal of one row repeats it
-            return Agreement(float(np.isfinite(row).any() and (row == self.sums)[judged].all()), 1)
+            same = np.isclose(row, self.sums, rtol=1e-5, atol=1e-6)
+            return Agreement(float(np.isfinite(row).any() and same[judged].all()), 1)
         summed, error = _near(row, self.sums, np.abs(row))
         telling = summed & (self.nonzero >= least_terms) & (row != 0)
         if not telling.any():
@@ -62,7 +63,7 @@ class ColumnSums:
     @np.errstate(all="ignore")
     def as_means(self, row: np.ndarray) -> Agreement:
         averaged, error = _near(row, self.sums / self.counts, self._scale(row))
-        if not (telling := averaged & (self._scale(row) > 0)).any():
+        if not (telling := averaged & (self.high > self.low) & (row != 0)).any():
             return Agreement(0, 1)
         return Agreement(averaged[np.isfinite(row)].mean(), (error / self._scale(row))[telling].clip(0, 1).prod())
 
@@ -79,7 +80,7 @@ class ColumnSums:
 
     def _scale(self, row: np.ndarray) -> np.ndarray:
         """How widely an ordinary value might miss the mean. The range alone would let one outlier decide."""
-        return np.minimum(self.high - self.low, np.abs(row))
+        return np.minimum(self.high - self.low, np.abs(row).clip(1))
 
 
 def _near(row: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

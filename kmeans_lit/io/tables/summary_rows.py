@@ -25,7 +25,7 @@ ANSWERS = ("ask", "keep", "drop", "none")
 CLOSING_ROWS = 6  # a row of sums may have a mean, a count or a footnote below it
 UNLIKELY, RARE, NEGLIGIBLE = 0.02, 0.002, 1e-5  # chances that numbers agree by accident
 MOST_GROUPS = 1000  # that a total of subtotals is looked for in, short of the grand total
-MOST_NESTED = 8  # totals that stand above their rows
+MOST_NESTED = 8  # levels of totals that stand above their rows
 
 Verdict = Literal["data", "summary", "unclear"]
 
@@ -45,7 +45,12 @@ class _Withheld:
     name: str
     numbers: np.ndarray
     label: Label | None
+    trusted: bool
     below: ColumnSums
+
+    @property
+    def confirmed(self) -> bool:
+        return bool(self.label and self.label.of_sums and _shows_total(self.below.as_sums(self.numbers), self.trusted))
 
 
 class SummaryFilter:
@@ -117,6 +122,10 @@ class SummaryFilter:
         yield from enumerate(islice(accumulate(reversed(self.groups)), most), 1)
         yield len(self.groups), self.whole
 
+    def _trusts(self, row: _Candidate, label: Label) -> bool:
+        """Whether the label alone rules out an ordinary row."""
+        return label.certain or row.names_its_group or label.form in self.forms
+
     def _judge_unlabelled(self, row: _Candidate) -> Verdict:
         for _, span in self._spans(2):
             sums, means = span.as_sums(row.numbers, least_terms=3), span.as_means(row.numbers)
@@ -127,10 +136,12 @@ class SummaryFilter:
         return "data"
 
     def _judge_total(self, row: _Candidate, label: Label) -> Verdict:
-        trusted = label.certain or row.names_its_group or label.form in self.forms
+        trusted = self._trusts(row, label)
         for groups, span in self._spans(MOST_GROUPS if trusted else 3):
             sums, means = span.as_sums(row.numbers), span.as_means(row.numbers)
-            if _shows_total(sums, trusted) or (means.share == 1 and means.chance <= (RARE if trusted else NEGLIGIBLE)):
+            averages = means.share == 1 and means.chance <= (RARE if trusted else NEGLIGIBLE)
+            # A category "Total" may add up once by accident, but its next row is then asked about.
+            if _shows_total(sums, trusted) or averages or (sums.share == 1 and not label.subject):
                 self.groups[-groups:] = [sum(self.groups[-groups:], self.nothing)]
                 return "summary"
         # Any other such label is a name, like "Total Recall", unless the numbers cast doubt on that.
@@ -143,13 +154,14 @@ class SummaryFilter:
     def _judge_statistic(self, row: _Candidate, label: Label) -> Verdict:
         """Ratings are called "Average" too, and have middling numbers, so the place of a label counts as well."""
         below_summary = not self.groups[-1].counts.any() and any(form[0] == label.column for form in self.forms)
-        trusted = (below_summary and not label.subject) or row.names_its_group or label.form in self.forms
+        trusted = (below_summary and not label.subject) or self._trusts(row, label)
         in_place = trusted or (row.closing and label.column == 0 and not label.subject and not label.recurs)
         found = [span.as_means(row.numbers) for _, span in self._spans(3) if label.of_means]
         chance = min((means.chance for means in found if means.share >= 0.5), default=np.inf)
         if chance <= (UNLIKELY if in_place else NEGLIGIBLE):
             return "summary"
-        return "unclear" if trusted or chance <= (1 if in_place else 0 if label.subject else RARE) else "data"
+        suspect = chance <= 1 if in_place else chance <= RARE and not label.subject
+        return "unclear" if trusted or suspect else "data"
 
     def _settle(self, row: _Candidate, place: str) -> bool:
         """Judge a row, act on the verdict, and return whether it is data."""
@@ -167,24 +179,19 @@ class SummaryFilter:
             return True
         self._close_group()
         self.dropped.append(name)
-        if label:
-            self.forms.add(label.form)
         if verdict == "unclear" and self.answer == "ask":
-            self.withheld.append(_Withheld(name, row.numbers.copy(), label, self.nothing))
+            trusted = label is not None and (not label.subject or self._trusts(row, label))
+            self.withheld.append(_Withheld(name, row.numbers.copy(), label, trusted, self.nothing))
             if len(self.withheld) > MOST_NESTED or not label:
                 raise self._question()
+        if label:
+            self.forms.add(label.form)
         return False
 
     def _close_group(self) -> None:
         if self.groups[-1].counts.any():
             self.groups.append(self.nothing)
-        self.withheld = [
-            heading
-            for heading in self.withheld
-            if not (
-                heading.label and heading.label.of_sums and _shows_total(heading.below.as_sums(heading.numbers), True)
-            )
-        ]
+        self.withheld = [heading for heading in self.withheld if not heading.confirmed]
 
     def _question(self) -> UserError:
         first = self.withheld[0]
@@ -198,4 +205,4 @@ class SummaryFilter:
 def _shows_total(sums: Agreement, trusted_label: bool) -> bool:
     if trusted_label:
         return sums.share >= 0.5 or sums.chance <= RARE
-    return sums.chance <= (UNLIKELY if sums.share == 1 else RARE if sums.share >= 0.5 else NEGLIGIBLE)
+    return sums.chance <= (RARE if sums.share >= 0.5 else NEGLIGIBLE)
