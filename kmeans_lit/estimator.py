@@ -167,8 +167,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             raise UserError(f"n_clusters={k} is more than the rows: n_samples={len(rows)}.")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        options = {option.name: getattr(self, option.name) for option in fields(ModelConfig)}
-        return Fitter(Hyperparameters(k=k, seed=seed, **options | {"init": read_init(self.init)}))
+        options: dict[str, Any] = {option.name: getattr(self, option.name) for option in fields(ModelConfig)}
+        options["init"] = read_init(self.init)
+        return Fitter(Hyperparameters(k=k, seed=seed, **options))
 
     def _device(self) -> torch.device:
         if self.accelerator == "cpu":
@@ -207,7 +208,9 @@ class _Labels(list[np.ndarray]):
 def _fit_here(fitter: Fitter, dataset: Dataset, passes: int) -> Dataset:
     """Make the module's steps without a Trainer, whose import and start cost more than a small fit."""
     start_fit(fitter, dataset := surveyed(dataset, World(), identify=False))
-    loader = Loader(Batches(dataset, plan_training(dataset, fitter.params, World(), CPU), World(), "fitted"), CPU)
+    loader = Loader(
+        Batches(dataset, plan_training(dataset, fitter.params, World(), CPU), World(), "fitted"), CPU, fitter.model
+    )
     while passes and not fitter.stopped:
         passes -= 1
         for batch in loader:

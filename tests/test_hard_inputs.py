@@ -120,7 +120,7 @@ def test_the_last_row_of_over_two_billion_values(tmp_path):
     module = KMeansModule(2)
     stock_trainer().fit(module, DataLoader(torch.tensor([[0.0], [255.0]]).expand(2, 1024), 2))
     batches = KMeansDataModule(tmp_path / "sparse.npy").predict_dataloader().batches
-    last = batches[len(batches.plan) - 1]
+    last = batches[len(batches.plan) - 1, False]
     labels = module.predict_step(last)
     assert (
         last.span.stop == len(rows) and (module.centers[labels[-1]] == 255).all() and (labels[:-1] != labels[-1]).all()

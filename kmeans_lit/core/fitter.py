@@ -17,7 +17,7 @@ from kmeans_lit.core.passes import end_pass
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.start import Sample, default_sample_size, initial_state
 from kmeans_lit.core.state import Phase
-from kmeans_lit.core.step import Stepper, follow
+from kmeans_lit.core.step import STEADY_WINDOW, Stepper, follow
 from kmeans_lit.core.survey import Survey
 from kmeans_lit.core.totals import needs_float64
 from kmeans_lit.distributed import Requests, World
@@ -71,7 +71,7 @@ class Fitter:
                 totals = Stepper(self.world).try_on(state, sample.points, sample.weights, kernel)
             if not needs_float64(totals, state.centers, scaler.rounds(rows), max(1, survey.count)):
                 break
-        state.shuffled, state.pass_weight = survey.shuffled, survey.weight
+        state.shuffled, state.pass_weight = survey.shuffled and state.phase == Phase.EXPLORE, survey.weight
         if (
             state.phase == Phase.EXPLORE and survey.weight < math.inf
         ):  # a stream's sample comes again, as its first batch
@@ -89,6 +89,8 @@ class Fitter:
         assert self.model is not None
         state, scaler = self.model.to(self.device).state, self.model.scaler
         points, weights = self.model.points(batch.rows), batch.weights
+        if passes_left < 1:  # no whole pass will follow to take the noise out
+            state.window = max(state.window, STEADY_WINDOW)
         if scaler.cosine:
             weights = _has_direction(points) if weights is None else weights * _has_direction(points)
         kernel = choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype)

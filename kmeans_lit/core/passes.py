@@ -12,7 +12,7 @@ from kmeans_lit.core.step import follow_all
 from kmeans_lit.core.totals import mean_and_variance, means, squared_shifts
 from kmeans_lit.kernels.base import ERROR, WEIGHT
 
-EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
+EXTRA_COST, COOLING = 1.5, 0.75  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
 OVERSHOOT = 1.7
 HOT = 0.2
@@ -67,7 +67,7 @@ def _end_exploring_pass(
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
     stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (len(moves.moved) and temperature > HOT)
     if state.passes and (stalled or passes_left <= 1):
-        state.phase, state.last_inertia = Phase.FINISH, math.inf
+        state.phase, state.last_inertia, state.shuffled = Phase.FINISH, math.inf, False
         follow_all(state, halves)
     state.centers = make_moves(state, state.centers, moves)
 

@@ -12,10 +12,15 @@ from kmeans_lit.kernels.base import Assigner, Routes, totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
 
 LEAST_ROUTED_K = 1024
+LEAST_ROUTED_WORK = 20_000
 GROUPS_PER_ROOT = 3.0  # G over the square root of K
-TOLERATED_MISSES = 0.01  # the share by which routing may overstate the inertia
+TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia
 CHECKED_ROWS = 2048
-MOST_SCORED = 0.3  # of the centers, beyond which routing does not pay
+MOST_SCORED = 0.2  # of the centers, beyond which routing does not pay
+
+
+def pays_to_route(k: int, width: int) -> bool:
+    return k >= LEAST_ROUTED_K and k * (width + 4) >= LEAST_ROUTED_WORK
 
 
 def routes_of(state: TrainingState) -> Routes | None:
@@ -43,8 +48,8 @@ def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world:
 
     routes, exact = routes_of(state), inertia(None)
     assert routes is not None
-    groups = len(routes.anchors)
-    while groups + state.probes * len(centers) / groups <= MOST_SCORED * len(centers):
+    size = float(state.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
+    while len(routes.anchors) + state.probes * size <= MOST_SCORED * len(centers):
         if inertia(routes._replace(probes=state.probes)) <= (1 + TOLERATED_MISSES) * exact:
             return
         state.probes = math.ceil(1.4 * state.probes)

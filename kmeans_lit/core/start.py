@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.routing import LEAST_ROUTED_K
+from kmeans_lit.core.routing import pays_to_route
 from kmeans_lit.core.search import Search
 from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.state import Phase, TrainingState
@@ -18,13 +18,14 @@ from kmeans_lit.kernels.base import Assigner
 SAMPLE_BYTES = 2**26
 LEAST_TWO_LEVEL_K = 257
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
-REMEMBERED_ROWS = 32  # per cluster. With fewer, a center is mostly noise.
+REMEMBERED_ROWS = 16  # per cluster. With fewer, a center is mostly noise.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
 RANKING_WORK = 8
 FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
 FULL_SEARCH = 60  # passes over the sample that a search needs
 MOST_RESTARTS = 4
+LEAST_WINDOW = 0.02
 MOST_MOVED = 0.25  # of the centers, at once
 
 
@@ -64,9 +65,9 @@ def initial_state(
         cosine,
         params.seed,
         most_moves=relocates * (1 + int(MOST_MOVED * k)),
-        window=min(1, max(TrainingState.window, REMEMBERED_ROWS * k / max(1, sample.drawn_from))),
+        window=min(1, max(LEAST_WINDOW, REMEMBERED_ROWS * k / max(1, sample.drawn_from))),
         searched=searched,
-        probes=2 * (params.routing == "auto" and k >= LEAST_ROUTED_K),
+        probes=2 * (params.routing == "auto" and pays_to_route(k, sample.points.shape[1])),
     )
 
 
@@ -75,7 +76,9 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
     (rows, width), k = sample.points.shape, params.k
     row_work = k * (width + RANKING_WORK)
     # It may cost as much as a pass over the input, unless routing makes those cheap.
-    passes = max(FREE_WORK, sample.drawn_from * row_work * (k < LEAST_ROUTED_K)) // (rows * row_work + CALL_WORK)
+    passes = max(FREE_WORK, sample.drawn_from * row_work * (not pays_to_route(k, width))) // (
+        rows * row_work + CALL_WORK
+    )
     trusted = rows >= min(sample.drawn_from, TRUSTED_ROWS * k)
     return passes if passes >= FULL_SEARCH and trusted and params.algorithm != "lloyd" else 0
 

@@ -29,7 +29,7 @@ class TrainingState:
     cosine: bool
     seed: int
     most_moves: int = 0  # centers that one round of relocation may move; 0 keeps the clusters' numbers
-    shuffled: bool = True  # whether every batch is known to be a fair draw from all the rows
+    shuffled: bool = True  # whether batches are fair draws from all the rows. Whole passes read faster in order.
     window: float = 0.25  # the share of a pass over which a batch's pull on the centers fades by a factor of e
     searched: bool = False  # a search on the sample has already tried the moves that cost more than they gain
     trial: Tensor | None = None  # K x D: what this pass measures, and takes over only if its inertia is lower

@@ -13,6 +13,7 @@ from kmeans_lit.core.totals import joined, mean_and_variance, means
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 
+STEADY_WINDOW = 0.25
 DRIFT_SCORE = 16  # a squared z-score. A false alarm costs little: the fit only stops forgetting.
 DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 DRIFT_COST_RATIO = 1.5
@@ -96,7 +97,8 @@ def follow(state: TrainingState, totals: Tensor) -> None:
     """Move the centers to the means of recent totals, in which these are the newest part and the others fade."""
     weight = totals[..., WEIGHT].sum()
     state.seen = state.seen + weight
-    fade = (-weight / (state.window * state.seen.clamp(min=1e-300, max=state.pass_weight))).exp()
+    span = (max(STEADY_WINDOW, state.window) * state.seen).clamp(1e-300, state.window * state.pass_weight)
+    fade = (-weight / span).exp()
     recent = state.recent
     follow_all(state, totals.clone() if recent is None else torch.addcmul(totals, recent, fade, out=recent))
 

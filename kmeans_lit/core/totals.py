@@ -13,7 +13,8 @@ def means(totals: Tensor, fallback: Tensor, cosine: bool) -> Tensor:
     sums = totals[..., :-EXTRAS]
     divisor = sums.norm(dim=-1, keepdim=True) if cosine else totals[..., WEIGHT, None]
     # Totals that have faded down to denormals no longer hold a mean.
-    return torch.where((divisor > 1e-290).to(fallback.device), (sums / divisor).to(fallback), fallback)
+    found = (sums / divisor).to(fallback)
+    return torch.where((divisor > 1e-290).to(fallback.device), found, fallback, out=found)
 
 
 def joined(halves: Tensor) -> Tensor:

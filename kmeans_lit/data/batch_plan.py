@@ -9,7 +9,8 @@ from kmeans_lit.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
-STEPS_PER_PASS = 12  # mini-batch steps, where batches that small are worth a step
+STEP_ROWS = 32
+LEAST_STEPS, MOST_STEPS = 8, 24  # mini-batch steps, where batches that small are worth a step
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
@@ -70,7 +71,7 @@ class BatchPlan:
         if batch_size is None:
             batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
-                batch_size = min(batch_size, math.ceil(rows / STEPS_PER_PASS))
+                batch_size = min(batch_size, math.ceil(min(max(rows / MOST_STEPS, STEP_ROWS * k), rows / LEAST_STEPS)))
             batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)
         if not mixed or batch_size >= rows:
             return cls(rows, batch_size)
@@ -82,12 +83,13 @@ class BatchPlan:
         block = self.block or 1
         return math.ceil(math.ceil(self.rows / block) / (self.batch_size // block))
 
-    def ranges(self, step: int, world: World) -> tuple[np.ndarray, np.ndarray]:
+    def ranges(self, step: int, world: World, shuffled: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts and stops of this process's rows in `step`. There may be none."""
-        blocks = math.ceil(self.rows / (self.block or 1))
+        shuffled = shuffled and self.block > 0
+        blocks = math.ceil(self.rows / self.block) if shuffled else self.rows
         mine = range(blocks * step // len(self), blocks * (step + 1) // len(self))
         mine = mine[world.share(len(mine))]
-        if not self.block:
+        if not shuffled:
             return np.array([mine.start]), np.array([mine.stop])
         starts = np.sort(permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))) * self.block
         return starts, np.minimum(starts + self.block, self.rows)

@@ -4,16 +4,17 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
@@ -26,7 +27,7 @@ KEPT_SHARE = 0.4  # of a GPU's memory, likewise
 
 @dataclass(frozen=True)
 class Batches:
-    """Item `step` is this process's share of that step.
+    """Item `(step, shuffled)` is this process's share of that step.
 
     `part` is "fitted" for training, or else "held out" or "all", in input order.
     """
@@ -36,8 +37,9 @@ class Batches:
     world: World
     part: str
 
-    def __getitem__(self, step: int) -> Batch:
-        starts, stops = self.plan.ranges(step, self.world)
+    def __getitem__(self, place: tuple[int, bool]) -> Batch:
+        step, shuffled = place
+        starts, stops = self.plan.ranges(step, self.world, shuffled)
         if self.part == "fitted":
             batch = self.dataset.read(starts, stops)
             batch.last = step == len(self.plan) - 1
@@ -49,14 +51,14 @@ class Batches:
 class Loader:
     """Not a DataLoader, to which Lightning would add a sampler that repeats rows."""
 
-    def __init__(self, batches: Batches, device: torch.device, first_step: Callable[[], int] = int) -> None:
-        """Every pass begins at `first_step()`."""
-        self.batches, self.first_step, self._steps = batches, first_step, list[int]()
+    def __init__(self, batches: Batches, device: torch.device, model: Model | None = None) -> None:
+        """Every pass begins at the step that `model` has reached, and is in the order that it asks for."""
+        self.batches, self.model, self._steps = batches, model, list[tuple[int, bool]]()
         cuda, source = device.type == "cuda", batches.dataset.source
         budget = KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if cuda else KEPT_BYTES
         size = source.features.shape[0] * (source.features.shape[1] * source.features.dtype.itemsize + 8)
         keep = len(self) == 1 or (batches.part == "fitted" and size <= budget * batches.world.size)
-        self._kept = cache(batches.__getitem__) if keep else None
+        self._kept = lru_cache(len(self))(batches.__getitem__) if keep else None
         # Workers would each decode a file that cannot be read by position from its start.
         workers = batches.dataset.config.workers if source.seekable else 0
         self._read_ahead = not workers and (cuda or not isinstance(source.features, ArrayMatrix))
@@ -80,7 +82,8 @@ class Loader:
         return len(self.batches.plan)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._steps[:] = range(self.first_step(), len(self))
+        first, shuffled = (self.model.state.steps, self.model.state.shuffled) if self.model else (0, True)
+        self._steps[:] = [(step, shuffled) for step in range(first, len(self))]
         if self._kept is not None:
             return map(self._kept, self._steps)
         return _one_ahead(iter(self._reader)) if self._read_ahead else iter(self._reader)

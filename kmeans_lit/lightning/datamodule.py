@@ -66,7 +66,7 @@ class KMeansDataModule(lightning.LightningDataModule):
         batches = Batches(
             dataset if fitter.model is None else dataset.as_fitted(fitter.model), self._plan, world, "fitted"
         )
-        return Loader(batches, self._device, lambda: 0 if fitter.model is None else fitter.model.state.steps)
+        return Loader(batches, self._device, fitter.model)
 
     def val_dataloader(self) -> Loader | list:
         return [] if self._fitting and not self.config.holdout else self.test_dataloader()
