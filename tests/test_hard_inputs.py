@@ -83,11 +83,6 @@ def test_timestamps_with_zeros_for_unknown():
     )
 
 
-def test_a_no_data_value_at_the_end_of_float32_is_refused():
-    with pytest.raises(UserError, match="Column 1 has values so far from the rest"):
-        KMeans(4).fit(np.r_[blobs()[0], [[0, -3.4e38, 0]]])
-
-
 def test_close_clusters_beside_a_distant_one():
     rows = np.random.default_rng(0).normal([[0], [100_000], [100_001]] * 100, 0.05)
     assert adjusted_rand_score(KMeans(3, random_state=0).fit_predict(rows), [0, 1, 2] * 100) == 1

@@ -200,3 +200,30 @@ def test_the_estimator_makes_the_modules_steps(algorithm):
     module = KMeansModule(9, seed=3, **options)
     stock_trainer(max_epochs=6).fit(module, KMeansDataModule(rows))
     assert torch.equal(KMeans(9, max_iter=6, random_state=3, **options).fit(rows).module_.centers, module.centers)
+
+
+def test_a_data_module_is_the_same_after_another_model_has_used_it():
+    frame, narrow, wide = pd.DataFrame(ROWS.numpy(), columns=list("abc")), KMeansModule(5), KMeansModule(5)
+    stock_trainer().fit(narrow, KMeansDataModule(frame[["c", "a"]]))
+    stock_trainer().predict(narrow, data := KMeansDataModule(frame))
+    stock_trainer().fit(wide, data)
+    assert wide.model.columns == list("abc") and wide.centers.shape == (5, 3)
+
+
+def test_predict_fills_with_the_models_mean_whatever_the_data_module_has_seen():
+    module, new = KMeansModule(2), KMeansDataModule([[100.0], [101.0], [np.nan]], missing="mean")
+    stock_trainer().fit(module, KMeansDataModule([[0.0], [1], [2], [np.nan], [100]], missing="mean"))
+    stock_trainer().fit(KMeansModule(2), new)
+    assert torch.equal(stock_trainer().predict(module, new)[0], module([[100.0], [101], [25.75]]))
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "polars"])
+def test_other_frames_are_matched_by_name_too(library):
+    make = getattr(pytest.importorskip(library), "table" if library == "pyarrow" else "DataFrame")
+    columns, module = dict(zip("abc", ROWS.T.numpy(), strict=True)), KMeansModule(5)
+    stock_trainer().fit(module, KMeansDataModule(make(columns)))
+    reordered = make({name: columns[name] for name in "cab"})
+    assert torch.equal(module(reordered), module(ROWS))
+    assert torch.equal(torch.cat(stock_trainer().predict(module, KMeansDataModule(reordered))), module(ROWS))
+    with pytest.raises(ValueError, match="same order"):  # as scikit-learn's estimators do
+        KMeans(5, random_state=0).fit(make(columns)).predict(reordered)

@@ -12,7 +12,7 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.distributed import World
 
 
-def fill_empty_clusters(model: Model, batches: Iterable[Batch], world: World) -> None:
+def fill_empty_clusters(model: Model, batches: Iterable, world: World) -> None:
     """Read `batches`, more than once if need be, only until every cluster has shown a row.
 
     The center of an empty one goes onto a row that no center lies on. It keeps that row, so K rounds are enough.
@@ -20,8 +20,8 @@ def fill_empty_clusters(model: Model, batches: Iterable[Batch], world: World) ->
     wanted = 0
     while True:
         census = _Census(model, world, wanted)
-        evaluate(model, census.until_full(batches), [census])
-        if not len(empty := (~census.occupied).nonzero()[:, 0]):
+        evaluate(model, census.until_full(map(Batch.of, batches)), [census])
+        if len(empty := (~census.occupied).nonzero()[:, 0]) in (0, model.k):  # the latter if the batches are used up
             return
         if wanted:
             for found in world.all_gather((census.rows, census.squares)):

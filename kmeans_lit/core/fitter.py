@@ -23,7 +23,7 @@ from kmeans_lit.core.totals import needs_float64
 from kmeans_lit.distributed import Requests, World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TINY_WORK, choose_kernel
-from kmeans_lit.kernels.base import ERROR, totals_device
+from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
 
 GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
 
@@ -43,8 +43,7 @@ class Fitter:
         self.world, self.device, self.started = world, device, resume and self.model is not None
         self.pass_inertia: float | None = None  # that the last whole pass met, in the input's units
         self.pass_is_whole = True
-        self._held, self._whole_input = HeldBatches(), list[Batch]()
-        self._stepper = Stepper(world)
+        self._held, self._stepper = HeldBatches(), Stepper(world)
 
     @property
     def stopped(self) -> bool:
@@ -62,8 +61,8 @@ class Fitter:
         scaler = Scaler.around(rows, survey.mean, survey.deviation, survey.standardize, params.distance == "cosine")
         for device, dtype in ((self.device, torch.float32), (totals_device(self.device), torch.float64)):
             sample = _as_sample(scaler.transform(rows, device, dtype).to(dtype), weights, survey.count, scaler.cosine)
-            if given is None and (sample.drawn_from < k or not len(sample.points)):
-                raise UserError(f"k={k} is more than the {len(sample.points)} rows that have a weight or direction.")
+            if given is None and sample.drawn_from < k:
+                raise UserError(f"k={k} is more than the {sample.drawn_from} rows that have a weight and a direction.")
             kernel = choose_kernel(params.kernel, device, work := len(sample.points) * k, dtype)
             with _threads_for(work):
                 centers = None if given is None else scaler.transform(given, device, dtype)
@@ -71,7 +70,7 @@ class Fitter:
                 totals = Stepper(self.world).try_on(state, sample.points, sample.weights, kernel)
             if not needs_float64(totals, state.centers, scaler.rounds(rows), max(1, survey.count)):
                 break
-        state.shuffled, state.pass_weight = survey.shuffled and state.phase == Phase.EXPLORE, survey.weight
+        state.shuffled, state.pass_weight = survey.shuffled and state.phase != Phase.FINISH, survey.weight
         if (
             state.phase == Phase.EXPLORE and survey.weight < math.inf
         ):  # a stream's sample comes again, as its first batch
@@ -88,20 +87,21 @@ class Fitter:
             return
         assert self.model is not None
         state, scaler = self.model.to(self.device).state, self.model.scaler
-        points, weights = self.model.points(batch.rows), batch.weights
         if passes_left < 1:  # no whole pass will follow to take the noise out
             state.window = max(state.window, STEADY_WINDOW)
-        if scaler.cosine:
-            weights = _has_direction(points) if weights is None else weights * _has_direction(points)
-        kernel = choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype)
-        votes = self._stepper.step(state, points, weights, kernel, self.requests.votes(totals_device(self.device)))
+        past, votes = state.recent, self.requests.votes(totals_device(self.device))
+        votes = self._stepper.step(state, *self._as_points(batch), votes)
         assert state.totals is not None
-        if last or votes.is_cpu or state.steps % GPU_STEPS_PER_LOOK == 0:
-            if not state.totals[..., ERROR].sum().isfinite():
-                raise UserError(f"Batch {state.steps - 1}, or one just before it, holds NaN or an infinity.")
-            self.requests.grant(votes)
-        measured = state.recent if state.phase == Phase.DRIFT else state.totals if last else None
+        if not (last or votes.is_cpu or state.steps % GPU_STEPS_PER_LOOK == 0):
+            return
+        if not state.totals[..., ERROR].sum().isfinite():
+            raise UserError(f"Batch {state.steps - 1}, or one just before it, holds NaN or an infinity.")
+        self.requests.grant(votes)
+        measured = state.recent if state.phase == Phase.STREAM else state.totals if last else None
         blurred = measured is not None and needs_float64(measured, state.measured, scaler.rounds(batch.rows), math.inf)
+        if blurred and state.phase == Phase.STREAM and state.most_moves:  # these rows will not come again
+            state.use_float64()
+            self._stepper.relocate(state, past, *self._as_points(batch))
         if last and self.pass_is_whole:
             self.pass_inertia = end_pass(state, self.params.tol, passes_left) * scaler.unit**2
         elif last:
@@ -111,13 +111,25 @@ class Fitter:
             state.use_float64()
 
     @without_autocast()
-    def finish(self, batches: Iterable[Batch] | None = None) -> None:
+    def finish(self, batches: Iterable | None = None) -> None:
         """Leave centers even if the sample never filled, and a row in every cluster if the rows can be read again."""
         if self._held.batches:
             self._start_from_held(False, math.inf)
-        if self.model is not None and (batches := batches or self._whole_input):
+        if self.model is not None and batches is not None:
             fill_empty_clusters(self.model, batches, self.world)
-        self._whole_input, self._stepper = [], Stepper(self.world)
+        self._stepper = Stepper(self.world)
+
+    def _as_points(self, batch: Batch) -> tuple[Tensor, Tensor | None, type[Assigner]]:
+        assert self.model is not None
+        points, weights = self.model.points(batch.rows), batch.weights
+        if self.model.scaler.cosine:  # a zero row has no direction, and should pull no center
+            directed = points.any(1).to(totals_device(points.device)).double()
+            weights = directed if weights is None else weights * directed
+        return (
+            points,
+            weights,
+            choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype),
+        )
 
     def _sample_size(self, width: int) -> int:
         return self.params.sample_size or default_sample_size(self.params.k, width)
@@ -132,7 +144,6 @@ class Fitter:
             if before.scaler.standardized:
                 survey = replace(survey, mean=before.scaler.mean, deviation=before.scaler.deviation, standardize=True)
         self.start(survey, lambda size: (rows, weights))
-        self._whole_input = [held.joined()] if last else []
         self.step(held.joined().to(self.device), last, passes_left)
 
 
@@ -140,7 +151,10 @@ def _as_sample(points: Tensor, weights: Tensor, drawn_from: int, cosine: bool) -
     weights = weights.to(totals_device(points.device))
     if not cosine or (directed := points.any(1)).all():
         return Sample(points, weights, drawn_from)
-    return Sample(points[directed], weights[directed.to(weights.device)], drawn_from - int((~directed).sum()))
+    drawn_from -= int((~directed).sum())
+    if not directed.any():  # any direction will do: centers that get no rows are moved to those that the passes find
+        return Sample(torch.eye(1, points.shape[1]).to(points), weights[:1], drawn_from)
+    return Sample(points[directed], weights[directed.to(weights.device)], drawn_from)
 
 
 def require_rows(k: int, rows: int) -> None:
@@ -157,8 +171,3 @@ def _threads_for(work: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _has_direction(points: Tensor) -> Tensor:
-    """Return a weight of 0 for each zero row, which under cosine distance should pull no center, and else 1."""
-    return points.any(1).to(totals_device(points.device)).double()

@@ -16,6 +16,7 @@ EXTRA_COST, COOLING = 1.5, 0.75  # after pass n, moves may cost up to 1 + EXTRA_
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
 OVERSHOOT = 1.7
 HOT = 0.2
+CAUTION = 4  # each disappointment divides the moves that a pass may make by this
 
 
 def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
@@ -25,18 +26,19 @@ def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
     state.drop_pass()
     state.pass_weight, inertia = float(halves[..., WEIGHT].sum()), float(halves[..., ERROR].sum())
     farthest, distinct = off_center(farthest), int(halves[..., WEIGHT].any(1).sum())
-    if distinct < len(halves) and not len(farthest) and state.phase != Phase.DRIFT:
+    if distinct < len(halves) and not len(farthest) and state.phase != Phase.STREAM:
         if state.centers.dtype == torch.float64:
             raise too_few_distinct(len(halves), distinct, state.cosine)
         state.use_float64()  # rows may differ by less than float32 shows
     elif state.phase == Phase.LLOYD:
         _end_lloyd_pass(state, halves[:, 0], farthest, tol)
-    elif state.phase == Phase.DRIFT:  # the centers are up to date, and the totals are of places that they have left
-        state.phase = Phase.FINISH
+    elif state.phase == Phase.STREAM:  # the centers are up to date, and the totals are of places that they have left
+        state.phase, state.shuffled = Phase.FINISH, False
     elif state.phase == Phase.EXPLORE:
         _end_exploring_pass(state, halves, farthest, inertia, tol, passes_left)
     elif state.trial is not None and inertia > state.last_inertia:
-        state.trial, state.most_moves, inertia = None, state.most_moves // 8, state.last_inertia
+        inertia, state.last_inertia = state.last_inertia, math.inf if state.most_moves else state.last_inertia
+        state.trial, state.most_moves = None, state.most_moves // CAUTION
     else:
         _end_finishing_pass(state, halves, farthest, inertia, tol)
     state.passes += 1
@@ -47,6 +49,12 @@ def _end_lloyd_pass(state: TrainingState, totals: Tensor, farthest: Tensor, tol:
     before, empty, inertia = state.centers, (totals[:, WEIGHT] == 0).nonzero()[:, 0], float(totals[:, ERROR].sum())
     if not state.passes:
         state.variance = mean_and_variance(totals, before)[1] / before.shape[1]
+    if state.most_moves:  # with no halves, the only split is to shed a far row
+        moves = plan_moves(state, torch.stack([totals, torch.zeros_like(totals)], 1), farthest, cost_ratio=1)
+        state.most_moves = state.most_moves - 1 if moves.gain else 0
+        if moves.gain:
+            state.centers = means(totals, before, state.cosine).index_put_((moves.moved,), moves.places)
+            return
     refill(totals, empty, farthest)
     state.centers = means(totals, before, state.cosine)
     shift = float(squared_shifts(before, state.centers, totals).sum())
@@ -61,7 +69,7 @@ def _end_lloyd_pass(state: TrainingState, totals: Tensor, farthest: Tensor, tol:
 def _end_exploring_pass(
     state: TrainingState, halves: Tensor, farthest: Tensor, inertia: float, tol: float, passes_left: float
 ) -> None:
-    """Moves that cost more than they gain pay only once the neighbors have adapted, so they end before the passes do."""
+    """Moves that cost more than they gain pay only once neighbors have adapted, so they end before the passes do."""
     progress, state.last_inertia = state.last_inertia - inertia, inertia
     temperature = (not state.searched) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
@@ -76,12 +84,15 @@ def _end_finishing_pass(state: TrainingState, halves: Tensor, farthest: Tensor, 
     """The centers go to the means, which cannot raise the inertia. Anything bolder is only put on trial."""
     before, progress, state.last_inertia = state.measured, state.last_inertia - inertia, inertia
     moves, weights = plan_moves(state, halves, farthest, cost_ratio=1), halves[..., WEIGHT].sum(1)
-    state.centers, state.trial = before, None
+    last_means, state.centers, state.trial = state.centers, before, None
     follow_all(state, halves)
     # Reassigning the rows gains about as much again as moving the centers did.
-    gain = 2 * float(weights @ squared_shifts(before, state.centers, halves)) + moves.gain
-    # Every pass but the last lowers the inertia by a fixed share, so the fit must end.
-    if (gain <= tol * inertia and weights.all()) or progress <= tol * inertia / 4:
+    shifts = (float(weights @ squared_shifts(old, state.centers, halves)) for old in (before, last_means))
+    gain = 2 * min(shifts) + moves.gain
+    # A pass lowers the inertia by a fixed share, or allows fewer moves, or is the last. So the fit must end.
+    if stalled := progress <= tol * inertia / 4:
+        state.most_moves //= CAUTION
+    if (gain <= tol * inertia and weights.all()) or (stalled and not (state.most_moves and moves.gain > tol * inertia)):
         state.stopped = "a pass gains less than tol" if gain else "assignments unchanged"
     else:
         state.trial = make_moves(state, before.lerp(state.centers, OVERSHOOT), moves)

@@ -30,13 +30,17 @@ def plan_moves(state: TrainingState, halves: Tensor, farthest: Tensor, cost_rati
     up to that many times their gain.
     """
     centers, totals = state.measured, joined(halves)
+    empty = totals[:, WEIGHT] == 0
     given_up: list[int] = []
     split: list[int] = []
     gain, pairs = 0.0, centers.new_empty(0, 2, centers.shape[1])
     if state.most_moves:
         pairs, gains = best_splits(centers, halves, farthest, state.cosine)
-        gain_of, cost_of, taken = gains.tolist(), totals[:, UTILITY].tolist(), set[int]()
-        cheapest_first = expendable(centers, totals[:, UTILITY], routes_of(state))
+        costs = totals[:, UTILITY].masked_fill(empty, -1)
+        if cost_ratio == 1 and empty.any():  # the others' rows may have counted on those that are about to move
+            costs.masked_fill_(~empty, torch.inf)
+        gain_of, cost_of, taken = gains.tolist(), costs.clamp(min=0).tolist(), set[int]()
+        cheapest_first = expendable(centers, costs, routes_of(state))
         for target in gains.argsort(descending=True, stable=True).tolist():
             if target in taken:
                 continue
@@ -49,8 +53,8 @@ def plan_moves(state: TrainingState, halves: Tensor, farthest: Tensor, cost_rati
             split.append(target)
             gain += gain_of[target] - cost_of[center]
     given, hosts = (torch.tensor(part, dtype=torch.long, device=totals.device) for part in (given_up, split))
-    empty = (totals[:, WEIGHT] == 0).index_fill(0, given, False).nonzero()[:, 0]
-    filled, donors = refill(totals, empty, farthest)
+    farthest = farthest[~torch.isin(farthest[:, LABEL].long(), hosts)]
+    filled, donors = refill(totals, empty.index_fill(0, given, False).nonzero()[:, 0], farthest)
     places = [pairs[split, 0], pairs[split, 1], means(totals[filled], centers[filled], state.cosine)]
     return Moves(torch.cat([given, hosts, filled]), torch.cat(places), torch.cat([hosts, hosts, donors]), gain)
 

@@ -52,7 +52,7 @@ def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.rando
     scratch = rows.new_empty(most_picks * trials, len(rows))
     nearest = (rows - rows[chosen[:1]]).square().sum(1, keepdim=True).T.contiguous()
     while count < k:
-        picks = max(1, min(k - count, count // 8, most_picks))
+        picks = max(1, min(k - count, min(count, len(rows) - count) // 8, most_picks))
         candidates = draw(nearest[0].clamp(min=0) * weights, picks * trials, rng)
         probes = torch.cat([-2 * centered[candidates], ones[candidates], norms[candidates]], 1)
         block = torch.mm(probes, targets, out=scratch[: len(probes)])

@@ -55,19 +55,25 @@ def initial_state(
     else:
         found = _seed_and_search(sample, params, kernel).cpu() if world.is_leader else torch.empty(0)
         centers, searched = world.broadcast(found).to(sample.points), _search_passes(sample, params) > 0
-    if params.algorithm == "lloyd":
-        return TrainingState(centers, Phase.LLOYD, cosine, params.seed)
-    relocates = params.relocate is True or (params.relocate == "auto" and given is None)
-    refined = len(sample.points) >= sample.drawn_from and (searched or not relocates)
+    lloyd, whole = params.algorithm == "lloyd", len(sample.points) >= sample.drawn_from
+    relocates = params.relocate
+    if relocates == "auto":  # Lloyd's algorithm only makes up for the far rows that k-means++ did not see
+        relocates = given is None and not (lloyd and params.init == "random")
+    if lloyd:
+        phase = Phase.LLOYD
+    elif given is not None and not relocates:  # the noise of exploring would let clusters trade places
+        phase = Phase.FINISH if whole else Phase.STREAM
+    else:
+        phase = Phase.FINISH if whole and searched else Phase.EXPLORE
     return TrainingState(
         centers,
-        Phase.FINISH if refined else Phase.EXPLORE,
+        phase,
         cosine,
         params.seed,
         most_moves=relocates * (1 + int(MOST_MOVED * k)),
         window=min(1, max(LEAST_WINDOW, REMEMBERED_ROWS * k / max(1, sample.drawn_from))),
         searched=searched,
-        probes=2 * (params.routing == "auto" and pays_to_route(k, sample.points.shape[1])),
+        probes=2 * (not lloyd and params.routing == "auto" and pays_to_route(k, sample.points.shape[1])),
     )
 
 

@@ -15,7 +15,7 @@ POINTS = ("centers", "trial", "axes", "anchors")  # the fields that have the dty
 
 class Phase(StrEnum):
     EXPLORE = "explore"  # every batch moves the centers, and old batches fade
-    DRIFT = "drift"  # a first pass whose rows keep changing: nothing fades, and every batch may relocate centers
+    STREAM = "stream"  # a first pass in which nothing fades: its rows drift, or the centers were given
     FINISH = "finish"  # whole passes, none of which raises the inertia
     LLOYD = "lloyd"  # whole passes and nothing else: the textbook algorithm
 

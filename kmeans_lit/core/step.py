@@ -1,20 +1,19 @@
 """A step: total a batch by cluster in all processes, and let the centers follow."""
 
-import math
 
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.drift import drifts, stop_fading
 from kmeans_lit.core.farthest import find_farthest, merge_farthest, no_farthest, off_center
 from kmeans_lit.core.relocation import make_moves, plan_moves
 from kmeans_lit.core.routing import CHECKED_ROWS, regroup, routes_of
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.totals import joined, mean_and_variance, means
+from kmeans_lit.core.totals import joined, means
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 
 STEADY_WINDOW = 0.25
-DRIFT_SCORE = 16  # a squared z-score. A false alarm costs little: the fit only stops forgetting.
 DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 DRIFT_COST_RATIO = 1.5
 
@@ -31,7 +30,7 @@ class Stepper:
         self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], votes: Tensor
     ) -> Tensor:
         """Take in this process's share of a batch. `votes` ride in the all-reduce, and their sum is returned."""
-        # Centers move most in the first steps, and when a pass has ended. Finishing keeps its routes, to compare passes.
+        # Centers move most in the first steps, and when a pass has ended. Finishing keeps its routes.
         due = state.steps == 0 if state.passes else state.steps.bit_count() == 1 and state.steps > 2
         if state.probes and state.phase != Phase.FINISH and due:
             regroup(state, points, kernel, self.world)
@@ -40,12 +39,15 @@ class Stepper:
         state.totals = totals.clone() if state.totals is None else state.totals.add_(totals)
         state.farthest = merge_farthest(no_farthest(totals) if state.farthest is None else state.farthest, farthest)
         state.steps += 1
-        if state.phase == Phase.EXPLORE and not state.shuffled and _drifts(state, totals, float(count)):
-            _stop_forgetting(state)
+        if state.phase == Phase.EXPLORE and not state.shuffled and drifts(state, totals, float(count)):
+            stop_fading(state)
         if state.phase == Phase.EXPLORE:
             follow(state, totals)
-        elif state.phase == Phase.DRIFT and totals[..., ERROR].sum().isfinite():
-            self._absorb(state, points, weights, kernel, totals)
+        elif state.phase == Phase.STREAM:
+            past, state.seen = state.recent, state.seen + totals[..., WEIGHT].sum()
+            follow_all(state, totals.clone() if past is None else past + totals)
+            if state.most_moves and totals[..., ERROR].sum().isfinite():
+                self.relocate(state, past, points, weights, kernel)
         return votes
 
     def try_on(self, state: TrainingState, points: Tensor, weights: Tensor, kernel: type[Assigner]) -> Tensor:
@@ -67,24 +69,26 @@ class Stepper:
         farthest = totals.new_zeros(self.world.size, *no_farthest(totals).shape)
         # Lloyd needs far rows only while some cluster has none. On a GPU, finding that out costs more than they do.
         before = 0 if state.totals is None else state.totals[..., WEIGHT]
-        if state.phase != Phase.LLOYD or not totals.is_cpu or not (before + totals[..., WEIGHT]).all():
+        if (
+            state.phase != Phase.LLOYD
+            or state.most_moves
+            or not totals.is_cpu
+            or not (before + totals[..., WEIGHT]).all()
+        ):
             farthest[self.world.rank] = find_farthest(points, weights, assignment)
         totals, farthest, *sums = self.world.all_reduce(totals, farthest, *riders)
         return [totals, merge_farthest(farthest[0], farthest[1:].flatten(0, 1)), *sums]
 
-    def _absorb(
-        self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], totals: Tensor
+    def relocate(
+        self, state: TrainingState, past: Tensor | None, points: Tensor, weights: Tensor | None, kernel: type[Assigner]
     ) -> None:
-        """Fit the centers to this batch and to all before it, for which the means of the clusters' halves stand in."""
+        """Fit the centers to this batch and to all before it, for which the means of the `past` halves stand in."""
         assert state.recent is not None
-        past = state.recent.flatten(0, 1)
-        past = past[past[:, WEIGHT] > 0]
+        past = state.recent[:0, 0] if past is None else past[past[..., WEIGHT] > 0]
         past = past[self.world.share(len(past))]
-        weights = past.new_ones(len(points)) if weights is None else weights
+        weights = torch.cat([past[:, WEIGHT], past.new_ones(len(points)) if weights is None else weights])
         points = torch.cat([(past[:, :-EXTRAS] / past[:, WEIGHT, None]).to(state.centers), points.to(state.centers)])
-        weights, state.seen = torch.cat([past[:, WEIGHT], weights]), state.seen + totals[..., WEIGHT].sum()
-        follow_all(state, state.recent + totals)
-        for left in reversed(range(DRIFT_ROUNDS * bool(state.most_moves))):
+        for left in reversed(range(DRIFT_ROUNDS)):
             totals, farthest = self.total(state, points, weights, kernel)
             moves = plan_moves(state, totals, off_center(farthest), DRIFT_COST_RATIO)
             follow_all(state, totals.clone())
@@ -106,26 +110,3 @@ def follow(state: TrainingState, totals: Tensor) -> None:
 def follow_all(state: TrainingState, halves: Tensor) -> None:
     state.recent, state.centers = halves, means(joined(halves), state.centers, state.cosine)
     state.turn_axes(halves)
-
-
-def _drifts(state: TrainingState, totals: Tensor, rows: float) -> bool:
-    """Tell whether a batch's mean or spread is farther from the recent rows' than chance allows."""
-    if state.recent is None or not totals[..., WEIGHT].any():
-        return False
-    mean, variance = mean_and_variance(joined(state.recent), state.centers)
-    new_mean, new_variance = mean_and_variance(joined(totals), state.centers)
-    shift, rows = (
-        float((new_mean - mean).square().sum()),
-        rows / (1 + float(totals[..., WEIGHT].sum() / state.recent[..., WEIGHT].sum())),
-    )
-    widening = new_variance + shift - variance
-    return rows * max(shift * variance, widening**2 / 8) > DRIFT_SCORE * variance**2 or (
-        not variance > 0 and widening > 0
-    )
-
-
-def _stop_forgetting(state: TrainingState) -> None:
-    """Fading would forget rows that do not come again. If there are passes, whole ones are blind to the order."""
-    assert state.recent is not None
-    state.phase, state.last_inertia = Phase.DRIFT if state.pass_weight == math.inf else Phase.FINISH, math.inf
-    state.recent *= state.seen / state.recent[..., WEIGHT].sum()

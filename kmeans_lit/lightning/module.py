@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
 from kmeans_lit import checkpoint
@@ -11,6 +12,7 @@ from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.arguments import read_init, read_rows
+from kmeans_lit.data.loader import Loader
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.lightning.datamodule import KMeansDataModule
@@ -31,7 +33,7 @@ class KMeansModule(ScoringModule):
     [1.0, 1.0, 11.0, 11.0]
     """
 
-    fills_empty_clusters = True  # after a fit from a `KMeansDataModule`, which may take part of another pass
+    fills_empty_clusters = True  # after a fit from a sized loader, which may take part of another pass
 
     def __init__(
         self, k: int = 4, algorithm: str = "minibatch", init: Any = "k-means++", distance: str = "euclidean",
@@ -91,9 +93,10 @@ class KMeansModule(ScoringModule):
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def on_train_end(self) -> None:
-        data = getattr(self.trainer, "datamodule", None)
-        ours = isinstance(data, KMeansDataModule) and self.fills_empty_clusters
-        self.fitter.finish(data.predict_dataloader() if ours else None)  # type: ignore[union-attr]
+        loader = self.trainer.train_dataloader
+        if isinstance(loader, Loader):  # in order, which is quicker
+            loader = Loader.in_order(loader.batches.dataset, self.fitter.world, self.device)
+        self.fitter.finish(loader if self.fills_empty_clusters and sized_len(loader) else None)
 
     def get_extra_state(self) -> dict[str, Any] | None:
         return None if self.fitter.model is None else checkpoint.save_model(self.fitter.model)

@@ -39,7 +39,9 @@ def test_finds_every_cluster_of_the_sipu_sets(name):
 
 def test_the_stream_alone_escapes_a_bad_start():
     rows, truth = blobs(20_000, 16, 40)
-    model = KMeans(40, init=rows[:40]).fit(rows)  # all in the first cluster, and given, so there is no search
+    model = KMeans(40, init=rows[:40], relocate=True).fit(
+        rows
+    )  # all in the first cluster, and given, so there is no search
     assert finds_all(model.cluster_centers_, true_means(rows, truth))
 
 

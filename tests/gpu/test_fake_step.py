@@ -12,22 +12,23 @@ from tests.gpu.fake_cuda import Watch, fake_cuda
 
 
 @quiet_lightning()
-def two_steps_into_a_pass(algorithm, distance, scale):
+def two_steps_into_a_pass(phase, distance, scale):
     rows, centers, *_ = gaussian(400, 3, 4)
-    module = KMeansModule(4, algorithm, centers, distance, kernel="torch")
+    algorithm, size = "lloyd" if phase == Phase.LLOYD else "minibatch", None if phase == Phase.FINISH else 100
+    module = KMeansModule(4, algorithm, centers, distance, None, "torch", 0, size, relocate=phase == Phase.EXPLORE)
     trainer = make_trainer({"max_steps": 2, "enable_progress_bar": False}, [])
     trainer.fit(module, datamodule=KMeansDataModule(rows, batch_size=50, scale=scale))
     return module
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("algorithm", "phase"), [("minibatch", Phase.EXPLORE), ("lloyd", Phase.LLOYD)])
+@pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize(
     ("distance", "scale", "dtype"),
     [("euclidean", "none", torch.float16), ("euclidean", "standard", torch.float64), ("cosine", "none", torch.float32)],
 )
-def test_step_stays_on_the_device_and_never_waits(algorithm, phase, distance, scale, dtype, weighted):
-    module = two_steps_into_a_pass(algorithm, distance, scale)
+def test_step_stays_on_the_device_and_never_waits(phase, distance, scale, dtype, weighted):
+    module = two_steps_into_a_pass(phase, distance, scale)
     module.fitter.requests.pending.add("save")
     with fake_cuda() as device:
         # What `module.to` does, which cannot swap a real parameter for a fake one.

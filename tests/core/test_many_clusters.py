@@ -1,0 +1,79 @@
+"""Seeding in two levels, and routing."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
+from kmeans_lit.core.routing import regroup, routes_of
+from kmeans_lit.core.seeding import two_level_seeds
+from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.distributed import World
+from kmeans_lit.kernels import TiledAssigner
+from kmeans_lit.kernels.cpu import NumbaAssigner
+from tests.support import blobs, brute_force, stock_trainer, train
+
+K = 1100
+ROWS = blobs(16_000, 16, 60, spread=2)[0].astype(np.float32)
+
+
+@pytest.mark.parametrize("options", [{}, {"distance": "cosine"}, {"kernel": "torch", "max_iter": 3}])
+def test_routing_costs_little_inertia_and_labels_stay_exact(options):
+    routed, exact = (KMeans(K, routing=routing, random_state=0, **options).fit(ROWS) for routing in ("auto", "off"))
+    assert routed.module_.model.state.probes > 0 == exact.module_.model.state.probes
+    assert routed.inertia_ < 1.005 * exact.inertia_ and len(set(routed.labels_)) == K
+    points = routed.module_.model.points(torch.from_numpy(ROWS))
+    np.testing.assert_array_equal(routed.labels_, brute_force(points, routed.module_.model.state.centers)[0])
+
+
+def test_training_scores_a_small_share_of_the_centers(monkeypatch):
+    scored, assign = [], NumbaAssigner.assign
+
+    def counting(assigner, rows, *rest, **options):
+        routes = assigner.routes
+        each = (
+            len(assigner.centers) if routes is None else len(routes.anchors) + routes.probes * routes.members.shape[1]
+        )
+        scored.append(len(rows) * each)
+        return assign(assigner, rows, *rest, **options)
+
+    monkeypatch.setattr(NumbaAssigner, "assign", counting)
+    rows = np.random.default_rng(0).standard_normal((100_000, 3), np.float32)
+    model = KMeans(10_000, max_iter=3, random_state=0).fit(rows)
+    assert len(set(model.labels_)) == 10_000 and 1 < sum(scored) / (len(rows) * 10_000) < 1.4  # 1 is the labelling
+
+
+def test_routing_is_given_up_where_rows_have_no_neighborhoods():
+    rows = np.random.default_rng(0).standard_normal((6000, 64), np.float32)
+    assert KMeans(1024, max_iter=1, random_state=0).fit(rows).module_.model.state.probes == 0
+
+
+@pytest.mark.parametrize("steps", [3, 13])
+def test_a_routed_fit_resumes_to_the_same_bits(tmp_path, steps):
+    whole = KMeansModule(K)
+    stock_trainer(max_epochs=4).fit(whole, KMeansDataModule(ROWS))
+    train(tmp_path / "out", {"path": ROWS}, trainer={"max_steps": steps, "max_epochs": 4}, k=K, logger="none")
+    train(tmp_path / "out", {"path": ROWS}, trainer={"max_epochs": 4}, k=K, logger="none", resume=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "out/centers.npy"), whole.centers)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000), st.sampled_from([1, 40, 1500]))
+def test_every_center_is_in_one_group_of_bounded_size(seed, distinct):
+    rng = np.random.default_rng(seed)
+    centers = torch.from_numpy(rng.standard_cauchy((distinct, 2)).astype("f4")[np.arange(1500) % distinct])
+    state = TrainingState(centers, Phase.EXPLORE, False, seed, probes=1)
+    regroup(state, centers + 0.5, TiledAssigner, World())
+    if (routes := routes_of(state)) is not None:
+        assert sorted(routes.members[routes.members >= 0].tolist()) == list(range(1500))
+        assert routes.members.shape[1] <= 26 and (routes.members[:, 0] >= 0).all()
+    assert (routes is None) == (state.probes == 0)
+
+
+@pytest.mark.parametrize("k", [300, 900])
+def test_two_levels_give_k_distinct_seeds_even_from_as_many_rows(k):
+    rows = torch.from_numpy(ROWS[::17][:900].copy())
+    seeds = two_level_seeds(rows, torch.ones(900, dtype=torch.float64), k, TiledAssigner, False, 0, World())
+    assert seeds.shape == (k, 16) and len(seeds.unique(dim=0)) == k

@@ -1,0 +1,58 @@
+"""One pass over rows that come sorted or drift, against MiniBatchKMeans on the same chunks."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.cluster import MiniBatchKMeans
+from torch.utils.data import DataLoader
+
+from kmeans_lit import KMeans, KMeansModule
+from kmeans_lit.core.state import Phase
+from tests.support import blobs, inertia, stock_trainer
+
+SHUFFLED = np.random.default_rng(0).permutation(blobs(12_000, 8, 10)[0])
+STREAMS = {
+    "sorted": (blobs(12_000, 8, 20)[0], 20),
+    "sorted, several clusters to a chunk": (blobs(12_000, 16, 120)[0], 120),
+    "sorted, with more centers than clusters": (blobs(12_000, 8, 6)[0], 24),
+    "one cloud on the move": (
+        np.random.default_rng(0).normal(size=(12_000, 8)) + np.linspace(0, 60, 12_000)[:, None],
+        15,
+    ),
+    "all clusters on the move": (SHUFFLED + np.linspace(0, 10, 12_000)[:, None], 30),
+}
+
+
+def fed(model, chunks):
+    for chunk in chunks:
+        model.partial_fit(chunk)
+    return model
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_one_pass_comes_near_a_whole_fit(name):
+    rows, k = STREAMS[name]
+    chunks, module = np.split(rows, 24), KMeansModule(k, sample_size=1000)
+    stock_trainer(max_epochs=1).fit(module, (torch.from_numpy(chunk) for chunk in chunks))
+    theirs = inertia(rows, fed(MiniBatchKMeans(k, random_state=0), chunks).cluster_centers_)
+    for centers in (module.centers, fed(KMeans(k, random_state=0), chunks).cluster_centers_):
+        assert inertia(rows, centers) < min(theirs, 1.2 * KMeans(k, random_state=0).fit(rows).inertia_)
+
+
+def test_a_second_epoch_of_a_sorted_loader_only_gains():
+    (rows, k), found = STREAMS["sorted, with more centers than clusters"], []
+    for epochs in (1, 2, 3):
+        module = KMeansModule(k, sample_size=1000)
+        stock_trainer(max_epochs=epochs).fit(module, DataLoader(torch.from_numpy(rows).split(500), None))
+        found.append(inertia(rows, module.centers))
+    assert found == sorted(found, reverse=True)
+
+
+def test_a_steady_stream_goes_on_forgetting():
+    assert fed(KMeans(10, random_state=0), np.split(SHUFFLED, 60)).module_.model.state.phase == Phase.EXPLORE
+
+
+def test_rows_after_a_fit_get_a_center_and_the_fitted_ones_keep_theirs():
+    rows = blobs(3000, 4, 6, spread=0.3)[0]
+    model = fed(KMeans(6, random_state=0).fit(rows[:2000]), np.split(rows[2000:], 10))
+    assert inertia(rows, model.cluster_centers_) == pytest.approx(KMeans(6).fit(rows).inertia_, rel=1e-3)
