@@ -47,7 +47,7 @@ def stock_trainer(**options):
     return lightning.Trainer(**{"accelerator": "cpu", "max_epochs": 100} | quiet | options)
 
 
-def train(out, data=None, model=None, trainer=None, every_steps=None, **options):
+def train(out, data=None, model=None, trainer=None, every_steps=None, every_seconds=60, **options):
     """Run the train command's job in this process. Rows given as `data["path"]` are saved beside `out` first."""
     data = dict(data or {})
     for name in ("path", "label", "weight"):
@@ -60,7 +60,7 @@ def train(out, data=None, model=None, trainer=None, every_steps=None, **options)
         out=str(out),
         data=DataConfig(**data),
         model=ModelConfig(**model or {}),
-        checkpoint=CheckpointConfig(every_steps),
+        checkpoint=CheckpointConfig(every_steps, every_seconds),
         trainer={"enable_progress_bar": False} | (trainer or {}),
         **options,
     )

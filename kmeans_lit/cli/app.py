@@ -25,7 +25,8 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no failure
-    ranks.follow_parent()
+    if ranks.is_child():
+        ranks.follow(os.getppid())
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from kmeans_lit.cli.commands import run_command  # imports Hydra, which --help does without

@@ -6,7 +6,7 @@ import secrets
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 
@@ -17,10 +17,13 @@ from kmeans_lit.cli import ranks
 from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, to_options
 from kmeans_lit.cli.multirun import run_sweep
 from kmeans_lit.cli.quoting import quote, quote_override
+from kmeans_lit.cli.startup import importing_for_good
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, require_choice
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
+from kmeans_lit.runs.lock import owning
+from kmeans_lit.runs.sweep_folder import SWEEP
 
 
 def run_command(arguments: Namespace) -> None:
@@ -41,7 +44,7 @@ def run_command(arguments: Namespace) -> None:
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
         if isinstance(options, TrainConfig):
             _check(options)
-        with _folder(options) as out:
+        with _folder(options) as out, owning(out, sweeping) if ranks.is_main() else nullcontext():
             if sweeping:
                 run_sweep(hydra, config, options, out)
             else:
@@ -72,9 +75,10 @@ def _folder(options: TrainConfig | PredictConfig) -> Iterator[Path]:
 
 
 def _run_once(options: TrainConfig | PredictConfig, out: Path) -> None:
-    if (out / "sweep.json").exists():
+    if (out / SWEEP).exists():
         raise UserError(f"{out} holds a sweep. Add -m and resume=true to go on with it, or choose another out.")
-    from kmeans_lit.runs.jobs import predict, train  # takes seconds, so all that can be refused comes first
+    with importing_for_good():  # takes seconds, so all that can be refused comes first
+        from kmeans_lit.runs.jobs import predict, train
 
     options.out = str(out)
     summary = train(options) if isinstance(options, TrainConfig) else predict(options)

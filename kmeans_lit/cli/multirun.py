@@ -25,13 +25,15 @@ from omegaconf import DictConfig
 from kmeans_lit.cli import ranks
 from kmeans_lit.cli.composition import to_options
 from kmeans_lit.cli.quoting import quote
+from kmeans_lit.cli.startup import importing_for_good
 from kmeans_lit.config import TrainConfig
 from kmeans_lit.errors import Interrupted, UserError
 from kmeans_lit.report.ranking import Job, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
+from kmeans_lit.runs.folder import Folder
+from kmeans_lit.runs.sweep_folder import publish_sweep, sweep_folder
 
 _SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
-_RUN_FILES = ("summary.json", "model.ckpt", "checkpoints/*.ckpt")
 
 
 class _Abandoned(BaseException):
@@ -47,9 +49,8 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
     latest = {override.key_or_group: override for override in parser.parse_overrides(preset + overrides)}
     swept = {key: latest[key] for key in sorted(latest) if latest[key].is_sweep_override()}
     _refuse_impossible(config, options, swept)
-    _refuse_unwritable(out)
-    if not (options.resume or ranks.is_child()):  # a child starts late, and may see its own sweep's first files
-        _refuse_occupied(out)
+    # A child starts late, and may see its own sweep's first files.
+    folder = sweep_folder(out, options.resume or ranks.is_child())
 
     with TemporaryDirectory(prefix="kmeans-lit-") as scratch:
         task = _Task(out, Path(scratch), list(swept), options.seed, parallel=_launcher(config) != "BasicLauncher")
@@ -60,9 +61,10 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         # A swept `inf` becomes text, since sweep.json is strict JSON.
-        jobs = [Job(**json.loads(path.read_text(), parse_constant=str)) for path in Path(scratch).glob("*.json")]
+        outcomes = [json.loads(path.read_text(), parse_constant=str) for path in Path(scratch).glob("*.json")]
     if ranks.is_main():
-        _conclude(out, sorted(jobs, key=lambda job: (job.k, job.name)), options.score)
+        jobs = sorted((Job(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
+        _conclude(folder, jobs, options.score, {Path(file) for outcome in outcomes for file in outcome["inputs"]})
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,11 @@ class _Task:
     split_seed: int
     parallel: bool
     opened: dict[str, Any] = field(default_factory=dict)  # the input of the job before
+    sweeper: int = field(default_factory=os.getpid)
 
     def __call__(self, config: DictConfig) -> float:
+        if os.getpid() != self.sweeper:  # a worker of joblib's would go on writing to a folder that nobody owns
+            ranks.follow(self.sweeper)
         given = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
         values = {override.key_or_group: override.value() for override in given}
         values = {"k": config.k} | {key: values[key] for key in self.swept}
@@ -85,12 +90,19 @@ class _Task:
         if not outcome.exists():  # an optimizing sweeper may ask for the same job again
             summary, error = self._train(config, name)
             others = {key: value for key, value in values.items() if key not in ("k", "seed")}
-            outcome.write_text(json.dumps(asdict(Job(name, config.k, config.seed, others, summary, error))))
-        score = json.loads(outcome.read_text())["summary"].get(config.score)
+            job = Job(name, config.k, config.seed, others, summary, error)
+            outcome.write_text(json.dumps({"job": asdict(job), "inputs": [] if error else self._inputs(name)}))
+        score = json.loads(outcome.read_text())["job"]["summary"].get(config.score)
         return math.nan if score is None else score
 
+    def _inputs(self, name: str) -> list[str]:
+        """Return the files that the report draws on for the job that has just finished."""
+        files = [file for data in self.opened.values() for file in data.dataset().source.files]
+        return [str(file) for file in (*files, self.out / name / "summary.json")]
+
     def _train(self, config: DictConfig, name: str) -> tuple[dict[str, Any], str | None]:
-        from kmeans_lit.runs.jobs import train
+        with importing_for_good():
+            from kmeans_lit.runs.jobs import train
 
         try:
             options = to_options(config, "train")
@@ -148,26 +160,12 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 
-def _refuse_unwritable(out: Path) -> None:
-    """Each job would otherwise find this out for itself."""
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"Cannot write to {out}: {nearest} is not a writable folder. Choose another out.")
-
-
-def _refuse_occupied(out: Path) -> None:
-    if any(any(out.glob(pattern)) for pattern in ("sweep.json", *(f"k-*/{name}" for name in _RUN_FILES))):
-        raise UserError(f"{out} holds a sweep. Add resume=true to go on with it, or choose another out.")
-
-
-def _conclude(out: Path, jobs: list[Job], score: str) -> None:
+def _conclude(folder: Folder, jobs: list[Job], score: str, inputs: set[Path]) -> None:
     failed = [job for job in jobs if job.error]
     if len(failed) < len(jobs):
-        from kmeans_lit.report.sweep_files import write_sweep  # imports matplotlib
-
         ranking = Ranking(jobs, score)
-        write_sweep(out, ranking)
-        print(f"\n{sweep_text(out, ranking)}", flush=True)
+        publish_sweep(folder, ranking, inputs)
+        print(f"\n{sweep_text(folder.path, ranking)}", flush=True)
     if failed:
         causes = [
             f"  {', '.join(job.name for job in alike)}: {alike[0].error}"

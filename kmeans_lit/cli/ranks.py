@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from functools import cache
 from typing import Any
 
 from kmeans_lit.errors import UserError
@@ -55,13 +56,13 @@ def agree_on_folder(proposal: str, trainer: dict[str, Any]) -> str:
     return proposal
 
 
-def follow_parent() -> None:
-    """End a child when its parent dies. Lightning watches only the other way, and an orphan would wait for long."""
+@cache
+def follow(parent: int) -> None:
+    """End this process when its parent dies. Lightning and joblib watch only the other way."""
 
-    def watch(parent: int) -> None:
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    if is_child():
-        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -97,6 +98,19 @@ def plan_training(dataset: Dataset, params: Hyperparameters, world: World, devic
     assert dataset.survey is not None
     mixed, gpu = params.algorithm == "minibatch" and dataset.survey.seekable, device.type != "cpu"
     return BatchPlan.choose(*dataset.shape, params.k, dataset.config.batch_size, mixed, gpu, params.seed, world.size)
+
+
+@contextmanager
+def reporting_lost_workers() -> Iterator[None]:
+    """torch raises a plain RuntimeError from a signal handler, and so wherever the job happens to be."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise ChildProcessError(
+            "A loader worker was killed, perhaps for lack of memory. Try again with fewer data.workers."
+        ) from None
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

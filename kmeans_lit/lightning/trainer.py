@@ -3,9 +3,11 @@
 import logging
 import math
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,23 +20,38 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kmeans_lit.errors import UserError, require_choice
+from kmeans_lit.progress import on_terminal
 
 CHATTY_LOGGERS = ("lightning.pytorch", "lightning.fabric")
+LINE_SECONDS = 30
 
 
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in CHATTY_LOGGERS]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")
+class _Quiet:
+    """Log levels and warning filters belong to the process: the first thread in sets them, the last out restores."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            self.users += 1
+            if self.users == 1:
+                self.undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=r"lightning\.")
+                for logger in map(logging.getLogger, CHATTY_LOGGERS):
+                    self.undo.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.ERROR)
         try:
-            for logger in loggers:
-                logger.setLevel(logging.ERROR)
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.undo.close()
+
+
+quiet_lightning = _Quiet()
 
 
 class ProgressBar(TQDMProgressBar):
@@ -54,6 +71,30 @@ class ProgressBar(TQDMProgressBar):
         return {name: value for name, value in super().get_metrics(*args).items() if name != "v_num"}
 
 
+class ProgressLines(lightning.Callback):
+    """In place of the bar, for a log file: a plain line now and then."""
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        self._said_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        if trainer.is_global_zero and time.monotonic() - self._said_at >= LINE_SECONDS:
+            self._said_at, inertia = time.monotonic(), trainer.progress_bar_metrics.get("inertia")
+            latest = "" if inertia is None else f", inertia {inertia:g}"
+            print(f"Epoch {trainer.current_epoch}, step {trainer.global_step}{latest}", file=sys.stderr, flush=True)
+
+
+class TimeLimit(Timer):
+    """It looks again after the module's `on_fit_start`, so that a run resumed with no time left takes no step."""
+
+    state_key = "Timer"  # what checkpoints know the time spent by
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        if trainer.ckpt_path is not None:
+            self.on_fit_start(trainer)
+
+
 def make_logger(name: str, out: Path) -> Logger | bool:
     require_choice("logger", name, ("csv", "tensorboard", "none"))
     try:
@@ -63,16 +104,13 @@ def make_logger(name: str, out: Path) -> Logger | bool:
 
 
 def make_timer(max_time: Any) -> Timer | None:
-    try:
-        return (
-            None
-            if max_time is None
-            else Timer(timedelta(seconds=max_time) if isinstance(max_time, int | float) else max_time)
-        )
-    except (MisconfigurationException, TypeError, ValueError):
-        raise UserError(
-            f"trainer.max_time must be seconds, or DD:HH:MM:SS as in 00:01:30:00, not {max_time!r}."
-        ) from None
+    if max_time is None:
+        return None
+    with suppress(MisconfigurationException, OverflowError, TypeError, ValueError):
+        timer = TimeLimit(timedelta(seconds=max_time) if isinstance(max_time, int | float) else max_time)
+        if (timer.time_remaining() or 0) >= 0:
+            return timer
+    raise UserError(f"trainer.max_time must be 0 or more seconds, or DD:HH:MM:SS as in 00:01:30:00, not {max_time!r}.")
 
 
 def make_trainer(options: dict[str, Any], callbacks: list[lightning.Callback], **fixed: Any) -> lightning.Trainer:
@@ -93,7 +131,8 @@ def make_trainer(options: dict[str, Any], callbacks: list[lightning.Callback], *
             "Leave the option out to run on the CPU."
         )
     if options.get("enable_progress_bar", True):
-        callbacks.append(ProgressBar())
+        options["enable_progress_bar"] = on_terminal()
+        callbacks.append(ProgressBar() if on_terminal() else ProgressLines())
     try:
         return lightning.Trainer(**options, **fixed)
     except (MisconfigurationException, TypeError, ValueError) as error:

@@ -13,7 +13,8 @@ from kmeans_lit.report.page import render_page
 from kmeans_lit.report.ranking import Group, Job, Ranking
 
 
-def write_sweep(out: Path, ranking: Ranking) -> None:
+def write_sweep(out: Path, ranking: Ranking, staging: Path) -> None:
+    """Sum up the jobs in `out`, in files that the caller will move there from `staging`."""
     files = {
         "sweep.csv": _table(ranking).encode("utf-8-sig", "backslashreplace"),  # the mark tells Excel it is UTF-8
         "sweep.png": png(curves_figure(ranking)),
@@ -21,9 +22,7 @@ def write_sweep(out: Path, ranking: Ranking) -> None:
         "sweep.json": _document(out, ranking).encode(errors="backslashreplace"),
     }
     for name, content in files.items():
-        partial = out / f"{name}.partial"  # a full disk must leave a resumed sweep's earlier file whole
-        partial.write_bytes(content)
-        partial.replace(out / name)
+        (staging / name).write_bytes(content)
 
 
 def _record(ranking: Ranking, job: Job) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from kmeans_lit.report.wording import counted, number, printable
 _MAX_CLUSTERS = 20
 _MAX_SETTINGS = 120
 _MAX_CELL = 40
+_NOT_FITTED = {"rows_held_out": "held out", "rows_zero_weight": "of weight 0", "rows_dropped": "dropped"}
 
 
 def run_text(out: Path, summary: dict[str, Any]) -> str:
     """Describe the result of `train` or of `predict`, whose summary has fewer entries."""
     headline = f"{counted(summary['k'], 'cluster')} of {counted(summary['rows'], 'row')}"
-    for key, fate in (("rows_held_out", "held out"), ("rows_dropped", "dropped")):
+    for key, fate in _NOT_FITTED.items():
         if summary.get(key):
             headline += f", {summary[key]:,} {fate}"
     if "stopped" in summary:

@@ -13,8 +13,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from kmeans_lit.config import CheckpointConfig
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import Interrupted, UserError, require_whole
-from kmeans_lit.runs.folder import move_durably, writing_to
+from kmeans_lit.runs.folder import Folder, writing_to
 
+CHECKPOINT = "checkpoints/step-{:012d}.ckpt"
 KEPT = 2  # the newest, and one to fall back on should the disk damage it
 
 
@@ -37,7 +38,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def saved_in(out: Path) -> list[Path]:
     """Return a run's checkpoints, oldest first."""
-    return sorted((out / "checkpoints").glob("step-*.ckpt"))
+    return sorted(out.glob(CHECKPOINT.format(0).replace("0", "[0-9]")))
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -46,20 +47,12 @@ class CheckpointFiles(TorchCheckpointIO):
     def __init__(self) -> None:
         self._pending: dict[str, Any] | None = None
 
-    def save(self, trainer: lightning.Trainer, path: Path) -> None:
-        """Write in the leader, after Lightning's barrier, so that a failure reaches every process."""
-        trainer.save_checkpoint(path, weights_only=False)
-        checkpoint, self._pending = self._pending, None
-        with World.of(trainer).failing_together(), writing_to(path.parent):
-            if checkpoint is not None:
-                contents, partial = io.BytesIO(), path.with_name(".writing")
-                torch.save(checkpoint, contents)  # to memory first, as torch turns a full disk into a cryptic error
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    partial.write_bytes(contents.getbuffer())
-                    move_durably(partial, path)
-                finally:
-                    partial.unlink(missing_ok=True)
+    def serialize(self, trainer: lightning.Trainer) -> memoryview:
+        """All processes must ask, and the leader gets the bytes. torch would turn a full disk into a cryptic error."""
+        trainer.save_checkpoint("", weights_only=False)
+        checkpoint, self._pending, contents = self._pending, None, io.BytesIO()
+        torch.save(checkpoint, contents)
+        return contents.getbuffer()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self._pending = checkpoint
@@ -71,10 +64,12 @@ class CheckpointFiles(TorchCheckpointIO):
 class Checkpointer(lightning.Callback):
     """Saves by step or by time, at the last step, and before obeying a request to stop."""
 
-    def __init__(self, out: Path, config: CheckpointConfig) -> None:
+    def __init__(self, folder: Folder, config: CheckpointConfig) -> None:
         if config.every_steps is not None:
             require_whole("checkpoint.every_steps", config.every_steps, 1)
-        self.out, self.config, self.files = out, config, CheckpointFiles()
+        if not config.every_seconds >= 0:
+            raise UserError(f"checkpoint.every_seconds must be 0 or more, not {config.every_seconds:g}.")
+        self.folder, self.config, self.files = folder, config, CheckpointFiles()
         self.options: dict[str, Any] = {}  # stored with each checkpoint, for `resume` to compare
         self._saved_at = time.monotonic()
 
@@ -87,12 +82,18 @@ class Checkpointer(lightning.Callback):
         ending = trainer.should_stop or step == trainer.max_steps
         ending |= trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if ending or module.fitter.requests.granted or (every and step % every == 0):
-            self.files.save(trainer, self.out / "checkpoints" / f"step-{step:012d}.ckpt")
-            self._saved_at = time.monotonic()
-            for old in saved_in(self.out)[:-KEPT] if trainer.is_global_zero else ():
-                old.unlink()
+            self._save(trainer)
         if "stop" in module.fitter.requests.granted:
             raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
         # Clocks differ, so the leader's decides, and the request reaches the others with the next step.
         if not every and trainer.is_global_zero and time.monotonic() - self._saved_at >= self.config.every_seconds:
             module.fitter.requests.pending.add("save")
+
+    def _save(self, trainer: lightning.Trainer) -> None:
+        contents, name, out = self.files.serialize(trainer), CHECKPOINT.format(trainer.global_step), self.folder.path
+        with World.of(trainer).failing_together(), writing_to((out / name).parent):
+            if trainer.is_global_zero:
+                self.folder.write(name, contents)
+                for old in saved_in(out)[:-KEPT]:
+                    self.folder.remove_if_ours(old.relative_to(out).as_posix())
+        self._saved_at = time.monotonic()

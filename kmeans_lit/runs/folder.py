@@ -1,29 +1,122 @@
-"""Put files in place whole and durably, or not at all."""
+"""A command's `out`: files get there whole and durably, and replace only what an earlier command put there."""
 
+import hashlib
+import math
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 
 from kmeans_lit.errors import UserError
 
-SUMMARY = "summary.json"
+PRIVATE = ".kmeans-lit"  # holds the lock, the ledger and results in the making
+_COPYING_SECONDS = 2  # a copy of a folder gets its files in any order
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+class Folder:
+    """A file is ours if the ledger has its name and checksum. Both are entered before the file is put in place."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._ledger, self._staging = path, path / PRIVATE / "written", path / PRIVATE / "staging"
+        self._inputs: list[os.stat_result] = []
+        self._adopted: list[str] = []  # entries that go into the ledger with the first file that is written
+
+    @property
+    def has_ledger(self) -> bool:
+        return self._ledger.exists()
+
+    def protect(self, inputs: Iterable[Path]) -> None:
+        """Never replace these, even if they are ours, and make no file that is more readable than they are."""
+        self._inputs = [file.stat() for file in inputs]
+
+    def adopt(self, names: Iterable[str], last: Path | None = None) -> None:
+        """For a folder without a ledger, as in format 1: count these as ours, unless they changed after `last`."""
+        until = last.stat().st_mtime + _COPYING_SECONDS if last else math.inf
+        for name in names:
+            if (file := self.path / name).is_file() and file.stat().st_mtime <= until:
+                self._adopted.append(_entry(name, file))
+
+    def require_free(self, names: Iterable[str]) -> None:
+        for name in names:
+            require_writable((self.path / name).parent)
+            if os.path.lexists(self.path / name) and (reason := self._reason_to_keep(name)):
+                raise UserError(
+                    f"{self.path / name} would be replaced, but {reason}. Move it elsewhere, or choose another out."
+                )
+
+    @contextmanager
+    def staging(self, leader: bool = True) -> Iterator[Path]:
+        """Yield where results are made, so that `out` never holds half of one. The leader clears it away."""
+        with ExitStack() as afterwards:
+            if leader:
+                afterwards.enter_context(tidily(self._staging))
+                afterwards.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            yield self._staging
+
+    def stage(self, names: Iterable[str]) -> None:
+        """Make the files to write to, so that they have their permissions before they have any content."""
+        shutil.rmtree(self._staging, ignore_errors=True)  # left by a killed run
+        with writing_to(self.path):
+            for name in names:
+                self._create(self._staging / name)
+
+    def publish(self, names: Iterable[str]) -> None:
+        self._put({name: self._staging / name for name in names})
+
+    def write(self, name: str, contents: memoryview) -> None:
+        staged = (self.path / name).with_name(f"{PRIVATE}-writing")  # a subfolder may be a link to another disk
+        try:
+            staged.unlink(missing_ok=True)
+            self._create(staged)
+            staged.write_bytes(contents)
+            self._put({name: staged})
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def remove_if_ours(self, name: str) -> None:
+        if not self._reason_to_keep(name):
+            (self.path / name).unlink()
+
+    def _reason_to_keep(self, name: str) -> str | None:
+        file = self.path / name
+        if file.exists() and any(os.path.samestat(file.stat(), status) for status in self._inputs):
+            return "it is an input of this command"
+        entries = "".join(self._adopted) + (self._ledger.read_text() if self.has_ledger else "")
+        ours = entries and file.is_file() and not file.is_symlink() and _entry(name, file) in entries
+        return None if ours else "kmeans_lit did not write it, or it has been changed since"
+
+    def _put(self, staged: dict[str, Path]) -> None:
+        """The last of several files vouches for the rest, so an older one of its name goes first."""
+        self._ledger.parent.mkdir(exist_ok=True)
+        with self._ledger.open("a") as ledger:
+            ledger.write("".join(self._adopted + [_entry(name, file) for name, file in staged.items()]))
+        self._adopted = []
+        for file in (self._ledger, *staged.values()):
+            _sync(file)
+        *rest, last = staged
+        self.require_free(staged)
+        if rest:
+            (self.path / last).unlink(missing_ok=True)
+        for name, file in staged.items():
+            if not _link(file, self.path / name):
+                self.require_free([name])
+                file.replace(self.path / name)
+            _sync((self.path / name).parent)
+
+    def _create(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        above = file.parent.stat()
+        group = above.st_gid if above.st_mode & stat.S_ISGID or sys.platform != "linux" else os.getegid()
+        file.touch(min((_mode_like(status, group) for status in self._inputs), default=0o666), exist_ok=False)
 
 
-def move_durably(source: Path, target: Path) -> None:
-    _sync(source)
-    source.replace(target)
-    _sync(target.parent)
+def require_writable(folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another out.")
 
 
 @contextmanager
@@ -38,36 +131,40 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staging(out: Path, owner: bool) -> Iterator[Path]:
-    """Yield a hidden folder to make results in, so that `out` never holds half of one. Its `owner` cleans up."""
-    folder = out / ".partial"
-    try:
-        if owner:
-            shutil.rmtree(folder, ignore_errors=True)  # left by a killed run
-        yield folder
-    finally:
-        if owner:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def publish(folder: Path) -> None:
-    """Move staged results into place. The summary goes last, and an older one first, so it vouches for the rest."""
-    (folder.parent / SUMMARY).unlink(missing_ok=True)
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == SUMMARY):
-        move_durably(path, folder.parent / path.name)
-
-
-@contextmanager
-def working_in(out: Path) -> Iterator[None]:
-    """Make sure that `out` can be written to. If the input is then refused, leave no empty folders."""
-    made = [] if out.exists() else [out]
-    with writing_to(out):
-        out.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=out).close()
+def tidily(folder: Path) -> Iterator[None]:
+    """Remove `folder`, and those above it, if the block made them and left them empty."""
+    absent = [place for place in (folder.resolve(), *folder.resolve().parents) if not place.exists()]
     try:
         yield
-    except UserError:
-        for folder in [*out.glob("logs/version_*"), out / "logs", *made]:
-            with suppress(OSError):  # it holds something, or another process was quicker
-                folder.rmdir()
-        raise
+    finally:
+        for place in absent:
+            with suppress(OSError):
+                place.rmdir()
+
+
+def _mode_like(status: os.stat_result, group: int) -> int:
+    """Return the widest mode with which a file of `group` has no reader that the file of `status` lacks."""
+    if status.st_mode & stat.S_IRGRP and status.st_mode & stat.S_IROTH:
+        return 0o666
+    return 0o660 if status.st_mode & stat.S_IRGRP and status.st_gid == group else 0o600
+
+
+def _entry(name: str, file: Path) -> str:
+    with file.open("rb") as contents:
+        return f"{hashlib.file_digest(contents, 'sha256').hexdigest()}  {name}\n"
+
+
+def _link(source: Path, target: Path) -> bool:
+    """Unlike a rename, this cannot replace a file that has just appeared. Not every file system has it."""
+    with suppress(OSError):
+        target.hardlink_to(source)
+        return True
+    return False
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

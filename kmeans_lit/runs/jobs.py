@@ -1,6 +1,5 @@
 """The two commands, from their options to the files in `out`. Every process of a job runs them."""
 
-import math
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,105 +9,93 @@ import lightning
 
 from kmeans_lit.checkpoint import load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
-from kmeans_lit.data.first_read import draw_sample
+from kmeans_lit.core.start import SEEDINGS
+from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.distributed import World
-from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.errors import UserError
 from kmeans_lit.io.stamps import input_stamps
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.signals import Signals, stopping_on_signals
-from kmeans_lit.lightning.trainer import (
-    check_trainer,
-    make_logger,
-    make_timer,
-    make_trainer,
-    quiet_lightning,
-    shows_progress,
-)
+from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning, shows_progress
 from kmeans_lit.report.inputs import describe_input, dominance_notes
 from kmeans_lit.report.wording import printable
 from kmeans_lit.runs import results, resuming
 from kmeans_lit.runs.checkpoints import Checkpointer, read_checkpoint
-from kmeans_lit.runs.folder import staging, working_in, writing_to
+from kmeans_lit.runs.finishing import finish
+from kmeans_lit.runs.fitting import fitting_trainer, limit_reached, tidy_logs
+from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.label_files import LabelFiles
-from kmeans_lit.runs.labelling import label_and_score
 from kmeans_lit.runs.scores import Scores, check_classes
 
-LLOYD_EPOCHS = 300  # scikit-learn's limit
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "enable_progress_bar")
+NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 
 
 @quiet_lightning()
 @stopping_on_signals()
+@reporting_lost_workers()
 def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None) -> dict[str, Any]:
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
-    began, out = time.monotonic(), _folder(config.out)
+    began, folder = time.monotonic(), _folder(config.out)
     module = KMeansModule(config.k, seed=config.seed, **asdict(config.model))
     module.fills_empty_clusters = False  # our own labelling shows them
     if not config.resume:
-        resuming.refuse_used(out, "Add resume=true to go on with it, or choose another out.")
+        resuming.refuse_used(folder.path, "Add resume=true to go on with it, or choose another out.")
     if config.data.split_seed is None:
         config = replace(config, data=replace(config.data, split_seed=config.seed))
-    checkpointer = Checkpointer(out, config.checkpoint)
-    trainer, limits = _fitting_trainer(config, out, checkpointer)
-    check_trainer(trainer)
+    checkpointer = Checkpointer(folder, config.checkpoint)
+    trainer, limits = fitting_trainer(config, checkpointer)
     choose_kernel(config.model.kernel, trainer.strategy.root_device, work=0)
 
     data = _open(config, trainer, {} if opened is None else opened)
     source = data.dataset().source
     check_classes(config.k, source.classes)
     options = checkpointer.options = resuming.binding_options(config, module.fitter.params)
-    if finished := resuming.finished_summary(out, options, limits):
+    folder.protect([*source.files, *([] if config.model.init in SEEDINGS else [Path(config.model.init).expanduser()])])
+    finished, checkpoint, wanted = resuming.work_left(folder, results.result_names(source), options, limits)
+    if finished and checkpoint and not wanted:
         data.trainer = None  # no other process has been started
-        load_plan(read_checkpoint(out / "model.ckpt")[type(data).__qualname__], data.dataset(checked=True))
+        load_plan(read_checkpoint(checkpoint)[type(data).__qualname__], data.dataset(checked=True))
         return finished | {"basis": resuming.basis(options, data.dataset())}
-    checkpoint = resuming.newest_checkpoint(out, options, limits)
-    with working_in(out):
+    if finished:  # a fit of no steps starts the other processes and loads the model
+        trainer, _ = fitting_trainer(replace(config, logger="none", trainer=config.trainer | NO_STEPS), checkpointer)
+    with tidy_logs(trainer):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
 
-    world, progress, dataset = World.of(trainer), shows_progress(trainer), data.dataset()
     model = module.model.to(trainer.strategy.root_device)
-    dataset = dataset.as_fitted(model)
+    dataset = data.dataset().as_fitted(model)
     notes = [] if model.scaler.standardized else dominance_notes(model.scaler.deviation.numpy(), source.columns)
     _tell("".join(map(printable, notes)), trainer)
-    with staging(out, world.is_leader) as folder:
-        summary = label_and_score(model, dataset, folder, world, progress)
-        summary |= {
-            "notes": summary["notes"] + notes,
-            "seed": config.seed,
-            "epochs": model.state.passes,
-            "stopped": model.state.stopped or _limit_reached(trainer, model.state.passes, limits),
-            "limits": limits,
-            "options": options,
-            "basis": resuming.basis(options, dataset),
-        }
-        checkpointer.files.save(trainer, folder / "model.ckpt")
-        # The picture's rows depend on the data alone, not on K or the seed.
-        sample = draw_sample(dataset, world, 0, progress, results.view_size(dataset.shape[1]))
-        with world.failing_together(), writing_to(out):
-            if world.is_leader:
-                results.write_centers(folder, model, source)
-                results.write_picture(folder, model, dataset, sample, summary)
-                summary["seconds"] = round(time.monotonic() - began, 3)
-                results.write_summary(folder, model, source, summary, progress)
-    return world.broadcast(summary)
+    facts = {
+        "notes": notes,
+        "seed": config.seed,
+        "epochs": model.state.passes,
+        "stopped": model.state.stopped or limit_reached(trainer, model.state.passes, limits),
+        "limits": limits,
+        "options": options,
+        "basis": resuming.basis(options, dataset),
+    }
+    summary = finish(trainer, checkpointer, model, dataset, facts, began, wanted)
+    return (finished or summary) | {"basis": facts["basis"]}
 
 
 @quiet_lightning()
 @stopping_on_signals()
+@reporting_lost_workers()
 def predict(config: PredictConfig) -> dict[str, Any]:
     """Label new rows with a saved model. Return the summary."""
-    out = _folder(config.out)
+    folder = _folder(config.out)
     if config.ckpt is None:
         raise UserError("Name the model to predict with, as in ckpt=runs/a/model.ckpt.")
     if config.data.scale != "none" or config.data.holdout:
         raise UserError("predict takes the scaling from the checkpoint and holds no rows out. Leave those options out.")
-    resuming.refuse_used(out, "Choose another out.")
+    resuming.refuse_used(folder.path, "Choose another out.")
     trainer = make_trainer({name: config.trainer[name] for name in PLACEMENT if name in config.trainer}, [Signals()])
     world, device = World.of(trainer), trainer.strategy.root_device
     choose_kernel(config.kernel, device, work=0)
-    checkpoint = read_checkpoint(Path(config.ckpt).expanduser())
+    checkpoint = read_checkpoint(saved := Path(config.ckpt).expanduser())
     module = KMeansModule(**checkpoint["hyper_parameters"] | {"kernel": config.kernel})
     module.load_state_dict(checkpoint["state_dict"])
     model, data = module.model.to(device), KMeansDataModule(**asdict(config.data))
@@ -116,46 +103,27 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     source = data.dataset(model).as_fitted(model).source
     check_classes(model.k, source.classes)
     _tell(describe_input(source), trainer)
+    folder.protect([*source.files, saved])
+    folder.require_free(names := results.result_names(source, fitted=False))
 
-    with staging(out, world.is_leader) as folder:
+    with folder.staging(world.is_leader) as staging:
+        if world.is_leader:
+            folder.stage(names)
         scores = Scores(model, source, world)
-        module.sinks = LabelFiles(folder, model, source.features.shape[0], world), scores
+        module.sinks = LabelFiles(staging, model, source.features.shape[0], world), scores
         trainer.test(module, datamodule=data, verbose=False)
         summary = scores.of_labelling() | ({} if source.labels is None else scores.of_agreement(held_out=False))
-        with world.failing_together(), writing_to(out):
+        with world.failing_together(), writing_to(folder.path):
             if world.is_leader:
-                results.write_summary(folder, model, source, summary, shows_progress(trainer))
+                results.write_summary(staging, model, source, summary, shows_progress(trainer))
+                folder.publish(names)
     return summary
 
 
-def _folder(out: str | None) -> Path:
+def _folder(out: str | None) -> Folder:
     if not out:
         raise UserError("Name the folder for the results, as in out=runs/a.")
-    return Path(out).expanduser()
-
-
-def _fitting_trainer(
-    config: TrainConfig, out: Path, checkpointer: Checkpointer
-) -> tuple[lightning.Trainer, dict[str, float | None]]:
-    """Return the Trainer, and its limits by name."""
-    options = {name: value for name, value in config.trainer.items() if value is not None}
-    require_choice("trainer.strategy", options.get("strategy", "auto"), ("auto", "ddp"))
-    if options.setdefault("max_epochs", LLOYD_EPOCHS if config.model.algorithm == "lloyd" else -1) != -1:
-        require_whole("trainer.max_epochs", options["max_epochs"], 1)
-    # The timer comes first, so that the checkpointer learns within the step that time is up.
-    timer = make_timer(options.pop("max_time", None))
-    callbacks = [*([timer] if timer else []), Signals(), checkpointer]
-    logger = make_logger(config.logger, out)
-    trainer = make_trainer(options, callbacks, logger=logger, plugins=[checkpointer.files], default_root_dir=out)
-    counts = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
-    limits: dict[str, float | None] = {name: None if count == -1 else count for name, count in counts.items()}
-    return trainer, limits | {"max_time": timer.time_remaining() if timer else None}
-
-
-def _limit_reached(trainer: lightning.Trainer, passes: int, limits: dict[str, float | None]) -> str:
-    if trainer.global_step >= (limits["max_steps"] or math.inf):
-        return "max_steps"
-    return "max_epochs" if passes >= (limits["max_epochs"] or math.inf) or limits["max_time"] is None else "max_time"
+    return Folder(Path(out).expanduser())
 
 
 def _open(config: TrainConfig, trainer: lightning.Trainer, opened: dict[str, KMeansDataModule]) -> KMeansDataModule:

@@ -28,7 +28,6 @@ class LabelFiles:
         shares = self.world.gather(mine)
         with self.world.failing_together(), writing_to(self.folder):
             for share in shares:
-                self.folder.mkdir(parents=True, exist_ok=True)
                 for name, values in zip(NAMES, share, strict=True):
                     with (self.folder / name).open(self._mode) as file:
                         if not file.tell():

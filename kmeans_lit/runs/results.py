@@ -15,11 +15,21 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.report.clusters import write_clusters
 from kmeans_lit.report.csv_files import write_centers_csv, write_labels_csv
 from kmeans_lit.report.view import RunView
-from kmeans_lit.runs.folder import SUMMARY, publish
 from kmeans_lit.runs.label_files import read_back
 
+MODEL, SUMMARY = "model.ckpt", "summary.json"
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**35  # rows x rows x columns
+
+
+def result_names(source: Source, fitted: bool = True) -> list[str]:
+    """Return all that a command publishes, in order. The summary comes last, to vouch for the rest."""
+    names = ["labels.npy", "distances.npy"]
+    if fitted:
+        names += [MODEL, "centers.npy", "clusters.png", "snapshot.npz"]
+    if source.carried is not None:
+        names += ["labels.csv", "centers.csv"] if fitted else ["labels.csv"]
+    return [*names, SUMMARY]
 
 
 def view_size(width: int) -> int:
@@ -56,9 +66,8 @@ def write_picture(
 
 
 def write_summary(folder: Path, model: Model, source: Source, summary: dict[str, Any], progress: bool) -> None:
-    """Write the last files, and move all into place."""
+    """Write the files that both commands end with."""
     if source.carried is not None:
         write_labels_csv(folder / "labels.csv", source, read_back(folder, progress), model.cluster_names)
     text = json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False)
     (folder / SUMMARY).write_text(text + "\n", encoding="utf-8")
-    publish(folder)

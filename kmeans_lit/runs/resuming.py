@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from kmeans_lit.config import TrainConfig
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
-from kmeans_lit.runs.checkpoints import read_checkpoint, saved_in
-from kmeans_lit.runs.folder import SUMMARY
+from kmeans_lit.runs.checkpoints import CHECKPOINT, read_checkpoint, saved_in
+from kmeans_lit.runs.fitting import Limits
+from kmeans_lit.runs.folder import Folder
+from kmeans_lit.runs.results import MODEL, SUMMARY
 
 # These change where and how fast the rows are found, and not what comes out.
 FREE_OPTIONS = ("data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel")
@@ -42,15 +45,26 @@ def basis(options: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
 
 
 def refuse_used(out: Path, mend: str) -> None:
-    if saved_in(out) or any(
-        (out / name).exists()
-        for name in (SUMMARY, "model.ckpt", "labels.npy", "labels.csv", "centers.npy", "sweep.json")
-    ):
+    if saved_in(out) or (out / SUMMARY).exists() or (out / MODEL).exists():
         raise UserError(f"{out} already holds a run. {mend}")
 
 
-def finished_summary(out: Path, options: dict[str, Any], limits: dict[str, float | None]) -> dict[str, Any] | None:
-    """Return the summary of a run that has nothing left to do."""
+def work_left(
+    folder: Folder, names: list[str], options: dict[str, Any], limits: Limits
+) -> tuple[dict[str, Any] | None, Path | None, list[str]]:
+    """Return the summary if training is over, the checkpoint to start from, and which results are to be written."""
+    out = folder.path
+    finished = _finished_summary(out, options, limits)
+    checkpoint = out / MODEL if finished else _newest_checkpoint(out, options, limits)
+    wanted = [name for name in names if not (finished and (out / name).exists())]
+    if wanted and checkpoint and not folder.has_ledger:
+        _adopt_run(folder, names)
+    folder.require_free(wanted if finished else [*wanted, CHECKPOINT.format(0)])
+    return finished, checkpoint, wanted
+
+
+def _finished_summary(out: Path, options: dict[str, Any], limits: Limits) -> dict[str, Any] | None:
+    """Return the summary of a run that needs no more training."""
     if not (out / SUMMARY).exists():
         return None
     try:
@@ -60,11 +74,11 @@ def finished_summary(out: Path, options: dict[str, Any], limits: dict[str, float
         raise UserError(f"{out / SUMMARY} is not the summary of a training run. Choose another out.") from None
     _require_same(before, options, out)
     rose = reason in limits and (limits[reason] is None or limits[reason] > old_limits[reason])
-    return None if rose else summary
+    return None if rose or not (out / MODEL).exists() else summary
 
 
-def newest_checkpoint(out: Path, options: dict[str, Any], limits: dict[str, float | None]) -> Path | None:
-    saved = saved_in(out) or [path for path in [out / "model.ckpt"] if path.exists()]
+def _newest_checkpoint(out: Path, options: dict[str, Any], limits: Limits) -> Path | None:
+    saved = saved_in(out) or [path for path in [out / MODEL] if path.exists()]
     if not saved:
         return None
     try:
@@ -76,6 +90,21 @@ def newest_checkpoint(out: Path, options: dict[str, Any], limits: dict[str, floa
     if checkpoint["epoch"] > (limits["max_epochs"] or checkpoint["epoch"]):
         raise UserError(f"Cannot resume {out}, which has made {checkpoint['epoch']} epochs. Raise trainer.max_epochs.")
     return saved[-1]
+
+
+def _adopt_run(folder: Folder, names: list[str]) -> None:
+    """Tell a run's files by its summary, or else by its model. Format 1 has the summary in .partial until last."""
+    out = folder.path
+    folder.adopt(file.relative_to(out).as_posix() for file in saved_in(out) if _is_of_a_run(file))
+    summary = next(filter(Path.exists, [out / SUMMARY, out / ".partial" / SUMMARY]), None)
+    if summary or _is_of_a_run(out / MODEL):
+        folder.adopt(names, summary)
+
+
+def _is_of_a_run(checkpoint: Path) -> bool:
+    with suppress(UserError):
+        return "options" in read_checkpoint(checkpoint)
+    return False
 
 
 def _require_same(before: dict[str, Any], now: dict[str, Any], out: Path) -> None:

@@ -5,10 +5,14 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hydra.experimental.callback import Callback
 
 from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.report.terminal import run_text
+from tests.support import blobs
 
 
 def folders(calls):
@@ -96,3 +100,28 @@ def test_a_full_disk_is_a_message(cli, recorded, failures):
     failures[4] = OSError(errno.ENOSPC, "No space left on device", "a/labels.npy")
     result = cli("train", "out=a")
     assert (result.status, result.err) == (1, "Error: No space left on device: a/labels.npy\n")
+
+
+@pytest.mark.parametrize("scale", ["none", "standard"])
+def test_rows_of_weight_zero_change_nothing(cli, scale):
+    table = pd.DataFrame(blobs(200, 3, 3, spread=3)[0], columns=["x", "y", "z"]).assign(w=[1, 2] * 100)
+    table.to_csv("plain.csv", index=False)
+    options = ["train", "-m", "k=2,3", "data.weight=w", f"data.scale={scale}"]
+    cli(*options, "data.path=plain.csv", "out=a")
+    # Far rows would pull the scaling, and rows on the centers would be the representatives.
+    extra = pd.DataFrame([*np.load("a/k-3/centers.npy"), [1e4, -1e4, 0]], columns=["x", "y", "z"]).assign(w=0)
+    pd.concat([extra, table]).to_csv("more.csv", index=False)
+    cli(*options, "data.path=more.csv", "out=b")
+
+    def read(path):
+        return json.loads(Path(path).read_text())
+
+    assert read("a/sweep.json")["best_k"] == read("b/sweep.json")["best_k"]
+    for job in ("k-2", "k-3"):
+        plain, more = read(f"a/{job}/summary.json"), read(f"b/{job}/summary.json")
+        np.testing.assert_allclose(np.load(f"b/{job}/centers.npy"), np.load(f"a/{job}/centers.npy"), rtol=1e-9)
+        for score in ("inertia", "calinski_harabasz", "davies_bouldin", "silhouette", "sizes"):
+            assert more[score] == pytest.approx(plain[score], rel=1e-9)
+        assert more["representatives"] == [row + 4 for row in plain["representatives"]]
+    assert "of 200 rows, 4 of weight 0" in run_text(Path("b"), more)
+    assert "4 of weight 0" in Path("b/report.html").read_text(encoding="utf-8")

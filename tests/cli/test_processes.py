@@ -4,30 +4,29 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parents[2]
-TRAIN, PREDICT = (ROOT / "scripts" / name for name in ("train.py", "predict.py"))
-SWEEP_FILES = {"sweep.csv", "sweep.json", "sweep.png", "report.html"}
+from tests.processes import PREDICT, ROOT, TRAIN, wait_for
+
+SWEEP_FILES = {"sweep.csv", "sweep.json", "sweep.png", "report.html", ".kmeans-lit"}
 
 
-@pytest.fixture(autouse=True)
-def _on_loopback_with_one_thread(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+@pytest.fixture
+def run(start):
+    def run(*arguments, status=0, fresh=False):
+        process = start(*arguments, fresh=fresh)
+        result = SimpleNamespace(**dict(zip(("stdout", "stderr"), process.communicate(), strict=True)))
+        assert process.returncode == status, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr
+        assert not {"\r", "\x1b"} & set(result.stdout + result.stderr)
+        return result
 
-
-def run(*command, status=0):
-    result = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=300)
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result
+    return run
 
 
 def names(folder):
@@ -38,7 +37,7 @@ def read(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def test_a_sweep_over_blobs_picks_four_and_predict_repeats_its_labels():
+def test_a_sweep_over_blobs_picks_four_and_predict_repeats_its_labels(run):
     result = run(TRAIN, "experiment=blobs_sweep", "out=a")
     sweep = read("a/sweep.json")
     assert sweep["best_k"] == 4
@@ -50,7 +49,7 @@ def test_a_sweep_over_blobs_picks_four_and_predict_repeats_its_labels():
     assert names(".") == {"a", "b"}
 
 
-def test_a_k_above_the_rows_fails_alone():
+def test_a_k_above_the_rows_fails_alone(run):
     Path("表 (1).csv").write_text("身高,体重 (kg)\n1,2\n2,1\n9,8\n8,9\n20,1\n", encoding="utf-8")
     result = run(TRAIN, "-m", "k=2,9,3", "data.path=表 (1).csv", "data.columns=[身高,体重 (kg)]", "out=a", status=1)
     *finished, failed = read("a/sweep.json")["jobs"]
@@ -59,7 +58,7 @@ def test_a_k_above_the_rows_fails_alone():
     assert names("a") == SWEEP_FILES | {"k-2", "k-3"}
 
 
-def test_two_processes_write_one_folder_and_one_summary():
+def test_two_processes_write_one_folder_and_one_summary(run):
     result = run(TRAIN, "-m", "k=3,999,4", "trainer.devices=2", status=1)
     (folder,) = Path("runs").iterdir()
     assert names(folder) == SWEEP_FILES | {"k-3", "k-4"}
@@ -68,15 +67,13 @@ def test_two_processes_write_one_folder_and_one_summary():
     assert (result.stdout.count("Best K"), result.stderr.count("1 of 3 jobs failed")) == (1, 1)
 
 
-def test_an_interrupted_sweep_resumes():
+def test_an_interrupted_sweep_resumes(start, run):
     options = ["-m", "k=2,50", "data=cloud", "model.algorithm=lloyd", "model.tol=0", "data.batch_size=2000"]
     options += ["checkpoint.every_steps=5", "trainer.enable_progress_bar=false"]
-    with subprocess.Popen([sys.executable, TRAIN, *options, "out=a"], stderr=subprocess.PIPE, text=True) as process:
-        while not list(Path("a/k-50").glob("checkpoints/*.ckpt")):
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(0.01)
-        process.send_signal(signal.SIGTERM)
-        assert "out=a resume=true" in process.communicate(timeout=120)[1]
+    process = start(TRAIN, *options, "out=a")
+    wait_for(process, "a/k-50/checkpoints/*.ckpt")
+    os.kill(process.pid, signal.SIGTERM)
+    assert "out=a resume=true" in process.communicate()[1]
     assert process.returncode == 130
     assert not Path("a/k-50/summary.json").exists()
     finished_at = Path("a/k-2/summary.json").stat().st_mtime_ns
@@ -86,16 +83,27 @@ def test_an_interrupted_sweep_resumes():
     assert [(job["k"], job["error"]) for job in read("a/sweep.json")["jobs"]] == [(2, None), (50, None)]
 
 
-def test_the_wheel_runs_outside_the_checkout(monkeypatch):
+def test_a_killed_joblib_sweep_leaves_no_worker_and_resumes(start, run):
+    options = ["-m", "k=2,50", "data=cloud", "model.algorithm=lloyd", "model.tol=0", "data.batch_size=2000", "out=a"]
+    process = start(TRAIN, *options, "checkpoint.every_steps=1", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    wait_for(process, "a/k-50/checkpoints/*.ckpt")
+    os.kill(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert not Path("a/k-50/summary.json").exists()
+    run(TRAIN, *options, "resume=true")
+    assert names("a") == SWEEP_FILES | {"k-2", "k-50"}
+
+
+def test_the_wheel_runs_outside_the_checkout(run, monkeypatch):
     for name in ("kmeans_lit", "conf"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "source")
-    run("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")
-    run("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *Path("dist").iterdir())
+    run("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source", fresh=True)
+    run("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *Path("dist").iterdir(), fresh=True)
     shutil.rmtree("source")
 
     # -S keeps an editable install of the checkout from filling in for what the wheel lacks.
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["site", sysconfig.get_path("purelib")]))
-    run("-S", "site/bin/kmeans-lit", "train", "-m", "k=4", "experiment=iris_holdout", "out=a")
+    run("-S", "site/bin/kmeans-lit", "train", "-m", "k=4", "experiment=iris_holdout", "out=a", fresh=True)
     assert names("a") == SWEEP_FILES | {"k-4"}

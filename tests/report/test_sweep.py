@@ -29,7 +29,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(finished, tmp_path):
     names = ["<b>x</b>", "身高", r"$\a$"]
     options = {"data.label": r"=1+1 <b> $\a$"}
     job = finished(3, options, width=3, columns=names, cluster_names=names, left_out={"<b>": "text"}, notes=["<b>"])
-    write_sweep(tmp_path, Ranking([job, Job("k-9", 9, 0, options, {}, "@<b>x</b>")], "calinski_harabasz"))
+    write_sweep(tmp_path, Ranking([job, Job("k-9", 9, 0, options, {}, "@<b>x</b>")], "calinski_harabasz"), tmp_path)
 
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<th>&lt;b&gt;x&lt;/b&gt;</th><th>身高</th>" in page
@@ -43,7 +43,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(finished, tmp_path):
 
 def test_incomparable_jobs_have_no_best_k_but_a_profile_each(finished, tmp_path):
     jobs = [finished(k, {"data": name}, basis={"data": name}) for k, name in [(2, "a"), (3, "b")]]
-    write_sweep(tmp_path, Ranking(jobs, "calinski_harabasz"))
+    write_sweep(tmp_path, Ranking(jobs, "calinski_harabasz"), tmp_path)
     document = json.loads((tmp_path / "sweep.json").read_text())
     assert (document["best_k"], document["checkpoint"]) == (None, None)
     assert [group["best_k"] for group in document["groups"]] == [2, 3]
@@ -51,7 +51,7 @@ def test_incomparable_jobs_have_no_best_k_but_a_profile_each(finished, tmp_path)
 
 
 def test_a_thousand_wide_clusters_each_get_a_profile_in_a_bounded_page(finished, tmp_path):
-    write_sweep(tmp_path, Ranking([finished(1000, width=300, rows=2000)], "silhouette"))
+    write_sweep(tmp_path, Ranking([finished(1000, width=300, rows=2000)], "silhouette"), tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("center<small>row") == 1000
     assert "the 24 columns that differ most" in page
@@ -59,6 +59,6 @@ def test_a_thousand_wide_clusters_each_get_a_profile_in_a_bounded_page(finished,
 
 
 def test_a_job_whose_folder_was_tidied_up_still_counts(make_job, tmp_path):
-    write_sweep(tmp_path, Ranking([make_job(2)], "calinski_harabasz"))
+    write_sweep(tmp_path, Ranking([make_job(2)], "calinski_harabasz"), tmp_path)
     assert json.loads((tmp_path / "sweep.json").read_text())["best_k"] == 2
     assert {path.name for path in tmp_path.iterdir()} == {"sweep.csv", "sweep.json", "sweep.png", "report.html"}

@@ -160,6 +160,11 @@ def test_a_table_that_cannot_be_cached_does_as_well(out, tmp_path):
         ({"data": {"scale": "minmax"}}, "data.scale"),
         ({"trainer": {"max_epochs": 0}}, "max_epochs"),
         ({"trainer": {"max_time": "soon"}}, "max_time"),
+        ({"trainer": {"max_time": -1}}, "max_time must be 0 or more"),
+        ({"trainer": {"max_time": {"hours": -1}}}, "max_time must be 0 or more"),
+        ({"trainer": {"max_time": float("inf")}}, "max_time"),
+        ({"every_seconds": -1}, "every_seconds must be 0 or more"),
+        ({"every_seconds": float("nan")}, "every_seconds must be 0 or more"),
         ({"trainer": {"max_epoch": 3}}, "max_epoch"),
         ({"trainer": {"precision": "bf16-true"}}, "rounds the data"),
         pytest.param(

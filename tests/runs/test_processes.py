@@ -4,9 +4,7 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +12,10 @@ import pytest
 import sklearn.cluster
 
 from kmeans_lit import KMeansModule
-from tests.support import ROOT, blobs, brute_force, inertia, train
+from kmeans_lit.cli import main
+from tests.processes import TRAIN, finish, wait_for
+from tests.support import blobs, brute_force, inertia, train
 
-TRAIN = ROOT / "scripts/train.py"
 ROWS = blobs(7001, 5, 12, spread=4)[0]  # 7001 is prime
 OPTIONS = ["k=10", "data.path=rows.npy", "data.batch_size=500", "model.sample_size=100"]
 SCORES = ("inertia", "calinski_harabasz", "davies_bouldin", "silhouette")
@@ -25,38 +24,7 @@ SCORES = ("inertia", "calinski_harabasz", "davies_bouldin", "silhouette")
 @pytest.fixture(autouse=True)
 def _beside_the_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     np.save("rows.npy", ROWS)
-
-
-@pytest.fixture
-def start():
-    """Return a function that starts Python with some arguments. Whatever is left running is killed afterwards."""
-    started = []
-
-    def popen(*arguments):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen([sys.executable, *arguments], start_new_session=True, **pipes))
-        return started[-1]
-
-    yield popen
-    for process in started:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def finish(process, succeeds=True):
-    output = process.communicate(timeout=300)[0]  # which waits for every child that holds the pipe, too
-    assert (process.returncode == 0) == succeeds, output
-    return output
-
-
-def wait_for(process, pattern):
-    while not any(Path().glob(pattern)):
-        assert process.poll() is None, finish(process)
-        time.sleep(0.001)
 
 
 def alone(out, algorithm="minibatch", **options):
@@ -81,7 +49,8 @@ def test_any_number_of_processes_gives_one_answer(start, launch):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        for node in [start(*torchrun, f"--node-rank={rank}", *arguments, "trainer.num_nodes=2") for rank in (0, 1)]:
+        arguments.append("trainer.num_nodes=2")
+        for node in [start(*torchrun, f"--node-rank={rank}", *arguments) for rank in (0, 1)]:
             finish(node)
     for algorithm in ("lloyd", "minibatch"):
         assert_like_one_process(next(Path("many").glob(f"*{algorithm}")), algorithm)
@@ -102,7 +71,7 @@ def test_few_rows_no_rows_and_a_mistake_that_one_process_meets(start):
 def test_sigterm_on_two_processes_saves_and_one_process_goes_on(start):
     process = start(TRAIN, *OPTIONS, "trainer.devices=2", "checkpoint.every_steps=1", "out=out")
     wait_for(process, "out/checkpoints/*.ckpt")
-    process.terminate()
+    os.kill(process.pid, signal.SIGTERM)
     output = finish(process, succeeds=False)
     assert "resume=true" in output and "Traceback" not in output and not Path("out/summary.json").exists()
     alone("out", resume=True)
@@ -132,14 +101,56 @@ def test_the_death_of_one_process_ends_the_other(start, victim):
     assert not Path("out/summary.json").exists()
 
 
-@pytest.mark.parametrize("moment", ["checkpoints/.writing", "checkpoints/*37.ckpt", ".partial/labels.npy"])
-def test_a_killed_run_resumes_to_the_same_bits(start, moment):
-    process = start(TRAIN, *OPTIONS, "checkpoint.every_steps=1", "out=out")
-    wait_for(process, f"out/{moment}")
-    process.kill()
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
+def test_a_killed_worker_is_a_message(start):
+    process = start("-c", STREAMED, "train", *OPTIONS, "data.workers=1", "checkpoint.every_steps=1", "out=out")
+    wait_for(process, "out/checkpoints/*.ckpt")
+    os.kill(int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[-1]), signal.SIGKILL)
+    output = finish(process, succeeds=False)
+    assert "Error: A loader worker was killed" in output and "Traceback" not in output
+
+
+KILLED = """
+import os, signal, sys, kmeans_lit.cli
+
+call, name, once = sys.argv[1:4]
+
+def kill(event, arguments):
+    if event == call and name in str(arguments) and os.path.exists(f"out/{once}"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+kmeans_lit.cli.main(sys.argv[4:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "name", "once"),
+    [
+        ("open", "writing", "checkpoints/.kmeans-lit-writing"),
+        ("os.link", "37.ckpt", "."),
+        ("os.remove", "writing", "checkpoints/step-000000000037.ckpt"),
+        ("open", "distances.npy", ".kmeans-lit/staging/summary.json"),
+        ("os.link", "centers.npy", "labels.npy"),
+    ],
+)
+def test_a_run_killed_before_any_call_resumes_to_the_same_bits(start, call, name, once):
+    arguments = "train", *OPTIONS, "checkpoint.every_steps=1", "out=out"
+    process = start("-c", KILLED, call, name, once, *arguments)
     finish(process, succeeds=False)
-    alone("out", resume=True), alone("whole")
+    assert process.returncode == -signal.SIGKILL
+    assert main([*arguments[:-2], "out=out", "resume=true"]) == 0
+    alone("whole")
     assert Path("out/centers.npy").read_bytes() == Path("whole/centers.npy").read_bytes()
+    assert [path.name for path in Path("out/.kmeans-lit").iterdir()] == ["written"]
+
+
+def test_two_processes_write_a_deleted_result_again(start):
+    alone("out")
+    before = Path("out/labels.npy").read_bytes()
+    Path("out/labels.npy").unlink()
+    finish(start(TRAIN, *OPTIONS, "trainer.devices=2", "out=out", "resume=true"))
+    assert Path("out/labels.npy").read_bytes() == before
 
 
 STOCK_DDP = """

@@ -90,7 +90,7 @@ def test_rows_reversed_anywhere_in_a_large_file_are_refused(tmp_path, first):
     rows, limit = np.random.default_rng(0).random((1_000_000, 6), np.float32), {"max_steps": 1}
     data, model = {"path": rows}, {"sample_size": 10}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr("kmeans_lit.runs.jobs.label_and_score", Mock(side_effect=Interrupted))
+        patch.setattr("kmeans_lit.runs.finishing.label_and_score", Mock(side_effect=Interrupted))
         train(tmp_path / "out", data, model, limit, k=2)
     rows[first : first + 1000] = rows[first : first + 1000][::-1].copy()
     with pytest.raises(UserError, match="other data"):

@@ -1,0 +1,90 @@
+"""Real processes for tests. They are forked from a server that has done the slow imports, unless they are `fresh`."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TRAIN, PREDICT = (ROOT / "scripts" / name for name in ("train.py", "predict.py"))
+PATIENCE = 300  # seconds
+
+server = multiprocessing.get_context("forkserver")
+server.set_forkserver_preload(["kmeans_lit.runs.jobs", "kmeans_lit.cli.commands", "kmeans_lit.report.sweep_files"])
+
+
+class Process:
+    """Python with some arguments, in a session of its own."""
+
+    def __init__(self, arguments, fresh):
+        readers, writers = zip(server.Pipe(duplex=False), server.Pipe(duplex=False), strict=True)
+        self._process = server.Process(
+            target=_become, args=[list(map(str, arguments)), fresh, dict(os.environ), writers]
+        )
+        self._process.start()
+        for writer in writers:
+            writer.close()
+        self.pid, self._readers = self._process.pid, ThreadPoolExecutor()
+        self._outputs = [self._readers.submit(_read, reader) for reader in readers]
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def communicate(self):
+        """Return standard output and error, which waits for every child that holds them, too."""
+        outputs = [output.result(PATIENCE) for output in self._outputs]
+        self._process.join(PATIENCE)
+        return outputs
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if not all(output.done() for output in self._outputs):
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._readers.shutdown(wait=False)
+
+
+def finish(process, succeeds=True):
+    output = "".join(process.communicate())
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def wait_for(process, pattern):
+    while not any(Path().glob(pattern)):
+        assert process.returncode is None, process.communicate()
+        time.sleep(0.002)
+
+
+def _read(pipe):
+    with pipe:
+        return b"".join(iter(lambda: os.read(pipe.fileno(), 2**16), b"")).decode()
+
+
+def _become(arguments, fresh, environment, outputs):
+    os.setsid()
+    for number, output in enumerate(outputs, 1):
+        os.dup2(output.fileno(), number)
+        output.close()
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
+    os.environ.clear()
+    os.environ.update(environment)
+    if fresh:
+        os.execv(sys.executable, [sys.executable, *arguments])
+    if arguments[0] == "-c":
+        sys.argv = ["-c", *arguments[2:]]
+        exec(arguments[1], {"__name__": "__main__"})
+    elif arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
