@@ -87,4 +87,4 @@ def _become(arguments, fresh, environment, outputs):
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
-        runpy.run_path(arguments[0], run_name="__main__")
+        runpy.run_path(str(Path(arguments[0]).absolute()), run_name="__main__")
