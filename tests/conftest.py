@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -12,6 +13,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares every later collection the objects of torch and Lightning
 
 
 @pytest.fixture(autouse=True)

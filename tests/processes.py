@@ -1,5 +1,6 @@
 """Real processes for tests. They are forked from a server that has done the slow imports, unless they are `fresh`."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -70,6 +71,7 @@ def _read(pipe):
 
 
 def _become(arguments, fresh, environment, outputs):
+    gc.freeze()  # or a collection would copy all of the server's pages
     os.setsid()
     for number, output in enumerate(outputs, 1):
         os.dup2(output.fileno(), number)

@@ -128,8 +128,8 @@ kmeans_lit.cli.main(sys.argv[4:])
     ("call", "name", "once"),
     [
         ("open", "writing", "checkpoints/.kmeans-lit-writing"),
-        ("os.link", "37.ckpt", "."),
-        ("os.remove", "writing", "checkpoints/step-000000000037.ckpt"),
+        ("os.link", "17.ckpt", "."),
+        ("os.remove", "writing", "checkpoints/step-000000000017.ckpt"),
         ("open", "distances.npy", ".kmeans-lit/staging/summary.json"),
         ("os.link", "centers.npy", "labels.npy"),
     ],
