@@ -3,13 +3,16 @@
 import gc
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[1]
 TRAIN, PREDICT = (ROOT / "scripts" / name for name in ("train.py", "predict.py"))
@@ -77,10 +80,50 @@ def _become(arguments, fresh, environment, outputs):
         os.dup2(output.fileno(), number)
         output.close()
     sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
+    if fresh:
+        os.execve(sys.executable, [sys.executable, *arguments], environment)
+    if devices := re.search(r"trainer\.devices=(\d+)", " ".join(arguments)):
+        from lightning.pytorch.strategies.launchers import subprocess_script
+
+        ranks = [_Rank() for _ in range(1, int(devices[1]))]
+        subprocess_script.subprocess = SimpleNamespace(Popen=lambda command, env, cwd: ranks.pop().start(command, env))
+    _run(arguments, environment)
+
+
+class _Rank:
+    """Stands in for the `Popen` with which Lightning starts a rank. It is forked before its parent has run anything."""
+
+    def __init__(self):
+        orders, self._orders = multiprocessing.Pipe(duplex=False)
+        self.returncode, self.pid = None, os.fork()
+        if not self.pid:
+            self._orders.close()
+            try:
+                _run(*orders.recv())
+            except SystemExit as end:
+                os._exit(end.code or 0)
+            except EOFError:  # it was never needed
+                pass
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+
+    def start(self, command, environment):
+        self._orders.send((command[1:], environment))
+        return self
+
+    def poll(self):
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+
+def _run(arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
-    if fresh:
-        os.execv(sys.executable, [sys.executable, *arguments])
     if arguments[0] == "-c":
         sys.argv = ["-c", *arguments[2:]]
         exec(arguments[1], {"__name__": "__main__"})

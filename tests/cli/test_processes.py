@@ -59,7 +59,7 @@ def test_a_k_above_the_rows_fails_alone(run):
 
 
 def test_two_processes_write_one_folder_and_one_summary(run):
-    result = run(TRAIN, "-m", "k=3,999,4", "trainer.devices=2", status=1)
+    result = run(TRAIN, "-m", "k=3,999,4", "trainer.devices=2", status=1, fresh=True)
     (folder,) = Path("runs").iterdir()
     assert names(folder) == SWEEP_FILES | {"k-3", "k-4"}
     assert read(folder / "sweep.json")["best_k"] == 4
