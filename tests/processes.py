@@ -75,6 +75,7 @@ def _read(pipe):
 
 def _become(arguments, fresh, environment, outputs):
     gc.freeze()  # or a collection would copy all of the server's pages
+    multiprocessing.set_start_method(None, force=True)  # so that loader workers start as they do for users
     os.setsid()
     for number, output in enumerate(outputs, 1):
         os.dup2(output.fileno(), number)
