@@ -25,6 +25,7 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TINY_WORK, choose_kernel
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
 
+LAST_WINDOW = 2
 GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
 
 
@@ -87,8 +88,8 @@ class Fitter:
             return
         assert self.model is not None
         state, scaler = self.model.to(self.device).state, self.model.scaler
-        if passes_left < 1:  # no whole pass will follow to take the noise out
-            state.window = max(state.window, STEADY_WINDOW)
+        if passes_left < 1 and not state.steps:  # no whole pass will follow to take the noise out
+            state.window = min(1, max(STEADY_WINDOW, LAST_WINDOW * state.window))
         past, votes = state.recent, self.requests.votes(totals_device(self.device))
         votes = self._stepper.step(state, *self._as_points(batch), votes)
         assert state.totals is not None

@@ -8,13 +8,14 @@ from torch import Tensor
 from kmeans_lit.core.farthest import off_center, refill, too_few_distinct
 from kmeans_lit.core.relocation import make_moves, plan_moves
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.step import follow_all
+from kmeans_lit.core.step import STEADY_WINDOW, follow_all
 from kmeans_lit.core.totals import mean_and_variance, means, squared_shifts
 from kmeans_lit.kernels.base import ERROR, WEIGHT
 
-EXTRA_COST, COOLING = 1.5, 0.75  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
+EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
 OVERSHOOT = 1.7
+WIDENING = 1.6
 HOT = 0.2
 CAUTION = 4  # each disappointment divides the moves that a pass may make by this
 
@@ -74,6 +75,8 @@ def _end_exploring_pass(
     temperature = (not state.searched) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
     stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (len(moves.moved) and temperature > HOT)
+    if state.window < STEADY_WINDOW:
+        state.window, stalled = STEADY_WINDOW if stalled else min(STEADY_WINDOW, WIDENING * state.window), False
     if state.passes and (stalled or passes_left <= 1):
         state.phase, state.last_inertia, state.shuffled = Phase.FINISH, math.inf, False
         follow_all(state, halves)

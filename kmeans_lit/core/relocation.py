@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kmeans_lit.core.farthest import LABEL, as_totals, refill
 from kmeans_lit.core.routing import routes_of
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import joined, means, squared_shifts
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Routes
 
@@ -37,7 +37,9 @@ def plan_moves(state: TrainingState, halves: Tensor, farthest: Tensor, cost_rati
     if state.most_moves:
         pairs, gains = best_splits(centers, halves, farthest, state.cosine)
         costs = totals[:, UTILITY].masked_fill(empty, -1)
-        if cost_ratio == 1 and empty.any():  # the others' rows may have counted on those that are about to move
+        if (
+            state.phase != Phase.EXPLORE and empty.any()
+        ):  # the others' rows may have counted on those that are about to move
             costs.masked_fill_(~empty, torch.inf)
         gain_of, cost_of, taken = gains.tolist(), costs.clamp(min=0).tolist(), set[int]()
         cheapest_first = expendable(centers, costs, routes_of(state))

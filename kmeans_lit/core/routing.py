@@ -16,7 +16,7 @@ LEAST_ROUTED_WORK = 20_000
 GROUPS_PER_ROOT = 3.0  # G over the square root of K
 TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia
 CHECKED_ROWS = 2048
-MOST_SCORED = 0.2  # of the centers, beyond which routing does not pay
+MOST_SCORED = 0.15  # of the centers, beyond which routing does not pay
 
 
 def pays_to_route(k: int, width: int) -> bool:

@@ -16,7 +16,7 @@ from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner
 
 SAMPLE_BYTES = 2**26
-LEAST_TWO_LEVEL_K = 257
+LEAST_TWO_LEVEL_K = 128
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
 REMEMBERED_ROWS = 16  # per cluster. With fewer, a center is mostly noise.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
@@ -25,7 +25,7 @@ FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
 FULL_SEARCH = 60  # passes over the sample that a search needs
 MOST_RESTARTS = 4
-LEAST_WINDOW = 0.02
+LEAST_WINDOW = 0.005
 MOST_MOVED = 0.25  # of the centers, at once
 
 

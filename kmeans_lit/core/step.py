@@ -1,6 +1,5 @@
 """A step: total a batch by cluster in all processes, and let the centers follow."""
 
-
 import torch
 from torch import Tensor
 

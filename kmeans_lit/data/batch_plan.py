@@ -9,8 +9,9 @@ from kmeans_lit.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
-STEP_ROWS = 32
-LEAST_STEPS, MOST_STEPS = 8, 24  # mini-batch steps, where batches that small are worth a step
+STEP_ROWS = 64
+STEP_WORK = 2**24
+LEAST_STEPS, MOST_STEPS = 8, 48  # mini-batch steps, where batches that small are worth a step
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
@@ -71,7 +72,11 @@ class BatchPlan:
         if batch_size is None:
             batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
-                batch_size = min(batch_size, math.ceil(min(max(rows / MOST_STEPS, STEP_ROWS * k), rows / LEAST_STEPS)))
+                batch_size = min(
+                    batch_size,
+                    max(STEP_ROWS * k, STEP_WORK // (k * (width + 4)), rows // MOST_STEPS),
+                    math.ceil(rows / LEAST_STEPS),
+                )
             batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)
         if not mixed or batch_size >= rows:
             return cls(rows, batch_size)

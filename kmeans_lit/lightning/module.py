@@ -66,7 +66,7 @@ class KMeansModule(ScoringModule):
         self.fitter.begin(World.of(self.trainer), self.device, resume=self.trainer.ckpt_path is not None)
         if isinstance(data := getattr(self.trainer, "datamodule", None), KMeansDataModule):
             data.start(self.fitter)
-        self.trainer.should_stop = self.fitter.stopped
+        self.trainer.should_stop |= self.fitter.stopped
 
     def on_train_start(self) -> None:
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.

@@ -84,17 +84,6 @@ class ProgressLines(lightning.Callback):
             print(f"Epoch {trainer.current_epoch}, step {trainer.global_step}{latest}", file=sys.stderr, flush=True)
 
 
-class TimeLimit(Timer):
-    """It looks again after the module's `on_fit_start`, so that a run resumed with no time left takes no step."""
-
-    state_key = "Timer"  # what checkpoints know the time spent by
-
-    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        super().on_train_start(trainer, module)
-        if trainer.ckpt_path is not None:
-            self.on_fit_start(trainer)
-
-
 def make_logger(name: str, out: Path) -> Logger | bool:
     require_choice("logger", name, ("csv", "tensorboard", "none"))
     try:
@@ -107,7 +96,7 @@ def make_timer(max_time: Any) -> Timer | None:
     if max_time is None:
         return None
     with suppress(MisconfigurationException, OverflowError, TypeError, ValueError):
-        timer = TimeLimit(timedelta(seconds=max_time) if isinstance(max_time, int | float) else max_time)
+        timer = Timer(timedelta(seconds=max_time) if isinstance(max_time, int | float) else max_time)
         if (timer.time_remaining() or 0) >= 0:
             return timer
     raise UserError(f"trainer.max_time must be 0 or more seconds, or DD:HH:MM:SS as in 00:01:30:00, not {max_time!r}.")

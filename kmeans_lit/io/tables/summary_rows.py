@@ -129,7 +129,8 @@ class SummaryFilter:
     def _judge_unlabelled(self, row: _Candidate) -> Verdict:
         for _, span in self._spans(2):
             sums, means = span.as_sums(row.numbers, least_terms=3), span.as_means(row.numbers)
-            if sums.share >= 0.5 and sums.chance <= (UNLIKELY if row.closing else NEGLIGIBLE):
+            doubt = NEGLIGIBLE if not row.closing else UNLIKELY if sums.share > 0.5 else RARE
+            if sums.share >= 0.5 and sums.chance <= doubt:
                 return "unclear"
             if row.closing and means.share == 1 and means.chance <= NEGLIGIBLE:
                 return "unclear"
