@@ -13,7 +13,7 @@ from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.kernels import KERNELS
 
 DEFAULT_TOL = 1e-4
-MOST_CELLS = 2**28  # K x D
+MOST_CELLS = 2**30  # K x D
 BYTES_PER_CELL = 100  # the totals of the step, the pass and the recent batches, all in float64 and in halves
 
 

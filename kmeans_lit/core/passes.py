@@ -16,7 +16,7 @@ EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
 OVERSHOOT = 1.7
 WIDENING = 1.6
-HOT = 0.2
+HOT = 0.5
 CAUTION = 4  # each disappointment divides the moves that a pass may make by this
 
 

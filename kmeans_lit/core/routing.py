@@ -50,7 +50,8 @@ def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world:
     assert routes is not None
     size = float(state.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
     while len(routes.anchors) + state.probes * size <= MOST_SCORED * len(centers):
-        if inertia(routes._replace(probes=state.probes)) <= (1 + TOLERATED_MISSES) * exact:
+        cheap = 2 * state.probes * size < len(routes.anchors)  # beside scoring the anchors
+        if inertia(routes._replace(probes=state.probes)) <= (1 + TOLERATED_MISSES / (10 if cheap else 1)) * exact:
             return
         state.probes = math.ceil(1.4 * state.probes)
     state.anchors, state.groups, state.probes = None, None, 0

@@ -13,6 +13,7 @@ STEP_ROWS = 64
 STEP_WORK = 2**24
 LEAST_STEPS, MOST_STEPS = 8, 48  # mini-batch steps, where batches that small are worth a step
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
+SHARED_ROWS = 8
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
 
@@ -77,7 +78,9 @@ class BatchPlan:
                     max(STEP_ROWS * k, STEP_WORK // (k * (width + 4)), rows // MOST_STEPS),
                     math.ceil(rows / LEAST_STEPS),
                 )
-            batch_size = max(batch_size, ROWS_PER_CLUSTER * k, SMALLEST_BATCH)
+            batch_size = max(
+                batch_size, k * (ROWS_PER_CLUSTER if world_size == 1 else SHARED_ROWS * world_size), SMALLEST_BATCH
+            )
         if not mixed or batch_size >= rows:
             return cls(rows, batch_size)
         # Even in a file sorted by cluster, a cluster should span many blocks and a batch should hold many.

@@ -31,9 +31,10 @@ def ours_streamed() -> Fit:
     from kmeans_lit import KMeansDataModule, KMeansModule
     from kmeans_lit.core.start import default_sample_size
     from kmeans_lit.data import loader
+    from kmeans_lit.io import matrix
     from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 
-    loader.KEPT_BYTES = 0
+    loader.KEPT_BYTES = matrix.SMALL_BYTES = 0
 
     @quiet_lightning()
     def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
@@ -41,6 +42,7 @@ def ours_streamed() -> Fit:
             np.save(Path(folder, "rows.npy"), rows)
             module = KMeansModule(k, seed=seed, sample_size=min(len(rows) // 4, default_sample_size(k, rows.shape[1])))
             trainer, data = make_trainer({"max_epochs": -1, "enable_progress_bar": False}, []), KMeansDataModule(folder)
+            module.fills_empty_clusters = False  # as the command, which labels the rows next
             trainer.fit(module, data)
             trainer.predict(module, data)
         return module.centers.numpy()
@@ -54,13 +56,13 @@ def scikit_learn(name: str) -> Fit:
     return lambda rows, k, seed: getattr(sklearn.cluster, name)(k, random_state=seed).fit(rows).cluster_centers_
 
 
-def faiss() -> Fit:
+def faiss(name: str = "Kmeans") -> Fit:
     import faiss
 
     warn_of_slow_blas()
 
     def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
-        model = faiss.Kmeans(rows.shape[1], k, seed=seed)
+        model = getattr(faiss, name)(rows.shape[1], k, seed=seed)
         model.train(rows)
         model.assign(rows)
         return model.centroids
@@ -103,12 +105,15 @@ def torchgmm() -> Fit:
 
 
 FITTERS: dict[str, Callable[[], Fit]] = {
-    "scikit-learn KMeans": partial(scikit_learn, "KMeans"),
     "kmeans_lit": ours,
     "kmeans_lit, streamed": ours_streamed,
-    "kmeans_lit, one epoch": partial(ours, max_iter=1),
+    "kmeans_lit, 4 epochs": partial(ours, max_iter=4),
+    "kmeans_lit, 2 epochs": partial(ours, max_iter=2),
+    "kmeans_lit, 1 epoch": partial(ours, max_iter=1),
+    "scikit-learn KMeans": partial(scikit_learn, "KMeans"),
     "MiniBatchKMeans": partial(scikit_learn, "MiniBatchKMeans"),
     "faiss": faiss,
+    "faiss.SuperKmeans": partial(faiss, "SuperKmeans"),
     "superkmeans": superkmeans,
     "bkmeans": bkmeans,
     "torchgmm": torchgmm,

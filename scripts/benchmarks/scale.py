@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +126,7 @@ def kills(folder: Path) -> None:
         out = folder / f"killed-{run}"
         process, writing = (
             subprocess.Popen(command(out, *options), stdout=subprocess.DEVNULL),
-            out / "checkpoints/.writing",
+            out / "checkpoints/.kmeans-lit-writing",
         )
         while not out.exists():
             time.sleep(0.01)
@@ -141,13 +141,16 @@ def kills(folder: Path) -> None:
     print(f"{same} of 20 runs were killed and resumed to the same bits; {mid_write} died while writing a checkpoint")
 
 
-PARTS = {part.__name__: part for part in (memory, streaming, processes, kills)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+def main(description: str | None, *parts: Callable[[Path], None]) -> None:
+    """Run the parts that the command line names, each with a scratch folder."""
+    by_name, parser = {part.__name__: part for part in parts}, argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", default=list(by_name), help=", ".join(by_name))
     parser.add_argument("--folder")
     arguments = parser.parse_args()
-    for part in arguments.parts:
+    for name in arguments.parts:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-            PARTS[part](Path(scratch))
+            by_name[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main(__doc__, memory, streaming, processes, kills)

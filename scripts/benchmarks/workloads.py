@@ -1,8 +1,16 @@
 """The data that the benchmarks share. All of it is float32."""
 
-from collections.abc import Callable
+import ast
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
+import scipy
+import sklearn
 from sklearn.datasets import load_sample_images
 
 
@@ -25,6 +33,33 @@ def tokens() -> np.ndarray:
 
     with safe_open(hf_hub_download("openai-community/gpt2", "model.safetensors"), "np") as weights:
         return weights.get_tensor("wte.weight").astype(np.float32)
+
+
+def contexts(rows: int = 250_000, window: int = 64) -> np.ndarray:
+    """What the first three layers of all-MiniLM-L6-v2 make of each token in scikit-learn's and SciPy's docstrings."""
+    if not (saved := Path("~/.cache/kmeans-lit-benchmarks", f"contexts-{rows}.npy").expanduser()).exists():
+        import torch
+        from transformers import AutoModel, AutoTokenizer
+
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        encode = partial(AutoTokenizer.from_pretrained(name).encode, add_special_tokens=False, verbose=False)
+        stream = chain.from_iterable(map(encode, dict.fromkeys(_docstring_paragraphs())))
+        windows = torch.tensor(list(islice(stream, math.ceil(rows / window) * window))).view(-1, window)
+        encoder = AutoModel.from_pretrained(name, num_hidden_layers=3).requires_grad_(False)
+        states = np.concatenate([encoder(batch).last_hidden_state.numpy() for batch in windows.split(64)])
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        np.save(saved, states.reshape(-1, states.shape[-1])[:rows])
+    return np.load(saved)
+
+
+def _docstring_paragraphs() -> Iterator[str]:
+    """Yield those of over 60 characters, less their words of mere punctuation."""
+    files = [file for package in (sklearn, scipy) for file in sorted(Path(package.__file__).parent.rglob("*.py"))]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
+    documented = (node for node in nodes if type(node) in (ast.Module, ast.ClassDef, ast.FunctionDef))
+    for docstring in filter(None, map(ast.get_docstring, documented)):
+        texts = (" ".join(re.findall(r"\S*[^\W_]\S*", paragraph)) for paragraph in docstring.split("\n\n"))
+        yield from (text for text in texts if len(text) > 60)
 
 
 def mixture(rows: int, width: int, groups: int, seed: int = 0) -> np.ndarray:
@@ -58,6 +93,7 @@ WORKLOADS: dict[str, tuple[Callable[[], np.ndarray], int]] = {
     "pixels": (pixels, 64),
     "patches": (patches, 256),
     "tokens": (tokens, 1024),
+    "contexts": (contexts, 4096),
     "mixture": (lambda: mixture(200_000, 32, 500), 200),
     "heavy_tails": (lambda: heavy_tails(200_000, 20), 100),
     "large_k": (lambda: mixture(1_000_000, 64, 20_000), 16_384),
