@@ -17,15 +17,15 @@ from kmeans_lit.core.passes import end_pass
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.start import Sample, default_sample_size, initial_state
 from kmeans_lit.core.state import Phase
-from kmeans_lit.core.step import STEADY_WINDOW, Stepper, follow
+from kmeans_lit.core.step import Stepper, follow
 from kmeans_lit.core.survey import Survey
 from kmeans_lit.core.totals import needs_float64
+from kmeans_lit.core.window import widen_for_last_pass
 from kmeans_lit.distributed import Requests, World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TINY_WORK, choose_kernel
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
 
-LAST_WINDOW = 2
 GPU_STEPS_PER_LOOK = 8  # looking at a result makes the host wait for the GPU
 
 
@@ -44,6 +44,7 @@ class Fitter:
         self.world, self.device, self.started = world, device, resume and self.model is not None
         self.pass_inertia: float | None = None  # that the last whole pass met, in the input's units
         self.pass_is_whole = True
+        self.endless = False  # whether a pass is only a stretch of a stream, which stands for it unless rows drift
         self._held, self._stepper = HeldBatches(), Stepper(world)
 
     @property
@@ -72,9 +73,7 @@ class Fitter:
             if not needs_float64(totals, state.centers, scaler.rounds(rows), max(1, survey.count)):
                 break
         state.shuffled, state.pass_weight = survey.shuffled and state.phase != Phase.FINISH, survey.weight
-        if (
-            state.phase == Phase.EXPLORE and survey.weight < math.inf
-        ):  # a stream's sample comes again, as its first batch
+        if state.phase == Phase.EXPLORE and survey.weight < math.inf:  # a stream's sample is also its first batch
             follow(state, totals)
         self.model = Model(scaler, state, params.kernel, survey.columns, survey.missing)
         self.started = True
@@ -88,8 +87,8 @@ class Fitter:
             return
         assert self.model is not None
         state, scaler = self.model.to(self.device).state, self.model.scaler
-        if passes_left < 1 and not state.steps:  # no whole pass will follow to take the noise out
-            state.window = min(1, max(STEADY_WINDOW, LAST_WINDOW * state.window))
+        if passes_left < 1 and not state.steps:
+            widen_for_last_pass(state)
         past, votes = state.recent, self.requests.votes(totals_device(self.device))
         votes = self._stepper.step(state, *self._as_points(batch), votes)
         assert state.totals is not None
@@ -103,11 +102,8 @@ class Fitter:
         if blurred and state.phase == Phase.STREAM and state.most_moves:  # these rows will not come again
             state.use_float64()
             self._stepper.relocate(state, past, *self._as_points(batch))
-        if last and self.pass_is_whole:
-            self.pass_inertia = end_pass(state, self.params.tol, passes_left) * scaler.unit**2
-        elif last:
-            self.pass_is_whole = True
-            state.drop_pass()
+        if last:
+            self._end_pass(passes_left)
         if blurred:
             state.use_float64()
 
@@ -120,17 +116,22 @@ class Fitter:
             fill_empty_clusters(self.model, batches, self.world)
         self._stepper = Stepper(self.world)
 
+    def _end_pass(self, passes_left: float) -> None:
+        assert self.model is not None
+        state = self.model.state
+        if self.pass_is_whole and not (self.endless and state.phase == Phase.STREAM and state.most_moves):
+            self.pass_inertia = end_pass(state, self.params.tol, passes_left) * self.model.scaler.unit**2
+        state.drop_pass()
+        self.pass_is_whole, state.pass_weight = True, math.inf if self.endless else state.pass_weight
+
     def _as_points(self, batch: Batch) -> tuple[Tensor, Tensor | None, type[Assigner]]:
         assert self.model is not None
         points, weights = self.model.points(batch.rows), batch.weights
         if self.model.scaler.cosine:  # a zero row has no direction, and should pull no center
             directed = points.any(1).to(totals_device(points.device)).double()
             weights = directed if weights is None else weights * directed
-        return (
-            points,
-            weights,
-            choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype),
-        )
+        kernel = choose_kernel(self.params.kernel, points.device, len(points) * self.params.k, points.dtype)
+        return points, weights, kernel
 
     def _sample_size(self, width: int) -> int:
         return self.params.sample_size or default_sample_size(self.params.k, width)

@@ -8,14 +8,14 @@ from torch import Tensor
 from kmeans_lit.core.farthest import off_center, refill, too_few_distinct
 from kmeans_lit.core.relocation import make_moves, plan_moves
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.step import STEADY_WINDOW, follow_all
+from kmeans_lit.core.step import follow_all
 from kmeans_lit.core.totals import mean_and_variance, means, squared_shifts
+from kmeans_lit.core.window import widen
 from kmeans_lit.kernels.base import ERROR, WEIGHT
 
 EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
 OVERSHOOT = 1.7
-WIDENING = 1.6
 HOT = 0.5
 CAUTION = 4  # each disappointment divides the moves that a pass may make by this
 
@@ -39,6 +39,7 @@ def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
         _end_exploring_pass(state, halves, farthest, inertia, tol, passes_left)
     elif state.trial is not None and inertia > state.last_inertia:
         inertia, state.last_inertia = state.last_inertia, math.inf if state.most_moves else state.last_inertia
+        state.groups = None if state.most_moves else state.groups  # moved centers had joined other groups
         state.trial, state.most_moves = None, state.most_moves // CAUTION
     else:
         _end_finishing_pass(state, halves, farthest, inertia, tol)
@@ -72,12 +73,12 @@ def _end_exploring_pass(
 ) -> None:
     """Moves that cost more than they gain pay only once neighbors have adapted, so they end before the passes do."""
     progress, state.last_inertia = state.last_inertia - inertia, inertia
-    temperature = (not state.searched) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
+    may_be_last = not (state.shuffled or state.passes)  # a stream may not come again
+    temperature = (not (state.searched or may_be_last)) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
     stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (len(moves.moved) and temperature > HOT)
-    if state.window < STEADY_WINDOW:
-        state.window, stalled = STEADY_WINDOW if stalled else min(STEADY_WINDOW, WIDENING * state.window), False
-    if state.passes and (stalled or passes_left <= 1):
+    noisy = widen(state, stalled)
+    if state.passes and ((stalled and not noisy) or passes_left <= 1):
         state.phase, state.last_inertia, state.shuffled = Phase.FINISH, math.inf, False
         follow_all(state, halves)
     state.centers = make_moves(state, state.centers, moves)

@@ -1,11 +1,12 @@
 """Spare a row the centers that are far from it: group the centers, and find how many groups a row must probe."""
 
 import math
+from bisect import bisect_left
 
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner, Routes, totals_device
@@ -15,6 +16,7 @@ LEAST_ROUTED_K = 1024
 LEAST_ROUTED_WORK = 20_000
 GROUPS_PER_ROOT = 3.0  # G over the square root of K
 TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia
+PROBES = (2, 3, 5, 7, 10, 14, 20, 28, 40)  # the most keeps a pass over rows without neighborhoods from N x K work
 CHECKED_ROWS = 2048
 MOST_SCORED = 0.15  # of the centers, beyond which routing does not pay
 
@@ -30,6 +32,17 @@ def routes_of(state: TrainingState) -> Routes | None:
     members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32, device=order.device)
     members[state.groups[order], places] = order.int()
     return Routes(state.anchors[sizes > 0], members[sizes > 0], state.probes)
+
+
+def needs_regrouping(state: TrainingState) -> bool:
+    """Centers move most in the first steps, between passes, and after drifting rows."""
+    if not state.probes or state.groups is None:
+        return state.probes > 0
+    if state.phase == Phase.FINISH:  # which keeps its routes, so that its passes can be compared
+        return False
+    if state.phase == Phase.STREAM and state.most_moves:
+        return state.steps % 8 == 0
+    return state.steps == 0 if state.passes else state.steps > 2 and state.steps.bit_count() == 1
 
 
 def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world: World) -> None:
@@ -49,11 +62,15 @@ def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world:
     routes, exact = routes_of(state), inertia(None)
     assert routes is not None
     size = float(state.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
-    while len(routes.anchors) + state.probes * size <= MOST_SCORED * len(centers):
+    # Later on, fewer probes would raise the inertia that a pass meets, and so hide its progress.
+    for probes in PROBES[0 if state.passes < 2 else bisect_left(PROBES, state.probes) :]:
+        state.probes = probes
+        if len(routes.anchors) + state.probes * size > MOST_SCORED * len(centers):
+            break
         cheap = 2 * state.probes * size < len(routes.anchors)  # beside scoring the anchors
-        if inertia(routes._replace(probes=state.probes)) <= (1 + TOLERATED_MISSES / (10 if cheap else 1)) * exact:
+        allowed = (1 + TOLERATED_MISSES / (10 if cheap else 1)) * exact
+        if state.probes == PROBES[-1] or inertia(routes._replace(probes=state.probes)) <= allowed:
             return
-        state.probes = math.ceil(1.4 * state.probes)
     state.anchors, state.groups, state.probes = None, None, 0
 
 

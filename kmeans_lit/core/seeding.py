@@ -12,7 +12,7 @@ from kmeans_lit.kernels.base import ERROR, Assigner
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
 SEEDING_ROWS = 12  # per cluster
-COARSE_ROUNDS, FINE_ROUNDS = 5, 3
+ROUNDS = 3
 
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -72,17 +72,17 @@ def two_level_seeds(
     The processes share the coarse clusters. Each has its own generator, so their number changes nothing.
     """
 
-    def fitted(rows: Tensor, weights: Tensor, k: int, rounds: int, number: int) -> Tensor:
+    def fitted(rows: Tensor, weights: Tensor, k: int, number: int) -> Tensor:
         most, rng = max(1024, SEEDING_ROWS * k), np.random.default_rng([seed, 5, number])
         centers = greedy_kmeans_plus_plus(rows[:most], weights[:most], k, rng)
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             centers = means(kernel(centers).assign(rows, weights).totals[:, 0], centers, cosine)
         return centers
 
     plan = None
     if world.is_leader:
         count = math.isqrt(k)
-        coarse = fitted(rows[: 256 * count], weights[: 256 * count], count, COARSE_ROUNDS, k)
+        coarse = fitted(rows[: 256 * count], weights[: 256 * count], count, k)
         labels, _, totals = kernel(coarse).assign(rows, weights)
         sizes = labels.cpu().bincount(minlength=count)
         plan = labels.cpu().argsort(stable=True), sizes, _quotas(totals[:, 0, ERROR].cpu(), sizes, k, rows.shape[1])
@@ -90,7 +90,7 @@ def two_level_seeds(
     members, seeds = order.split(sizes.tolist()), {}
     for number in quotas.argsort(descending=True, stable=True).tolist()[world.rank :: world.size]:
         if quota := int(quotas[number]):
-            seeds[number] = fitted(rows[members[number]], weights[members[number]], quota, FINE_ROUNDS, number).cpu()
+            seeds[number] = fitted(rows[members[number]], weights[members[number]], quota, number).cpu()
     seeds = {number: centers for share in world.all_gather(seeds) for number, centers in share.items()}
     return torch.cat([seeds[number] for number in sorted(seeds)]).to(rows.device)
 

@@ -12,20 +12,19 @@ from kmeans_lit.core.routing import pays_to_route
 from kmeans_lit.core.search import Search
 from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.core.window import first_window
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner
 
 SAMPLE_BYTES = 2**26
 LEAST_TWO_LEVEL_K = 128
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
-REMEMBERED_ROWS = 16  # per cluster. With fewer, a center is mostly noise.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
 RANKING_WORK = 8
 FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
 FULL_SEARCH = 60  # passes over the sample that a search needs
 MOST_RESTARTS = 4
-LEAST_WINDOW = 0.005
 MOST_MOVED = 0.25  # of the centers, at once
 
 
@@ -43,18 +42,14 @@ def initial_state(
     sample: Sample, params: Hyperparameters, given: Tensor | None, kernel: type[Assigner], world: World
 ) -> TrainingState:
     """Every process holds the same sample, and gets the same state."""
-    k, cosine, searched = params.k, params.distance == "cosine", False
+    k, cosine, searched = params.k, params.distance == "cosine", given is None and _search_passes(sample, params) > 0
     if given is not None:
         centers = given
-    elif (
-        params.init == "k-means++"
-        and LEAST_TWO_LEVEL_K <= k <= len(sample.points)
-        and not _search_passes(sample, params)
-    ):
+    elif params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(sample.points) and not searched:
         centers = two_level_seeds(sample.points, sample.weights, k, kernel, cosine, params.seed, world)
     else:
         found = _seed_and_search(sample, params, kernel).cpu() if world.is_leader else torch.empty(0)
-        centers, searched = world.broadcast(found).to(sample.points), _search_passes(sample, params) > 0
+        centers = world.broadcast(found).to(sample.points)
     lloyd, whole = params.algorithm == "lloyd", len(sample.points) >= sample.drawn_from
     relocates = params.relocate
     if relocates == "auto":  # Lloyd's algorithm only makes up for the far rows that k-means++ did not see
@@ -71,7 +66,7 @@ def initial_state(
         cosine,
         params.seed,
         most_moves=relocates * (1 + int(MOST_MOVED * k)),
-        window=min(1, max(LEAST_WINDOW, REMEMBERED_ROWS * k / max(1, sample.drawn_from))),
+        window=first_window(k, sample.drawn_from),
         searched=searched,
         probes=2 * (not lloyd and params.routing == "auto" and pays_to_route(k, sample.points.shape[1])),
     )
@@ -81,10 +76,8 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
     """Return the passes over the sample that a search may take, or 0 where a whole one would be too dear."""
     (rows, width), k = sample.points.shape, params.k
     row_work = k * (width + RANKING_WORK)
-    # It may cost as much as a pass over the input, unless routing makes those cheap.
-    passes = max(FREE_WORK, sample.drawn_from * row_work * (not pays_to_route(k, width))) // (
-        rows * row_work + CALL_WORK
-    )
+    pass_work = 0 if pays_to_route(k, width) else sample.drawn_from * row_work  # what a search may cost too
+    passes = max(FREE_WORK, pass_work) // (rows * row_work + CALL_WORK)
     trusted = rows >= min(sample.drawn_from, TRUSTED_ROWS * k)
     return passes if passes >= FULL_SEARCH and trusted and params.algorithm != "lloyd" else 0
 

@@ -6,13 +6,13 @@ from torch import Tensor
 from kmeans_lit.core.drift import drifts, stop_fading
 from kmeans_lit.core.farthest import find_farthest, merge_farthest, no_farthest, off_center
 from kmeans_lit.core.relocation import make_moves, plan_moves
-from kmeans_lit.core.routing import CHECKED_ROWS, regroup, routes_of
+from kmeans_lit.core.routing import CHECKED_ROWS, needs_regrouping, regroup, routes_of
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import joined, means
+from kmeans_lit.core.window import fade
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 
-STEADY_WINDOW = 0.25
 DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 DRIFT_COST_RATIO = 1.5
 
@@ -29,9 +29,7 @@ class Stepper:
         self, state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], votes: Tensor
     ) -> Tensor:
         """Take in this process's share of a batch. `votes` ride in the all-reduce, and their sum is returned."""
-        # Centers move most in the first steps, and when a pass has ended. Finishing keeps its routes.
-        due = state.steps == 0 if state.passes else state.steps.bit_count() == 1 and state.steps > 2
-        if state.probes and state.phase != Phase.FINISH and due:
+        if needs_regrouping(state):
             regroup(state, points, kernel, self.world)
         count = votes.new_full((), len(points))
         totals, farthest, votes, count = self.total(state, points, weights, kernel, votes, count)
@@ -67,13 +65,8 @@ class Stepper:
         totals = self._buffer = assignment.totals
         farthest = totals.new_zeros(self.world.size, *no_farthest(totals).shape)
         # Lloyd needs far rows only while some cluster has none. On a GPU, finding that out costs more than they do.
-        before = 0 if state.totals is None else state.totals[..., WEIGHT]
-        if (
-            state.phase != Phase.LLOYD
-            or state.most_moves
-            or not totals.is_cpu
-            or not (before + totals[..., WEIGHT]).all()
-        ):
+        met = totals[..., WEIGHT] if state.totals is None else totals[..., WEIGHT] + state.totals[..., WEIGHT]
+        if state.phase != Phase.LLOYD or state.most_moves or not (met.is_cpu and met.all()):
             farthest[self.world.rank] = find_farthest(points, weights, assignment)
         totals, farthest, *sums = self.world.all_reduce(totals, farthest, *riders)
         return [totals, merge_farthest(farthest[0], farthest[1:].flatten(0, 1)), *sums]
@@ -98,12 +91,11 @@ class Stepper:
 
 def follow(state: TrainingState, totals: Tensor) -> None:
     """Move the centers to the means of recent totals, in which these are the newest part and the others fade."""
-    weight = totals[..., WEIGHT].sum()
+    weight, recent = totals[..., WEIGHT].sum(), state.recent
+    follow_all(
+        state, totals.clone() if recent is None else torch.addcmul(totals, recent, fade(state, weight), out=recent)
+    )
     state.seen = state.seen + weight
-    span = (max(STEADY_WINDOW, state.window) * state.seen).clamp(1e-300, state.window * state.pass_weight)
-    fade = (-weight / span).exp()
-    recent = state.recent
-    follow_all(state, totals.clone() if recent is None else torch.addcmul(totals, recent, fade, out=recent))
 
 
 def follow_all(state: TrainingState, halves: Tensor) -> None:

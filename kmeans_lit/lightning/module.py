@@ -1,5 +1,6 @@
 """The LightningModule: it hands Lightning's batches to a `Fitter`, or to an evaluation."""
 
+import math
 import time
 from typing import Any
 
@@ -70,8 +71,9 @@ class KMeansModule(ScoringModule):
 
     def on_train_start(self) -> None:
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
-        mid_pass = self.fitter.started and self.model.state.steps > 0
-        self.fitter.pass_is_whole = not mid_pass or hasattr(self.trainer.train_dataloader, "load_state_dict")
+        loader, mid_pass = self.trainer.train_dataloader, self.fitter.started and self.model.state.steps > 0
+        self.fitter.pass_is_whole = not mid_pass or hasattr(loader, "load_state_dict")
+        self.fitter.endless = sized_len(loader) is None and self.trainer.num_training_batches < math.inf
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:

@@ -94,7 +94,7 @@ def processes(folder: Path) -> None:
 
 def huge(folder: Path) -> None:
     """Brute force in float64 would take hours, so inertia is that of each library's labels, which a sample checks."""
-    rows = mixture(HUGE_ROWS, HUGE_WIDTH, 20_000)
+    rows = mixture(HUGE_ROWS, HUGE_WIDTH, 1000)
     (folder / "rows").mkdir()
     for number, shard in enumerate(np.split(rows, SHARDS)):
         np.save(folder / f"rows/{number}.npy", shard)

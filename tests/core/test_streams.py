@@ -1,10 +1,12 @@
 """One pass over rows that come sorted or drift, against MiniBatchKMeans on the same chunks."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
 from sklearn.cluster import MiniBatchKMeans
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from kmeans_lit import KMeans, KMeansModule
 from kmeans_lit.core.state import Phase
@@ -56,3 +58,21 @@ def test_rows_after_a_fit_get_a_center_and_the_fitted_ones_keep_theirs():
     rows = blobs(3000, 4, 6, spread=0.3)[0]
     model = fed(KMeans(6, random_state=0).fit(rows[:2000]), np.split(rows[2000:], 10))
     assert inertia(rows, model.cluster_centers_) == pytest.approx(KMeans(6).fit(rows).inertia_, rel=1e-3)
+
+
+def test_an_endless_stream_cut_into_epochs_keeps_the_centers_of_earlier_ones():
+    rows, k = STREAMS["sorted"]
+    chunks, module = iter(torch.from_numpy(rows).split(200)), KMeansModule(k, sample_size=400)
+
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return (next(chunks, torch.from_numpy(rows[-200:])) for _ in count())
+
+    stock_trainer(max_epochs=6, limit_train_batches=10).fit(module, DataLoader(Endless(), None))
+    assert inertia(rows, module.centers) < 1.2 * KMeans(k, random_state=0).fit(rows).inertia_
+
+
+def test_routing_follows_a_sorted_stream():
+    rows = blobs(20_000, 16, 200)[0].astype(np.float32)
+    routed, exact = (fed(KMeans(1100, routing=how, random_state=0), np.split(rows, 10)) for how in ("auto", "off"))
+    assert inertia(rows, routed.cluster_centers_) < 1.05 * inertia(rows, exact.cluster_centers_)
