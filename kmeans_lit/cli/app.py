@@ -32,6 +32,7 @@ def main(argv: list[str] | None = None) -> int:
         from kmeans_lit.cli.commands import run_command  # imports Hydra, which --help does without
 
         run_command(arguments)
+        ranks.leave()
     except UserError as error:
         _leave(f"Error: {error}")
         return 1

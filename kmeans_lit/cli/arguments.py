@@ -25,6 +25,7 @@ main options (the first value is the default; --cfg job lists all):
   data.missing=error|drop|mean
   model.algorithm=minibatch|lloyd
   model.init=k-means++|random|FILE.npy
+  model.relocate=auto|true|false    auto keeps the numbers of centers that you give
   model.distance=euclidean|cosine
   trainer.accelerator=cpu|gpu  trainer.devices=1  trainer.max_epochs=N  +trainer.ANY=VALUE
   score=calinski_harabasz|davies_bouldin|silhouette|accuracy|adjusted_rand|inertia    what a sweep ranks by

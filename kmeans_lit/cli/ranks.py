@@ -1,5 +1,6 @@
 """This process' place among those of a run, read from the environment so that torch need not be imported."""
 
+import gc
 import os
 import sys
 import threading
@@ -33,6 +34,13 @@ def joined() -> bool:
     """Whether this process belongs to a process group by now."""
     distributed = sys.modules.get("torch.distributed")
     return distributed is not None and distributed.is_available() and distributed.is_initialized()
+
+
+def leave() -> None:
+    """Stop Gloo's threads. One that lets go of a tensor while Python exits would abort the process."""
+    if joined():
+        gc.collect()  # DDP holds on to the group
+        sys.modules["torch.distributed"].destroy_process_group()
 
 
 def are_several(trainer: dict[str, Any]) -> bool:
