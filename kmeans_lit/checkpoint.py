@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.scaler import Scaler
@@ -45,17 +47,30 @@ def save_hyperparameters(params: Hyperparameters) -> dict[str, Any]:
     return _save(params, HYPERPARAMETERS)
 
 
-def save_model(model: Model) -> dict[str, Any]:
-    state = _save(model.state, STATE) | {"phase": model.state.phase.value}
-    return {"format_version": FORMAT_VERSION, "space": _save(model.scaler, SCALER), "fit": state, **_save(model, MODEL)}
+def save_fitter(fitter: Fitter) -> dict[str, Any] | None:
+    """`held` is there only while a stream's first rows wait for the sample to fill, and then perhaps no model."""
+    stored = {} if fitter.model is None else _save_model(fitter.model)
+    stored |= {"held": [list(part) for part in fitter.held.parts]} if fitter.held.parts else {}
+    return {"format_version": FORMAT_VERSION, **stored} if stored else None
 
 
-def load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
-    """Refuse `params` that the centers were not made with."""
+def load_fitter(stored: dict[str, Any], params: Hyperparameters) -> Fitter:
     if (version := stored["format_version"]) > FORMAT_VERSION:
         raise UserError(f"The checkpoint has format version {version}, which is newer than this kmeans_lit. Upgrade.")
+    fitter = Fitter(params, _load_model(stored, params) if "fit" in stored else None)
+    fitter.held = HeldBatches([(rows.cpu(), weights.cpu()) for rows, weights in stored.get("held", [])])
+    return fitter
+
+
+def _save_model(model: Model) -> dict[str, Any]:
+    state = _save(model.state, STATE) | {"phase": model.state.phase.value}
+    return {"space": _save(model.scaler, SCALER), "fit": state, **_save(model, MODEL)}
+
+
+def _load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
+    """Refuse `params` that the centers were not made with."""
     fit = stored["fit"]
-    if version == 1:  # such a fit relocated any centers, and routed no rows
+    if stored["format_version"] == 1:  # such a fit relocated any centers, and routed no rows
         added = {"shuffled": True, "trial": None, "anchors": None, "groups": None, "probes": 0}
         fit = fit | added | {"most_moves": 1 + len(fit["centers"]) // 4}
     scaler, state = Scaler(**_load(stored["space"], SCALER)), TrainingState(**_load(fit, STATE))

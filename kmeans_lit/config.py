@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+LEDGER = ".kmeans-lit/written"  # in `out`: a line of checksum and name for each file that a command put there
+
 
 @dataclass
 class DataConfig:

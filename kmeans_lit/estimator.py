@@ -89,7 +89,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             fitter = fit_under_trainer(fitter.params, dataset, passes, self.accelerator, self.devices)
         self._fitter = fitter
         self.n_iter_ = self._model.state.passes
-        while (self._describe(dataset, _float_type(rows)).representatives_ < 0).any():
+        # Rounding centers to float32 may empty a cluster again, where rows differ by no more than that.
+        for dtype in (_float_type(rows), _float_type(rows), np.float64):
+            if (self._describe(dataset, dtype).representatives_ >= 0).all():
+                break
             fill_empty_clusters(self._model, Loader.in_order(dataset, World(), CPU), World())
         return self
 
@@ -185,6 +188,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def _describe(self, dataset: Dataset, dtype: type) -> Self:
         model, labels = self._model.to(self._fitter.device), _Labels()
+        model.columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         self.cluster_centers_: np.ndarray = (exact := model.centers.numpy()).astype(dtype)
         if (self.cluster_centers_ != exact).any():  # the figures must be those of the centers that users get
             model.state.centers = model.points(torch.from_numpy(self.cluster_centers_))

@@ -227,3 +227,16 @@ def test_other_frames_are_matched_by_name_too(library):
     assert torch.equal(torch.cat(stock_trainer().predict(module, KMeansDataModule(reordered))), module(ROWS))
     with pytest.raises(ValueError, match="same order"):  # as scikit-learn's estimators do
         KMeans(5, random_state=0).fit(make(columns)).predict(reordered)
+
+
+def test_rows_edited_between_two_fits_are_surveyed_again():
+    data = KMeansDataModule(rows := ROWS.clone(), scale="standard")
+    stock_trainer().fit(KMeansModule(5), data)
+    rows *= 100
+    stock_trainer().fit(module := KMeansModule(5), data)
+    torch.testing.assert_close(module.model.scaler.deviation, rows.std(0, correction=0))
+
+
+def test_the_estimators_module_knows_a_frames_names():
+    model = KMeans(5, random_state=0).fit(frame := pd.DataFrame(ROWS.numpy(), columns=list("abc")))
+    np.testing.assert_array_equal(model.module_(frame[list("cab")]), model.labels_)

@@ -21,7 +21,7 @@ def fill_empty_clusters(model: Model, batches: Iterable, world: World) -> None:
     while True:
         census = _Census(model, world, wanted)
         evaluate(model, census.until_full(map(Batch.of, batches)), [census])
-        if len(empty := (~census.occupied).nonzero()[:, 0]) in (0, model.k):  # the latter if the batches are used up
+        if not len(empty := (~census.occupied).nonzero()[:, 0]) or not census.batches:  # a loader may be used up
             return
         if wanted:
             for found in world.all_gather((census.rows, census.squares)):
@@ -40,7 +40,8 @@ class _Census:
     """A sink that notes which clusters have rows, and keeps up to `wanted` of the farthest rows, all different."""
 
     def __init__(self, model: Model, world: World, wanted: int) -> None:
-        self.world, self.wanted, self.cosine = world, wanted, model.scaler.cosine
+        self.world, self.wanted = world, wanted
+        self.batches = 0
         self.occupied = torch.zeros(model.k, dtype=torch.bool)
         self.rows = torch.empty(0, len(model.scaler.mean), dtype=torch.float64)
         self.squares = torch.empty(0, dtype=torch.float64)
@@ -52,14 +53,13 @@ class _Census:
                 return
 
     def update(self, labelled: Labelled) -> None:
-        labels, fitted = labelled.labels[labelled.fitted].long(), labelled.fitted
-        (found,) = self.world.all_reduce(labels.bincount(minlength=len(self.occupied)))
+        members, self.batches = labelled.members, self.batches + 1
+        (found,) = self.world.all_reduce(labelled.labels[members].long().bincount(minlength=len(self.occupied)))
         self.occupied |= found.cpu() > 0
         if self.wanted:
-            squares = labelled.squares[fitted]
-            if self.cosine:
-                squares = squares * (labelled.points[fitted].any(1) & (squares > COSINE_ROUNDING[squares.dtype]))
-            self.keep(labelled.batch.rows[fitted].cpu(), squares.cpu())
+            squares = labelled.squares[members].cpu()
+            rounding = COSINE_ROUNDING[squares.dtype] if labelled.cosine else 0
+            self.keep(labelled.batch.rows[members].cpu(), squares * (squares > rounding))
 
     def keep(self, rows: Tensor, squares: Tensor) -> None:
         squares, order = torch.cat([self.squares, squares.double()]).sort(descending=True, stable=True)

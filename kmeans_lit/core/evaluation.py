@@ -20,6 +20,7 @@ class Labelled:
     points: Tensor  # N x D: the rows as the kernel saw them
     labels: Tensor  # N
     squares: Tensor  # N: squared distances between points
+    cosine: bool = False
 
     @cached_property
     def fitted(self) -> Tensor | slice:
@@ -28,6 +29,14 @@ class Labelled:
         if weights is None or weights.all():
             return slice(None) if held_out is None else ~held_out
         return (weights > 0).cpu() if held_out is None else (weights > 0).cpu() & ~held_out
+
+    @cached_property
+    def members(self) -> Tensor | slice:
+        """Picks the fitted rows that can stand for their cluster, as a zero row under cosine cannot."""
+        if not self.cosine:
+            return self.fitted
+        directed = self.points.any(1).cpu()
+        return directed if isinstance(self.fitted, slice) else directed & self.fitted
 
     @cached_property
     def weights(self) -> Tensor:
@@ -43,6 +52,6 @@ class Sink(Protocol):
 def evaluate(model: Model, batches: Iterable[Batch], sinks: Sequence[Sink]) -> None:
     for batch in batches:
         points = model.points(batch.to(model.device).rows)
-        labelled = Labelled(batch, points, *model.nearest(points))
+        labelled = Labelled(batch, points, *model.nearest(points), model.scaler.cosine)
         for sink in sinks:
             sink.update(labelled)

@@ -65,4 +65,7 @@ def refill(totals: Tensor, empty: Tensor, farthest: Tensor) -> tuple[Tensor, Ten
 
 def too_few_distinct(k: int, distinct: int, cosine: bool) -> UserError:
     kind = ("direction" if cosine else "row") + "s" * (distinct != 1)
-    return UserError(f"k={k} is more than the {distinct} distinct {kind} in the data. Choose k of at most {distinct}.")
+    return UserError(
+        f"k={k} is more than the {distinct} distinct {kind} in the data, to the precision of float64. "
+        f"Choose k of at most {distinct}."
+    )

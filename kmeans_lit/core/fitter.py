@@ -36,20 +36,25 @@ class Fitter:
     """
 
     def __init__(self, params: Hyperparameters, model: Model | None = None) -> None:
-        self.params, self.model, self.requests = params, model, Requests()
+        self.params, self.model, self.requests, self.held = params, model, Requests(), HeldBatches()
         self.begin(World(), torch.device("cpu"), resume=True)
 
     def begin(self, world: World, device: torch.device, resume: bool) -> None:
         """Unless it is resumed, a model that is already there only gives its centers to start from."""
-        self.world, self.device, self.started = world, device, resume and self.model is not None
+        self.world, self.device, self.held = world, device, self.held if resume else HeldBatches()
+        self.started = resume and self.model is not None and not self.held.parts
         self.pass_inertia: float | None = None  # that the last whole pass met, in the input's units
         self.pass_is_whole = True
         self.endless = False  # whether a pass is only a stretch of a stream, which stands for it unless rows drift
-        self._held, self._stepper = HeldBatches(), Stepper(world)
+        self._stepper = Stepper(world)
 
     @property
     def stopped(self) -> bool:
         return self.started and self.model is not None and self.model.state.stopped is not None
+
+    @property
+    def mid_pass(self) -> bool:
+        return self.model.state.steps > 0 if self.started and self.model else bool(self.held.parts)
 
     @without_autocast()
     def start(self, survey: Survey, draw: Callable[[int], tuple[Tensor, Tensor]]) -> None:
@@ -82,7 +87,7 @@ class Fitter:
     def step(self, batch: Batch, last: bool, passes_left: float = math.inf) -> None:
         """Learn from a batch, which may be the `last` of its pass. Without a start, hold it back for the sample."""
         if not self.started:
-            if self._held.add(batch, self.world) >= self._sample_size(batch.rows.shape[1]) or last:
+            if self.held.add(batch, self.world) >= self._sample_size(batch.rows.shape[1]) or last:
                 self._start_from_held(last, passes_left)
             return
         assert self.model is not None
@@ -110,7 +115,7 @@ class Fitter:
     @without_autocast()
     def finish(self, batches: Iterable | None = None) -> None:
         """Leave centers even if the sample never filled, and a row in every cluster if the rows can be read again."""
-        if self._held.batches:
+        if self.held.parts:
             self._start_from_held(False, math.inf)
         if self.model is not None and batches is not None:
             fill_empty_clusters(self.model, batches, self.world)
@@ -137,16 +142,18 @@ class Fitter:
         return self.params.sample_size or default_sample_size(self.params.k, width)
 
     def _start_from_held(self, last: bool, passes_left: float) -> None:
-        held, self._held = self._held, HeldBatches()
-        if self.model is None and not isinstance(self.params.init, Tensor):
-            require_rows(self.params.k, held.count)
-        survey, rows, weights = held.survey(self.world, self.params.seed, whole=last)
+        held, self.held = self.held, HeldBatches()
+        given = self.model is not None or isinstance(self.params.init, Tensor)
+        require_rows(1 if given and held.count else self.params.k, held.count)
+        survey, drawn = held.survey(self.params.seed, whole=last)
         if (before := self.model) is not None:  # a loader names no columns, and cannot ask for scaling
             survey = replace(survey, columns=before.columns, missing=before.missing)
             if before.scaler.standardized:
                 survey = replace(survey, mean=before.scaler.mean, deviation=before.scaler.deviation, standardize=True)
-        self.start(survey, lambda size: (rows, weights))
-        self.step(held.joined().to(self.device), last, passes_left)
+        self.start(survey, lambda size: (drawn.rows, drawn.weights_or_ones()))
+        self.step(
+            drawn.select(torch.arange(held.count)[self.world.share(held.count)]).to(self.device), last, passes_left
+        )
 
 
 def _as_sample(points: Tensor, weights: Tensor, drawn_from: int, cosine: bool) -> Sample:

@@ -14,32 +14,28 @@ from kmeans_lit.errors import UserError
 
 
 class HeldBatches:
-    """Holds batches back until there are enough rows to choose starting centers from."""
+    """Holds rows back until there are enough to choose starting centers from. Every process holds all of them."""
 
-    def __init__(self) -> None:
-        self.batches: list[Batch] = []
-        self.count = 0  # rows of some weight, in all processes
+    def __init__(self, parts: list[tuple[Tensor, Tensor]] | None = None) -> None:
+        self.parts = parts or []  # rows, and their weights, all above 0
+        self.count = sum(len(rows) for rows, _ in self.parts)
 
     def add(self, batch: Batch, world: World) -> int:
-        # A copy, since the loader may fill the same memory again.
-        self.batches.append(Batch(batch.rows.to("cpu", copy=True), batch.weights))
-        self.count += sum(world.all_gather(int(batch.weights_or_ones().count_nonzero())))
+        weights = batch.weights_or_ones().cpu()
+        # Indexing copies, and the loader may fill the same memory again.
+        shares = world.all_gather((batch.rows.cpu()[weights > 0], weights[weights > 0]))
+        self.parts += shares
+        self.count += sum(len(rows) for rows, _ in shares)
         return self.count
 
-    def joined(self) -> Batch:
-        """Return this process's rows as one batch."""
-        weights = torch.cat([batch.weights_or_ones().cpu() for batch in self.batches])
-        return Batch(torch.cat([batch.rows for batch in self.batches]), weights)
-
-    def survey(self, world: World, seed: int, whole: bool) -> tuple[Survey, Tensor, Tensor]:
-        """Return what all processes' rows show, and those rows and their weights in random order."""
-        mine = self.joined()
-        rows, weights = map(torch.cat, zip(*world.all_gather((mine.rows, mine.weights)), strict=True))
-        rows, weights = rows[weights > 0], weights[weights > 0]
+    def survey(self, seed: int, whole: bool) -> tuple[Survey, Batch]:
+        """Return what the rows show, and the rows in random order."""
+        rows, weights = map(torch.cat, zip(*self.parts, strict=True))
         moments, weight = Moments.of(rows, weights), float(weights.sum())
         if not np.isfinite(moments.squares).all():
             column = int(np.isfinite(moments.squares).argmin())
             raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
         count = len(rows) if whole else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
         order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
-        return Survey(count, math.inf, *moments.mean_and_deviation(weight), shuffled=False), rows[order], weights[order]
+        survey = Survey(count, math.inf, *moments.mean_and_deviation(weight), shuffled=False)
+        return survey, Batch(rows, weights).select(order)

@@ -153,8 +153,8 @@ class Representatives:
         self.positions = torch.full_like(self.squares, self.NONE, dtype=torch.int64)
 
     def update(self, labelled: Labelled) -> None:
-        labels, squares = labelled.labels[labelled.fitted].long(), labelled.squares[labelled.fitted]
-        positions = labelled.batch.positions()[labelled.fitted].to(labels.device)
+        labels, squares = labelled.labels[labelled.members].long(), labelled.squares[labelled.members]
+        positions = labelled.batch.positions()[labelled.members].to(labels.device)
         nearest = self.squares.scatter_reduce(0, labels, squares, "amin")
         winners = (squares == nearest.index_select(0, labels)).nonzero()[:, 0]
         outdone = self.positions.masked_fill(nearest < self.squares, self.NONE)

@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
+from kmeans_lit.config import LEDGER
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats import BY_SUFFIX
 
@@ -35,6 +37,9 @@ def find_shards(path: str, side_files: Collection[Path]) -> tuple[list[Path], li
     side_files = {file.resolve() for file in side_files}
     entries = sorted((entry for entry in entries if entry.resolve() not in side_files), key=_natural_order)
     files = [entry for entry in entries if _may_be_shard(entry, entry.relative_to(base), pattern)]
+    if pattern.name.startswith("*"):
+        results = cache(_results_in)
+        files = [file for file in files if not any(file in results(folder) for folder in file.parents[:3])]
     if root.is_dir():
         files = [file for file in files if file.suffix.lower() in BY_SUFFIX] or files
     read = {part for file in files for part in (file, *file.parents)}
@@ -95,6 +100,14 @@ def _may_be_shard(entry: Path, name: Path, pattern: Path) -> bool:
     if pattern.name.startswith("*") and NOT_A_SHARD.fullmatch(name.name):
         return False
     return entry.is_file() or not entry.exists()  # a broken link is a lost shard, and gets its error
+
+
+def _results_in(folder: Path) -> set[Path]:
+    """Return what our own commands have written there, which may lie among the shards."""
+    if not os.path.isfile(folder / LEDGER):  # noqa: PTH113 (false, not an error, in a folder that may not be entered)
+        return set()
+    names = (line.partition("  ")[2] for line in (folder / LEDGER).read_text().splitlines())
+    return {*map(folder.joinpath, names), *folder.glob("logs/version_*/*")}
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:

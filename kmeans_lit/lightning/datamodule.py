@@ -58,6 +58,7 @@ class KMeansDataModule(lightning.LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._plan = None
+            self._opened = self._opened if self._data is None else {}  # rows in memory may have been edited since
 
     def train_dataloader(self) -> Loader:
         fitter, world = self._fitter, World.of(self.trainer)

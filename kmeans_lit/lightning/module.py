@@ -71,8 +71,8 @@ class KMeansModule(ScoringModule):
 
     def on_train_start(self) -> None:
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
-        loader, mid_pass = self.trainer.train_dataloader, self.fitter.started and self.model.state.steps > 0
-        self.fitter.pass_is_whole = not mid_pass or hasattr(loader, "load_state_dict")
+        loader = self.trainer.train_dataloader
+        self.fitter.pass_is_whole = not self.fitter.mid_pass or hasattr(loader, "load_state_dict")
         self.fitter.endless = sized_len(loader) is None and self.trainer.num_training_batches < math.inf
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
@@ -101,10 +101,10 @@ class KMeansModule(ScoringModule):
         self.fitter.finish(loader if self.fills_empty_clusters and sized_len(loader) else None)
 
     def get_extra_state(self) -> dict[str, Any] | None:
-        return None if self.fitter.model is None else checkpoint.save_model(self.fitter.model)
+        return checkpoint.save_fitter(self.fitter)
 
     def set_extra_state(self, state: dict[str, Any] | None) -> None:
-        self.fitter.model = None if state is None else checkpoint.load_model(state, self.fitter.params)
+        self.fitter = Fitter(self.fitter.params) if state is None else checkpoint.load_fitter(state, self.fitter.params)
 
     def on_save_checkpoint(self, stored: dict[str, Any]) -> None:
         stored["format_version"] = checkpoint.FORMAT_VERSION

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from kmeans_lit.config import LEDGER
 from kmeans_lit.errors import UserError
 
-PRIVATE = ".kmeans-lit"  # holds the lock, the ledger and results in the making
+PRIVATE = Path(LEDGER).parent.name  # holds the lock, the ledger and results in the making
 _COPYING_SECONDS = 2  # a copy of a folder gets its files in any order
 
 
@@ -20,7 +21,7 @@ class Folder:
     """A file is ours if the ledger has its name and checksum. Both are entered before the file is put in place."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._ledger, self._staging = path, path / PRIVATE / "written", path / PRIVATE / "staging"
+        self.path, self._ledger, self._staging = path, path / LEDGER, path / PRIVATE / "staging"
         self._inputs: list[os.stat_result] = []
         self._adopted: list[str] = []  # entries that go into the ledger with the first file that is written
 

@@ -23,11 +23,10 @@ def label_and_score(model: Model, dataset: Dataset, folder: Path, world: World, 
     with SpooledTemporaryFile(SPOOLED_BYTES, dir=str(folder)) as spool:
         scores, files = Scores(model, dataset.source, world, spool), LabelFiles(folder, model, dataset.shape[0], world)
         evaluate(model, tracked("Labelling", loader, progress), [files, scores])
-        summary = scores.of_labelling()
-        if 0 in summary["sizes"]:
+        if (scores.representatives.compute() < 0).any():
             fill_empty_clusters(model, loader, world)
             return label_and_score(model, dataset, folder, world, progress)
-        summary |= scores.of_clusters(tracked("Scoring", loader, progress))
+        summary = scores.of_labelling() | scores.of_clusters(tracked("Scoring", loader, progress))
     if dataset.source.labels is not None:
         model.cluster_names = scores.name_clusters()
         summary |= scores.of_agreement(held_out=summary["rows_held_out"] > 0)

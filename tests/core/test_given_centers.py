@@ -40,3 +40,10 @@ def test_a_second_fit_from_a_loader_is_a_fresh_fit_from_those_centers():
     for module in (again, fresh):
         stock_trainer().fit(module, DataLoader(rows, 300))
     assert torch.equal(again.centers, fresh.centers) and again(rows).bincount().tolist() == [300] * 3
+
+
+def test_one_pass_of_an_unsized_loader_moves_the_center_without_a_row():
+    rows = torch.from_numpy(np.random.default_rng(0).normal([[0], [10], [20]] * 200))
+    module = KMeansModule(3, init=[[0], [1e3], [20]], sample_size=30)
+    stock_trainer(max_epochs=1).fit(module, (batch for batch in rows.split(30)))
+    assert module(rows[:3]).tolist() == [0, 1, 2]

@@ -5,6 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.cluster import MiniBatchKMeans
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -76,3 +77,32 @@ def test_routing_follows_a_sorted_stream():
     rows = blobs(20_000, 16, 200)[0].astype(np.float32)
     routed, exact = (fed(KMeans(1100, routing=how, random_state=0), np.split(rows, 10)) for how in ("auto", "off"))
     assert inertia(rows, routed.cluster_centers_) < 1.05 * inertia(rows, exact.cluster_centers_)
+
+
+class Resumable:
+    def __init__(self, chunks):
+        self.chunks, self.done = chunks, 0
+
+    def __len__(self):
+        return len(self.chunks)
+
+    def __iter__(self):
+        for chunk in self.chunks[self.done :]:
+            self.done = (self.done + 1) % len(self)
+            yield chunk
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@pytest.mark.parametrize("step", [3, 14])
+def test_a_stream_resumes_to_the_same_bits_before_and_after_its_sample_is_full(tmp_path, step):
+    chunks = torch.from_numpy(STREAMS["sorted"][0]).split(500)
+    whole, resumed = (KMeansModule(20, sample_size=3000) for _ in range(2))
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=step, save_top_k=-1)
+    stock_trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True).fit(whole, Resumable(chunks))
+    stock_trainer(max_epochs=1).fit(resumed, Resumable(chunks), ckpt_path=tmp_path / f"step={step}.ckpt")
+    assert torch.equal(resumed.centers, whole.centers)

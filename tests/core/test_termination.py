@@ -113,3 +113,27 @@ def test_five_far_rows_that_the_sample_misses(algorithm):
     rows[np.random.default_rng(1).choice(300_000, 5)] = np.random.default_rng(0).standard_normal((5, 4)) * 1e4
     ours = KMeans(10, algorithm=algorithm, random_state=0).fit(rows)
     assert ours.inertia_ <= 1.001 * sklearn.cluster.KMeans(10, random_state=0).fit(rows).inertia_
+
+
+@pytest.mark.parametrize("k", [8, 16])
+def test_directions_that_differ_only_by_the_rounding_of_float32(k):
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(3, 3))[rng.integers(0, 3, 60)] * rng.uniform(1, 9, (60, 1))).astype(np.float32)
+    assert len(set(KMeans(k, distance="cosine", random_state=0).fit_predict(rows))) == k
+
+
+def test_a_zero_row_does_not_fill_a_cluster_under_cosine(tmp_path):
+    rows, given = np.array([[0, 0], [1, 0], [0, 1], [1, 0.1]]), np.array([[-1.0, -1], [1, 0], [0, 1]])
+    np.save(tmp_path / "given.npy", given)
+    train(
+        tmp_path / "out",
+        {"path": rows},
+        {"init": str(tmp_path / "given.npy"), "distance": "cosine"},
+        {"max_epochs": 1},
+        k=3,
+    )
+    for labels in (
+        np.load(tmp_path / "out/labels.npy"),
+        KMeans(3, init=given, distance="cosine", max_iter=1).fit_predict(rows),
+    ):
+        assert len(set(labels[1:])) == 3

@@ -224,3 +224,15 @@ def test_any_text_gives_rows_or_a_message(load_text, rows, text, header, skip_ro
         assert "table.csv" in str(error)
     else:
         assert rows(source.features).size and "line" in source.locate(source.features.shape[0] - 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("brand,price,stars\nShell,1.72,2\nBP,1.69,2\nTotal,1.75,4\nEsso,1.80,5\n", "line 4.*summary_rows"),
+        ("name,a,b\nAnn,absent,sick\nBo,1,2\nCy,3,5\nDi,4,4\n", "line 2.*'absent' is not a number"),
+    ],
+)
+def test_no_row_is_dropped_on_a_guess(text, message, load_text):
+    with pytest.raises(UserError, match=message):
+        load_text(text)

@@ -178,3 +178,12 @@ def test_a_mistake_is_named_and_nothing_is_made(out, options, message):
     with pytest.raises(UserError, match=message):
         train(out, **options)
     assert not out.exists()
+
+
+@pytest.mark.parametrize(("path", "results"), [("rows", "rows"), ("rows/**/*.npy", "rows/run")])
+def test_a_runs_own_results_are_not_shards(tmp_path, path, results):
+    (tmp_path / "rows").mkdir()
+    np.save(tmp_path / "rows/a.npy", np.arange(500.0))
+    train(tmp_path / results, {"path": tmp_path / path}, k=2)
+    again = train(tmp_path / "again", {"path": tmp_path / path}, k=2)
+    assert again["rows"] == 500 and "labels.npy" in again["notes"][0]

@@ -16,7 +16,10 @@ from tests.support import ROOT, brute_force, train
 
 ROWS = np.random.default_rng(0).random((2000, 4))
 
-FORMAT_2_RUNS = {"routed": {"k": 1024}, "float64": {"k": 4, "model": {"sample_size": 10}}}
+FORMAT_2_RUNS = {
+    "routed": {"k": 1024, "model": {"sample_size": 1024}},
+    "float64": {"k": 4, "model": {"sample_size": 10}},
+}
 
 
 def run(out, algorithm="minibatch", rows=ROWS, k=9, **options):

@@ -147,8 +147,9 @@ class _Head:
         if self.width > 1 and not "".join(row.cells).strip("-= "):
             return True  # no unit in any column, or a rule below the header
         words = [row.cells[column].strip() for column in self.numeric if is_word(row.cells[column])]
-        # One unknown word may as well be a bad cell, which must be an error.
-        return any(map(UNIT.fullmatch, words)) or len({word for word in words if word[0].isalpha()}) > 1
+        # One unknown word may as well be a bad cell, which must be an error. So may any, in a row that has a name.
+        named = any(cell.strip() for column, cell in enumerate(row.cells) if column not in self.numeric)
+        return any(map(UNIT.fullmatch, words)) or (len({word for word in words if word[0].isalpha()}) > 1 and not named)
 
     def _count(self, cells: list[str]) -> tuple[int, int]:
         """Count the numbers and the words that stand in numeric columns."""

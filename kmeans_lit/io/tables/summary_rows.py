@@ -205,5 +205,5 @@ class SummaryFilter:
 
 def _shows_total(sums: Agreement, trusted_label: bool) -> bool:
     if trusted_label:
-        return sums.share >= 0.5 or sums.chance <= RARE
+        return sums.share == 1 or sums.chance <= (UNLIKELY if sums.share >= 0.5 else RARE)
     return sums.chance <= (RARE if sums.share >= 0.5 else NEGLIGIBLE)
