@@ -18,10 +18,10 @@ from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.metrics import Inertia, Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.data.arguments import read_init
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit, surveyed
 from kmeans_lit.data.loader import Batches, Loader, plan_training
+from kmeans_lit.data.user_values import read_init
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.io.matrix import ArrayMatrix

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluation import Labelled, evaluate
-from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct
+from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
 from kmeans_lit.core.model import Model
 from kmeans_lit.distributed import World
 
@@ -62,7 +62,10 @@ class _Census:
             self.keep(labelled.batch.rows[members].cpu(), squares * (squares > rounding))
 
     def keep(self, rows: Tensor, squares: Tensor) -> None:
-        squares, order = torch.cat([self.squares, squares.double()]).sort(descending=True, stable=True)
-        differs = squares > torch.cat([squares[1:], squares.new_zeros(1)])[: len(squares)]  # copies are equally far
-        self.rows = torch.cat([self.rows, rows.double()])[order[differs][: self.wanted]]
-        self.squares = squares[differs][: self.wanted]
+        rows, squares = (
+            torch.cat([self.rows, rows[squares > 0].double()]),
+            torch.cat([self.squares, squares[squares > 0].double()]),
+        )
+        order = squares.argsort(descending=True, stable=True)
+        order = order[without_copies(rows[order])[: self.wanted]]
+        self.rows, self.squares = rows[order], squares[order]

@@ -3,24 +3,25 @@
 Each is a float64 row of D values and then its weight, its label and its squared distance.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import EXTRAS, WEIGHT, Assignment
 
-MOST_FARTHEST = 32  # kept per pass. Any more empty clusters wait for the next pass.
+LEAST_KEPT, MOST_KEPT = 32, 1024  # in a pass: as many as the pass before left clusters empty
 LABEL, DISTANCE = -2, -1
 COSINE_ROUNDING = {torch.float32: 1e-12, torch.float64: 1e-28}  # unit vectors this close are one direction
 
 
-def no_farthest(totals: Tensor) -> Tensor:
-    return totals.new_zeros(min(len(totals), MOST_FARTHEST), totals.shape[-1])
+def no_farthest(totals: Tensor, empty: int = 0) -> Tensor:
+    return totals.new_zeros(min(len(totals), max(LEAST_KEPT, empty), MOST_KEPT), totals.shape[-1])
 
 
-def find_farthest(points: Tensor, weights: Tensor | None, assignment: Assignment) -> Tensor:
-    labels, distances, totals = assignment
-    farthest = no_farthest(totals)
+def find_farthest(points: Tensor, weights: Tensor | None, assignment: Assignment, farthest: Tensor) -> None:
+    """Fill the zeros of `farthest`."""
+    labels, distances, _ = assignment
     if weights is not None:
         distances = distances * (weights > 0).to(distances.device)
     distances, rows = distances.topk(min(len(farthest), len(points)))
@@ -28,7 +29,6 @@ def find_farthest(points: Tensor, weights: Tensor | None, assignment: Assignment
     found[:, :-EXTRAS] = points[rows].to(farthest.device)
     found[:, WEIGHT] = 1 if weights is None else weights.index_select(0, rows.to(weights.device))
     found[:, LABEL], found[:, DISTANCE] = labels[rows].to(farthest.device), distances.to(farthest.device)
-    return farthest
 
 
 def merge_farthest(kept: Tensor, more: Tensor) -> Tensor:
@@ -46,9 +46,13 @@ def as_totals(farthest: Tensor) -> Tensor:
 def off_center(farthest: Tensor) -> Tensor:
     """Return the rows that lie more than rounding away from their centers, and of copies only the first."""
     values = farthest[:, :-EXTRAS]
-    is_copy = (values[:, None] == values).all(2).tril(-1).any(1)
-    rounding = COSINE_ROUNDING[torch.float64] * values.square().sum(1)
-    return farthest[(farthest[:, DISTANCE] > rounding) & ~is_copy]
+    off = farthest[farthest[:, DISTANCE] > COSINE_ROUNDING[torch.float64] * values.square().sum(1)]
+    return off[without_copies(off[:, :-EXTRAS])]
+
+
+def without_copies(rows: Tensor) -> Tensor:
+    """Return the positions of the first of each set of equal rows, ascending."""
+    return torch.from_numpy(np.sort(np.unique(rows.cpu().numpy(), axis=0, return_index=True)[1]))
 
 
 def refill(totals: Tensor, empty: Tensor, farthest: Tensor) -> tuple[Tensor, Tensor]:

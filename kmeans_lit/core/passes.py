@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.farthest import off_center, refill, too_few_distinct
+from kmeans_lit.core.farthest import no_farthest, off_center, refill, too_few_distinct
 from kmeans_lit.core.relocation import make_moves, plan_moves
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.step import follow_all
@@ -15,8 +15,6 @@ from kmeans_lit.kernels.base import ERROR, WEIGHT
 
 EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
 EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
-OVERSHOOT = 1.7
-HOT = 0.5
 CAUTION = 4  # each disappointment divides the moves that a pass may make by this
 
 
@@ -27,8 +25,11 @@ def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
     state.drop_pass()
     state.pass_weight, inertia = float(halves[..., WEIGHT].sum()), float(halves[..., ERROR].sum())
     farthest, distinct = off_center(farthest), int(halves[..., WEIGHT].any(1).sum())
+    state.farthest = no_farthest(halves, empty=len(halves) - distinct)
     if distinct < len(halves) and not len(farthest) and state.phase != Phase.STREAM:
-        if state.centers.dtype == torch.float64:
+        if state.phase == Phase.EXPLORE:  # copies of a row have gone to several centers, so count again
+            state.phase, state.shuffled, state.last_inertia = Phase.FINISH, False, math.inf
+        elif state.centers.dtype == torch.float64:
             raise too_few_distinct(len(halves), distinct, state.cosine)
         state.use_float64()  # rows may differ by less than float32 shows
     elif state.phase == Phase.LLOYD:
@@ -79,7 +80,7 @@ def _end_exploring_pass(
     may_be_last = not (state.shuffled or state.passes)  # a stream may not come again
     temperature = (not (state.searched or may_be_last)) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
-    stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia and not (len(moves.moved) and temperature > HOT)
+    stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia
     noisy = widen(state, stalled)
     if state.passes and ((stalled and not noisy) or passes_left <= 1):
         state.phase, state.last_inertia, state.shuffled = Phase.FINISH, math.inf, False
@@ -88,18 +89,17 @@ def _end_exploring_pass(
 
 
 def _end_finishing_pass(state: TrainingState, halves: Tensor, farthest: Tensor, inertia: float, tol: float) -> None:
-    """The centers go to the means, which cannot raise the inertia. Anything bolder is only put on trial."""
+    """The centers go to the means, which cannot raise the inertia. Moves are only put on trial."""
     before, progress, state.last_inertia = state.measured, state.last_inertia - inertia, inertia
     moves, weights = plan_moves(state, halves, farthest, cost_ratio=1), halves[..., WEIGHT].sum(1)
-    last_means, state.centers, state.trial = state.centers, before, None
+    state.centers, state.trial = before, None
     follow_all(state, halves)
     # Reassigning the rows gains about as much again as moving the centers did.
-    shifts = (float(weights @ squared_shifts(old, state.centers, halves)) for old in (before, last_means))
-    gain = 2 * min(shifts) + moves.gain
+    gain = 2 * float(weights @ squared_shifts(before, state.centers, halves)) + moves.gain
     # A pass lowers the inertia by a fixed share, or allows fewer moves, or is the last. So the fit must end.
     if stalled := progress <= tol * inertia / 4:
         state.most_moves //= CAUTION
     if (gain <= tol * inertia and weights.all()) or (stalled and not (state.most_moves and moves.gain > tol * inertia)):
         state.stopped = "a pass gains less than tol" if gain else "assignments unchanged"
-    else:
-        state.trial = make_moves(state, before.lerp(state.centers, OVERSHOOT), moves)
+    elif len(moves.moved):
+        state.trial = make_moves(state, state.centers, moves)

@@ -45,7 +45,7 @@ def needs_regrouping(state: TrainingState) -> bool:
     return state.steps == 0 if state.passes else state.steps > 2 and state.steps.bit_count() == 1
 
 
-def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world: World) -> None:
+def regroup(state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], world: World) -> None:
     """Group the centers anew. Probe more groups until some of `points` lose little by it, or give routing up."""
     centers = state.measured
     state.anchors, state.groups = _group(state, kernel)
@@ -53,11 +53,12 @@ def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world:
         state.anchors, state.groups = (
             part.to(centers.device) for part in world.broadcast((state.anchors.cpu(), state.groups.cpu()))
         )
-    checked = points[:: max(1, len(points) * world.size // CHECKED_ROWS)].contiguous()
+    some = slice(None, None, max(1, len(points) * world.size // CHECKED_ROWS))
 
     def inertia(routes: Routes | None) -> float:
-        distances = kernel(centers, None, routes).assign(checked, tally=False).distances
-        return float(world.all_reduce(distances.to(totals_device(points.device)).double().sum())[0])
+        distances = kernel(centers, None, routes).assign(points[some].contiguous(), tally=False).distances
+        errors = distances.to(totals_device(points.device)).double() * (1 if weights is None else weights[some])
+        return float(world.all_reduce(errors.sum())[0])
 
     routes, exact = routes_of(state), inertia(None)
     assert routes is not None
@@ -67,8 +68,9 @@ def regroup(state: TrainingState, points: Tensor, kernel: type[Assigner], world:
         state.probes = probes
         if len(routes.anchors) + state.probes * size > MOST_SCORED * len(centers):
             break
-        cheap = 2 * state.probes * size < len(routes.anchors)  # beside scoring the anchors
-        allowed = (1 + TOLERATED_MISSES / (10 if cheap else 1)) * exact
+        # Be strict where probes cost little beside the anchors, and with given centers, which misses would only spoil.
+        strict = 2 * state.probes * size < len(routes.anchors) or not state.most_moves
+        allowed = (1 + TOLERATED_MISSES / (10 if strict else 1)) * exact
         if state.probes == PROBES[-1] or inertia(routes._replace(probes=state.probes)) <= allowed:
             return
     state.anchors, state.groups, state.probes = None, None, 0

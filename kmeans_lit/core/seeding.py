@@ -11,7 +11,7 @@ from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, Assigner
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
-SEEDING_ROWS = 12  # per cluster
+SEEDING_ROWS = 4  # per cluster
 ROUNDS = 3
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.local_search import LocalSearch
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import pays_to_route
-from kmeans_lit.core.search import Search
 from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.window import first_window
@@ -89,7 +89,7 @@ def _seed_and_search(sample: Sample, params: Hyperparameters, kernel: type[Assig
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
     if not (passes := _search_passes(sample, params)):
         return seeds()
-    search = Search(
+    search = LocalSearch(
         points, weights, kernel, params.distance == "cosine", rng, passes, min(1e-3, max(1e-4, 0.1 / passes))
     )
     best = search.breathe(seeds())

@@ -74,7 +74,8 @@ class TrainingState:
         self.last_inertia, self.stopped = math.inf, None
 
     def drop_pass(self) -> None:
-        self.totals, self.farthest, self.steps = None, None, 0
+        self.totals, self.steps = None, 0
+        self.farthest = None if self.farthest is None else torch.zeros_like(self.farthest)
 
     def as_stream(self) -> None:
         """Take what follows a fit as more of a stream with no end."""

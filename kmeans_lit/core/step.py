@@ -30,11 +30,11 @@ class Stepper:
     ) -> Tensor:
         """Take in this process's share of a batch. `votes` ride in the all-reduce, and their sum is returned."""
         if needs_regrouping(state):
-            regroup(state, points, kernel, self.world)
+            regroup(state, points, weights, kernel, self.world)
         count = votes.new_full((), len(points))
         totals, farthest, votes, count = self.total(state, points, weights, kernel, votes, count)
         state.totals = totals.clone() if state.totals is None else state.totals.add_(totals)
-        state.farthest = merge_farthest(no_farthest(totals) if state.farthest is None else state.farthest, farthest)
+        state.farthest = farthest if state.farthest is None else merge_farthest(state.farthest, farthest)
         state.steps += 1
         if state.phase == Phase.EXPLORE and not state.shuffled and drifts(state, totals, float(count)):
             stop_fading(state)
@@ -51,7 +51,7 @@ class Stepper:
         """Return the totals of a sample that all processes hold. Lloyd's only gauge the precision, so few rows do."""
         share = self.world.share(min(len(points), CHECKED_ROWS) if state.phase == Phase.LLOYD else len(points))
         if state.probes:
-            regroup(state, points[share], kernel, self.world)
+            regroup(state, points[share], weights[share], kernel, self.world)
         return self.total(state, points[share], weights[share], kernel)[0]
 
     def total(
@@ -63,11 +63,13 @@ class Stepper:
             assigner = self._assigner = kernel(state.measured, state.axes, routes_of(state))
         assignment = assigner.assign(points, weights, out=self._buffer)
         totals = self._buffer = assignment.totals
-        farthest = totals.new_zeros(self.world.size, *no_farthest(totals).shape)
+        farthest = totals.new_zeros(
+            self.world.size, *(no_farthest(totals) if state.farthest is None else state.farthest).shape
+        )
         # Lloyd needs far rows only while some cluster has none. On a GPU, finding that out costs more than they do.
         met = totals[..., WEIGHT] if state.totals is None else totals[..., WEIGHT] + state.totals[..., WEIGHT]
         if state.phase != Phase.LLOYD or state.most_moves or not (met.is_cpu and met.all()):
-            farthest[self.world.rank] = find_farthest(points, weights, assignment)
+            find_farthest(points, weights, assignment, farthest[self.world.rank])
         totals, farthest, *sums = self.world.all_reduce(totals, farthest, *riders)
         return [totals, merge_farthest(farthest[0], farthest[1:].flatten(0, 1)), *sums]
 

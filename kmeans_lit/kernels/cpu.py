@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment
 from kmeans_lit.kernels.fused import pack, score_all
-from kmeans_lit.kernels.search import Search
+from kmeans_lit.kernels.grouped import GroupedCenters
 from kmeans_lit.kernels.simd import HAS_VNNI
 from kmeans_lit.kernels.tally import UNSURE, tally_clusters
 
@@ -31,12 +31,12 @@ class NumbaAssigner(Assigner):
         return pack(self.centers.numpy())
 
     @cached_property
-    def _screen(self) -> Search:
-        return Search(self.centers.numpy(), self.routes, screen=True)
+    def _screen(self) -> GroupedCenters:
+        return GroupedCenters(self.centers.numpy(), self.routes, screen=True)
 
     @cached_property
-    def _float_search(self) -> Search:
-        return Search(self.centers.numpy(), self.routes, screen=False)
+    def _float_search(self) -> GroupedCenters:
+        return GroupedCenters(self.centers.numpy(), self.routes, screen=False)
 
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None

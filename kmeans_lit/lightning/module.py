@@ -12,16 +12,16 @@ from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.data.arguments import read_init, read_rows
 from kmeans_lit.data.loader import Loader
+from kmeans_lit.data.user_values import read_init, read_rows
 from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.lightning.datamodule import KMeansDataModule
-from kmeans_lit.lightning.scoring import ScoringModule
 from kmeans_lit.lightning.trainer import passes_left
+from kmeans_lit.lightning.validation import ValidatingModule
 
 
-class KMeansModule(ScoringModule):
+class KMeansModule(ValidatingModule):
     """K-means from any DataLoader, or from a `KMeansDataModule`. docs/options.md explains the arguments.
 
     A batch is N x D rows, a tuple that begins with them, or {"rows": N x D, "weights": N}.

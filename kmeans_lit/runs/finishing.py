@@ -11,7 +11,7 @@ from kmeans_lit.data.first_read import draw_sample
 from kmeans_lit.distributed import World
 from kmeans_lit.lightning.trainer import shows_progress
 from kmeans_lit.runs import results
-from kmeans_lit.runs.checkpoints import Checkpointer
+from kmeans_lit.runs.checkpointer import Checkpointer
 from kmeans_lit.runs.folder import writing_to
 from kmeans_lit.runs.labelling import label_and_score
 

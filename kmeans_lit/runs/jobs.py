@@ -22,12 +22,12 @@ from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning, shows_pr
 from kmeans_lit.report.inputs import describe_input, dominance_notes
 from kmeans_lit.report.wording import printable
 from kmeans_lit.runs import results, resuming
-from kmeans_lit.runs.checkpoints import Checkpointer, read_checkpoint
+from kmeans_lit.runs.checkpointer import Checkpointer, read_checkpoint
 from kmeans_lit.runs.finishing import finish
 from kmeans_lit.runs.fitting import fitting_trainer, limit_reached, tidy_logs
 from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.label_files import LabelFiles
-from kmeans_lit.runs.scores import Scores, check_classes
+from kmeans_lit.runs.summary import Scores, check_classes
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "enable_progress_bar")
 NO_STEPS = {"max_steps": 0, "max_epochs": -1}

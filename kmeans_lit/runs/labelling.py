@@ -12,7 +12,7 @@ from kmeans_lit.data.loader import Loader
 from kmeans_lit.distributed import World
 from kmeans_lit.progress import tracked
 from kmeans_lit.runs.label_files import LabelFiles
-from kmeans_lit.runs.scores import Scores
+from kmeans_lit.runs.summary import Scores
 
 SPOOLED_BYTES = 2**24
 

@@ -21,6 +21,7 @@ CASES = {
     "one epoch": (patches, 256, 3, 1),
     "contexts": (lambda: contexts()[:125_000], 2048, 1, 300),
     "one of contexts": (lambda: contexts()[:125_000], 2048, 1, 1),
+    "one of tokens": (*WORKLOADS["tokens"], 1, 1),
     "small": (lambda: mixture(3000, 4, 60), 40, 6, 300),
     "sampled": (lambda: mixture(100_000, 4, 60), 20, 6, 300),
 }
@@ -31,20 +32,19 @@ TRIED: dict[str, tuple[tuple[Any, ...], tuple[str, ...]]] = {
     "core.window.STEADY": ((0.05, 1), ("patches", "one epoch")),
     "core.window.LAST_WIDENING": ((1,), ("one of contexts",)),
     "core.passes.EXTRA_COST": ((0, 3), ("patches", "contexts")),
-    "core.passes.COOLING": ((0.6, 0.95), ("contexts",)),
-    "core.passes.HOT": ((1,), ("contexts",)),
+    "core.passes.COOLING": ((0.6, 0.95), ("patches", "contexts")),
     "core.passes.EXPLORING_TOL": ((1, 100), ("contexts",)),
-    "core.passes.OVERSHOOT": ((1,), ("patches", "contexts")),
     "core.start.MOST_MOVED": ((0.02,), ("contexts", "one of contexts")),
     "core.start.LEAST_TWO_LEVEL_K": ((10**9,), ("one epoch", "one of contexts")),
     "core.start.FREE_WORK": ((2**20,), ("small", "sampled")),
+    "core.start.FULL_SEARCH": ((2,), ("patches",)),
     "core.start.MOST_RESTARTS": ((0,), ("small",)),
-    "core.seeding.SEEDING_ROWS": ((3,), ("one of contexts",)),
+    "core.seeding.SEEDING_ROWS": ((32,), ("one of tokens",)),
     "core.seeding.ROUNDS": ((0, 10), ("one of contexts",)),
-    "core.routing.GROUPS_PER_ROOT": ((1,), ("contexts",)),
+    "core.routing.GROUPS_PER_ROOT": ((2, 5), ("contexts",)),
     "core.routing.TOLERATED_MISSES": ((0.002, 0.1), ("contexts",)),
     "data.batch_plan.STEP_ROWS": ((256,), ("heavy_tails",)),
-    "data.batch_plan.LEAST_STEPS": ((2,), ("one of contexts",)),
+    "data.batch_plan.LEAST_STEPS": ((2,), ("one of tokens",)),
 }
 
 

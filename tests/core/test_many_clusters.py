@@ -64,8 +64,8 @@ def test_a_routed_fit_resumes_to_the_same_bits(tmp_path, steps):
 def test_every_center_is_in_one_group_of_bounded_size(seed, distinct):
     rng = np.random.default_rng(seed)
     centers = torch.from_numpy(rng.standard_cauchy((distinct, 2)).astype("f4")[np.arange(1500) % distinct])
-    state = TrainingState(centers, Phase.EXPLORE, False, seed, probes=1)
-    regroup(state, centers + 0.5, TiledAssigner, World())
+    state = TrainingState(centers, Phase.EXPLORE, False, seed, most_moves=1, probes=1)
+    regroup(state, centers + 0.5, None, TiledAssigner, World())
     if (routes := routes_of(state)) is not None:
         assert sorted(routes.members[routes.members >= 0].tolist()) == list(range(1500))
         assert routes.members.shape[1] <= 26 and (routes.members[:, 0] >= 0).all()
@@ -77,3 +77,8 @@ def test_two_levels_give_k_distinct_seeds_even_from_as_many_rows(k):
     rows = torch.from_numpy(ROWS[::17][:900].copy())
     seeds = two_level_seeds(rows, torch.ones(900, dtype=torch.float64), k, TiledAssigner, False, 0, World())
     assert seeds.shape == (k, 16) and len(seeds.unique(dim=0)) == k
+
+
+def test_routing_does_not_spoil_given_centers():
+    best = KMeans(K, routing="off", tol=0, random_state=0).fit(ROWS)
+    assert KMeans(K, init=best.cluster_centers_).fit(ROWS).inertia_ < 1.0003 * best.inertia_

@@ -1,6 +1,7 @@
 """Under defaults every fit ends by itself, with a row in every cluster."""
 
 import os
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
-from kmeans_lit.core import fitter, passes
+from kmeans_lit.core import empty_clusters, fitter, passes
 from kmeans_lit.core.state import Phase
+from kmeans_lit.errors import UserError
 from tests.support import blobs, brute_force, inertia, stock_trainer, train
 
 CASES = int(os.environ.get("PROPERTY_CASES", 120))
@@ -137,3 +139,17 @@ def test_a_zero_row_does_not_fill_a_cluster_under_cosine(tmp_path):
         KMeans(3, init=given, distance="cosine", max_iter=1).fit_predict(rows),
     ):
         assert len(set(labels[1:])) == 3
+
+
+def test_too_few_distinct_rows_are_counted_truly_in_a_large_input():
+    rng = np.random.default_rng(0)
+    with pytest.raises(UserError, match="the 200 distinct rows"):
+        KMeans(300, random_state=0).fit(rng.normal(size=(200, 16))[rng.integers(200, size=50_000)])
+
+
+@pytest.mark.parametrize(("options", "most"), [({"max_iter": 1}, 8), ({"algorithm": "lloyd", "tol": 0.1}, 12)])
+def test_hundreds_of_empty_clusters_are_filled_in_a_few_passes(options, most, monkeypatch):
+    rows = np.r_[np.indices((30, 30)).reshape(2, -1).T, np.zeros((20_000, 2))].astype(np.float32)
+    monkeypatch.setattr(empty_clusters, "evaluate", census := Mock(wraps=empty_clusters.evaluate))
+    model = KMeans(800, sample_size=3200, random_state=0, **options).fit(rows)
+    assert len(set(model.labels_)) == 800 and model.n_iter_ + census.call_count <= most

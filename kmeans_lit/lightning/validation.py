@@ -10,7 +10,7 @@ from kmeans_lit.distributed import World
 from kmeans_lit.lightning.gradient_free import GradientFreeModule
 
 
-class ScoringModule(GradientFreeModule):
+class ValidatingModule(GradientFreeModule):
     fitter: Fitter
     sinks: Sequence[Sink] = ()  # fed in place of the scores, by a command that writes results
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_lit.kernels import cpu, jit, search
+from kmeans_lit.kernels import cpu, grouped, jit
 from kmeans_lit.kernels.base import UTILITY
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.simd import HAS_VNNI
@@ -38,9 +38,9 @@ def screened(request):
         for module, name, value in [
             (cpu, "LARGE_CALL", 0),
             (cpu, "PRIVATE_CELLS", 0),
-            (search, "CHUNK_BYTES", 2**17),
-            (search, "PANEL_SIZE", 100),
-            (search, "FLOAT_PANEL_SIZE", 70),
+            (grouped, "CHUNK_BYTES", 2**17),
+            (grouped, "PANEL_SIZE", 100),
+            (grouped, "FLOAT_PANEL_SIZE", 70),
         ]:
             patch.setattr(module, name, value)
         yield request.param

@@ -21,7 +21,7 @@ ROUTE_BLUR = 0.1  # int8 routes a row if its rounding is under this share of the
 LABEL_BLUR = 1 / 400  # likewise, times sqrt(D), for a routed label with no check: errors in the columns mostly cancel
 
 
-class Search:
+class GroupedCenters:
     """Scores centers in groups: those of `routes`, or else all, in panels. A `screen` scores them in int8."""
 
     def __init__(self, centers: np.ndarray, routes: Routes | None, screen: bool) -> None:

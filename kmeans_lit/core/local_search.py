@@ -21,7 +21,7 @@ class Solution(NamedTuple):
 
 
 @dataclass
-class Search:
+class LocalSearch:
     rows: Tensor
     weights: Tensor
     kernel: type[Assigner]
