@@ -1,6 +1,7 @@
 """The scikit-learn face: arrays in and out, over the same `Fitter` as the module."""
 
 from dataclasses import fields
+from itertools import chain, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from kmeans_lit.config import DataConfig, ModelConfig
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.evaluation import Labelled, Sink, evaluate
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.metrics import Inertia, Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.repair import repair
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit, surveyed
 from kmeans_lit.data.loader import Batches, Loader, plan_training
@@ -90,10 +91,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self._fitter = fitter
         self.n_iter_ = self._model.state.passes
         # Rounding centers to float32 may empty a cluster again, where rows differ by no more than that.
-        for dtype in (_float_type(rows), _float_type(rows), np.float64):
-            if (self._describe(dataset, dtype).representatives_ >= 0).all():
+        for dtype in chain([_float_type(rows)] * 3, repeat(np.float64)):
+            if not repair(
+                self._model, *self._describe(dataset, dtype), Loader.in_order(dataset, World(), CPU), World()
+            ):
                 break
-            fill_empty_clusters(self._model, Loader.in_order(dataset, World(), CPU), World())
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -109,7 +111,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         fitter.step(Batch(as_tensor(rows), None if weights is None else as_tensor(weights)).to(fitter.device), False)
         fitter.finish()
         self._fitter, self.n_iter_ = fitter, 1 if first else self.n_iter_ + 1
-        return self._describe(Dataset(_source(rows, weights), DataConfig()), _float_type(rows))
+        self._describe(Dataset(_source(rows, weights), DataConfig()), _float_type(rows))
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -186,7 +189,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         assert self._fitter.model is not None
         return self._fitter.model
 
-    def _describe(self, dataset: Dataset, dtype: type) -> Self:
+    def _describe(self, dataset: Dataset, dtype: type) -> tuple[Inertia, Representatives]:
+        """Set the fitted attributes, and return the scores behind them."""
         model, labels = self._model.to(self._fitter.device), _Labels()
         model.columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         self.cluster_centers_: np.ndarray = (exact := model.centers.numpy()).astype(dtype)
@@ -198,7 +202,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.labels_, self.inertia_ = np.concatenate(labels), float(inertia.compute())
         self.representatives_, self._n_features_out = nearest.compute().numpy(), len(centers)
         model.to(CPU)
-        return self
+        return inertia, nearest
 
     def _evaluate(self, dataset: Dataset, *sinks: Sink) -> None:
         evaluate(self._model, Loader.in_order(dataset, World(), self._model.device), sinks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
@@ -21,6 +22,7 @@ class Labelled:
     labels: Tensor  # N
     squares: Tensor  # N: squared distances between points
     cosine: bool = False
+    rounded: bool = False  # whether the points lost digits of the rows
 
     @cached_property
     def fitted(self) -> Tensor | slice:
@@ -52,6 +54,7 @@ class Sink(Protocol):
 def evaluate(model: Model, batches: Iterable[Batch], sinks: Sequence[Sink]) -> None:
     for batch in batches:
         points = model.points(batch.to(model.device).rows)
-        labelled = Labelled(batch, points, *model.nearest(points), model.scaler.cosine)
+        rounded = points.dtype != torch.float64 and model.scaler.rounds(batch.rows)
+        labelled = Labelled(batch, points, *model.nearest(points), model.scaler.cosine, rounded)
         for sink in sinks:
             sink.update(labelled)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
-from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.passes import end_pass
+from kmeans_lit.core.repair import fill_empty_clusters
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.start import Sample, default_sample_size, initial_state
 from kmeans_lit.core.state import Phase
@@ -109,8 +109,9 @@ class Fitter:
             self._stepper.relocate(state, past, *self._as_points(batch))
         if last:
             self._end_pass(passes_left)
-        if blurred:
+        if blurred:  # what this pass concluded does not count
             state.use_float64()
+            state.last_inertia, state.stopped = math.inf, None
 
     @without_autocast()
     def finish(self, batches: Iterable | None = None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from kmeans_lit.core.evaluation import Labelled
+from kmeans_lit.core.totals import blurs_inertia, rounding_squares
 from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
@@ -41,17 +42,26 @@ class Inertia(Summed):
     """The weighted sum of squared distances, times `unit` squared."""
 
     total: Tensor
+    blur: Tensor
+    rows: Tensor
 
     def __init__(self, world: World, centers: Tensor, unit: float) -> None:
-        super().__init__(world, centers[:1], total=())
-        self.unit = unit
+        super().__init__(world, centers[:1], total=(), blur=(), rows=())
+        self.unit, self.rounding = unit, rounding_squares(centers)
 
     def update(self, labelled: Labelled) -> None:
-        squares, weights = labelled.squares[labelled.fitted].to(self.total.device).double(), labelled.batch.weights
-        self.total += squares.sum() if weights is None else squares @ weights[labelled.fitted]
+        weights = labelled.weights[labelled.fitted]
+        self.total += labelled.squares[labelled.fitted].to(weights) @ weights
+        self.rows += len(weights)
+        if labelled.rounded:
+            self.blur += self.rounding.index_select(0, labelled.labels[labelled.fitted]).to(weights) @ weights
 
     def compute(self) -> Tensor:
         return self.total * self.unit**2
+
+    def is_blurred(self) -> bool:
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return blurs_inertia(float(self.blur), float(self.total), float(self.rows))
 
 
 class CalinskiHarabasz(Summed):

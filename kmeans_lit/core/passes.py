@@ -13,9 +13,12 @@ from kmeans_lit.core.totals import mean_and_variance, means, squared_shifts
 from kmeans_lit.core.window import widen
 from kmeans_lit.kernels.base import ERROR, WEIGHT
 
-EXTRA_COST, COOLING = 1.5, 0.85  # after pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain
-EXPLORING_TOL = 10  # times `tol`: the gain per pass below which whole passes take over
-CAUTION = 4  # each disappointment divides the moves that a pass may make by this
+# After pass n, moves may cost up to 1 + EXTRA_COST x COOLING^n times their gain. core/window.py explains the figures.
+EXTRA_COST = 1.5  # 0: +0.1%; 3: +0.2% in 60% more passes
+COOLING = 0.85  # 0.6: +0.06% in 8% fewer passes; 0.95: no gain in 35% more
+HOT = 0.5  # while COOLING^n is above this, such moves may hide a pass's progress. Without: +0.04%
+EXPLORING_TOL = 10  # times `tol`: the gain per pass at which exploring ends. 1: no gain; 100: +0.2%
+CAUTION = 4  # divides the moves allowed after each disappointment. Any value above 1 ends the fit.
 
 
 def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
@@ -28,10 +31,11 @@ def end_pass(state: TrainingState, tol: float, passes_left: float) -> float:
     state.farthest = no_farthest(halves, empty=len(halves) - distinct)
     if distinct < len(halves) and not len(farthest) and state.phase != Phase.STREAM:
         if state.phase == Phase.EXPLORE:  # copies of a row have gone to several centers, so count again
-            state.phase, state.shuffled, state.last_inertia = Phase.FINISH, False, math.inf
+            state.phase, state.shuffled = Phase.FINISH, False
         elif state.centers.dtype == torch.float64:
             raise too_few_distinct(len(halves), distinct, state.cosine)
         state.use_float64()  # rows may differ by less than float32 shows
+        state.last_inertia = math.inf
     elif state.phase == Phase.LLOYD:
         _end_lloyd_pass(state, halves[:, 0], farthest, tol)
     elif state.phase == Phase.STREAM:  # the centers are up to date, and the totals are of places that they have left
@@ -81,6 +85,9 @@ def _end_exploring_pass(
     temperature = (not (state.searched or may_be_last)) * COOLING**state.passes * min(1, max(0, passes_left - 2) / 4)
     moves = plan_moves(state, halves, farthest, 1 + EXTRA_COST * temperature)
     stalled = progress <= max(EXPLORING_TOL * tol, 1e-4) * inertia
+    stalled &= not (len(moves.moved) and temperature > HOT)
+    # Centers that only close in on their rows halve the inertia in every pass. One whole pass takes them there.
+    stalled |= inertia < progress < math.inf and not len(moves.moved)
     noisy = widen(state, stalled)
     if state.passes and ((stalled and not noisy) or passes_left <= 1):
         state.phase, state.last_inertia, state.shuffled = Phase.FINISH, math.inf, False

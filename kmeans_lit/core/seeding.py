@@ -11,8 +11,8 @@ from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, Assigner
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
-SEEDING_ROWS = 4  # per cluster
-ROUNDS = 3
+SEEDING_ROWS = 32  # per cluster. 4: 1.8% more inertia after one epoch
+ROUNDS = 3  # of Lloyd's algorithm at either level. After one epoch, 0: +1.5%; 10: -0.06%
 
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:

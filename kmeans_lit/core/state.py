@@ -71,7 +71,6 @@ class TrainingState:
             if (points := getattr(self, name)) is not None:
                 setattr(self, name, points.to(device).double())
         self.to(device)
-        self.last_inertia, self.stopped = math.inf, None
 
     def drop_pass(self) -> None:
         self.totals, self.steps = None, 0

@@ -14,7 +14,7 @@ from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 
 DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
-DRIFT_COST_RATIO = 1.5
+DRIFT_COST_RATIO = 1.5  # a summary overstates what losing a center costs. 1: up to 5% more inertia; 2.5: twice the time
 
 
 class Stepper:

@@ -1,5 +1,7 @@
 """What follows from a kernel's totals."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,16 @@ def needs_float64(totals: Tensor, centers: Tensor, rounded: bool, rows: float) -
     if centers.dtype == torch.float64:
         return False
     weights, errors = totals[..., WEIGHT].sum(1), totals[..., ERROR].sum(1)
-    blurs = weights * (centers.norm(dim=1).to(totals) * 2.0**-24) ** 2
-    blur, inertia = float((blurs if rounded else blurs.minimum(errors)).sum()), float(errors.sum())
-    # Rounding adds its square to a row's error, and a cross term of either sign, which averages out.
-    return blur + rounded * (blur * inertia / rows) ** 0.5 > TOLERATED_ROUNDING * inertia
+    blurs = weights * rounding_squares(centers).to(totals)
+    blur = float((blurs if rounded else blurs.minimum(errors)).sum())
+    return blurs_inertia(blur, float(errors.sum()), rows if rounded else math.inf)
+
+
+def rounding_squares(points: Tensor) -> Tensor:
+    """Return how far, squared, rounding to float32 may have moved each point."""
+    return (points.norm(dim=1) * 2.0**-24).square()
+
+
+def blurs_inertia(blur: float, inertia: float, rows: float) -> bool:
+    """Rounding adds its square to a row's error, and a cross term of either sign, which averages out."""
+    return blur + (blur * inertia / rows) ** 0.5 > TOLERATED_ROUNDING * inertia

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from kmeans_lit.core.state import TrainingState
 
-FIRST_ROWS = 16
-SHORTEST = 0.005
-WIDENING = 1.6
-STEADY = 0.25
-LAST_WIDENING = 2
+FIRST_ROWS = 16  # per cluster, in the first window. 4: +0.04%; 64: -0.04% in 19% more passes
+SHORTEST = 0.005  # 0.25: +0.3% on heavy tails, where centers have far to go
+WIDENING = 1.6  # per pass. 1.2: -0.01% in 60% more passes; 4: +0.1% on heavy tails
+STEADY = 0.25  # where widening ends. After one epoch, 0.05: +1.8%; 1: +0.3%
+LAST_WIDENING = 2  # 1: +0.7% after one epoch
 
 
 def first_window(k: int, rows: int) -> float:

@@ -9,11 +9,12 @@ from kmeans_lit.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
-STEP_ROWS = 64
-STEP_WORK = 2**24
-LEAST_STEPS, MOST_STEPS = 8, 48  # mini-batch steps, where batches that small are worth a step
+# A mini-batch has STEP_ROWS per cluster and STEP_WORK multiply-adds, within these steps a pass.
+STEP_ROWS = 64  # 256: 0.15% more inertia on heavy tails
+STEP_WORK = 2**24  # about what a step's own overhead costs
+LEAST_STEPS, MOST_STEPS = 8, 48  # 2: 0.1% more inertia after one epoch
 ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
-SHARED_ROWS = 8
+SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
 

@@ -4,9 +4,9 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from kmeans_lit.core.empty_clusters import fill_empty_clusters
 from kmeans_lit.core.evaluation import evaluate
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.repair import repair
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.distributed import World
@@ -18,13 +18,12 @@ SPOOLED_BYTES = 2**24
 
 
 def label_and_score(model: Model, dataset: Dataset, folder: Path, world: World, progress: bool) -> dict[str, Any]:
-    """Write the labels to `folder` and return the scores. If a cluster turns out empty, fill it and begin again."""
+    """Write the labels to `folder` and return the scores. If the model needs a repair, begin again."""
     loader = Loader.in_order(dataset, world, model.device)
     with SpooledTemporaryFile(SPOOLED_BYTES, dir=str(folder)) as spool:
         scores, files = Scores(model, dataset.source, world, spool), LabelFiles(folder, model, dataset.shape[0], world)
         evaluate(model, tracked("Labelling", loader, progress), [files, scores])
-        if (scores.representatives.compute() < 0).any():
-            fill_empty_clusters(model, loader, world)
+        if repair(model, scores.inertia, scores.representatives, loader, world):
             return label_and_score(model, dataset, folder, world, progress)
         summary = scores.of_labelling() | scores.of_clusters(tracked("Scoring", loader, progress))
     if dataset.source.labels is not None:

@@ -16,6 +16,8 @@ from fitters import FITTERS
 from matplotlib.figure import Figure
 from workloads import WORKLOADS, exact_inertia, mixture
 
+# Where these take many minutes.
+TOO_SLOW = {"patches": ("bkmeans", "torchgmm"), "contexts": ("scikit-learn KMeans", "MiniBatchKMeans")}
 EPOCHS = ("kmeans_lit, 1 epoch", "kmeans_lit, 2 epochs", "kmeans_lit, 4 epochs", "kmeans_lit")
 
 
@@ -100,6 +102,7 @@ def main() -> None:
     results: dict[str, dict[str, Result]] = {}
     too_slow: set[str] = set()  # and so not tried on the later, larger workloads
     for workload in options.workloads:
+        too_slow.update(TOO_SLOW.get(workload, ()))
         load, k = WORKLOADS[workload]
         rows, done = load(), results.setdefault(workload, {})
         print(f"\n{workload}: {len(rows):,} x {rows.shape[1]}, K={k}, {options.threads} threads")

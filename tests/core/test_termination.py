@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
-from kmeans_lit.core import empty_clusters, fitter, passes
+from kmeans_lit.core import fitter, passes, repair
 from kmeans_lit.core.state import Phase
 from kmeans_lit.errors import UserError
 from tests.support import blobs, brute_force, inertia, stock_trainer, train
@@ -150,6 +150,6 @@ def test_too_few_distinct_rows_are_counted_truly_in_a_large_input():
 @pytest.mark.parametrize(("options", "most"), [({"max_iter": 1}, 8), ({"algorithm": "lloyd", "tol": 0.1}, 12)])
 def test_hundreds_of_empty_clusters_are_filled_in_a_few_passes(options, most, monkeypatch):
     rows = np.r_[np.indices((30, 30)).reshape(2, -1).T, np.zeros((20_000, 2))].astype(np.float32)
-    monkeypatch.setattr(empty_clusters, "evaluate", census := Mock(wraps=empty_clusters.evaluate))
+    monkeypatch.setattr(repair, "evaluate", census := Mock(wraps=repair.evaluate))
     model = KMeans(800, sample_size=3200, random_state=0, **options).fit(rows)
     assert len(set(model.labels_)) == 800 and model.n_iter_ + census.call_count <= most

@@ -1,4 +1,4 @@
-"""Make sure that every cluster has a row, however the fit ended."""
+"""However a fit ended, every cluster must have a row and the inertia must be true."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,8 +8,19 @@ from torch import Tensor
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluation import Labelled, evaluate
 from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
+from kmeans_lit.core.metrics import Inertia, Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.distributed import World
+
+
+def repair(model: Model, inertia: Inertia, nearest: Representatives, batches: Iterable, world: World) -> bool:
+    """Mend what an evaluation of the fitted rows has shown to be wrong. If anything was, it must be made again."""
+    blurred, has_empty = inertia.is_blurred(), bool((nearest.compute() < 0).any())
+    if blurred:
+        model.state.use_float64()
+    if has_empty:
+        fill_empty_clusters(model, batches, world)
+    return blurred or has_empty
 
 
 def fill_empty_clusters(model: Model, batches: Iterable, world: World) -> None:
