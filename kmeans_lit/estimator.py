@@ -92,9 +92,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.n_iter_ = self._model.state.passes
         # Rounding centers to float32 may empty a cluster again, where rows differ by no more than that.
         for dtype in chain([_float_type(rows)] * 3, repeat(np.float64)):
-            if not repair(
-                self._model, *self._describe(dataset, dtype), Loader.in_order(dataset, World(), CPU), World()
-            ):
+            inertia, nearest = self._describe(dataset, dtype)
+            if not repair(self._model, inertia, nearest, Loader.in_order(dataset, World(), CPU), World()):
                 break
         return self
 
@@ -216,9 +215,8 @@ class _Labels(list[np.ndarray]):
 def _fit_here(fitter: Fitter, dataset: Dataset, passes: int) -> Dataset:
     """Make the module's steps without a Trainer, whose import and start cost more than a small fit."""
     start_fit(fitter, dataset := surveyed(dataset, World(), identify=False))
-    loader = Loader(
-        Batches(dataset, plan_training(dataset, fitter.params, World(), CPU), World(), "fitted"), CPU, fitter.model
-    )
+    plan = plan_training(dataset, fitter.params, World(), CPU)
+    loader = Loader(Batches(dataset, plan, World(), "fitted"), CPU, fitter.model)
     while passes and not fitter.stopped:
         passes -= 1
         for batch in loader:

@@ -107,7 +107,8 @@ def main() -> None:
         rows, done = load(), results.setdefault(workload, {})
         print(f"\n{workload}: {len(rows):,} x {rows.shape[1]}, K={k}, {options.threads} threads")
         print(f"{'':24}{'seconds':>9}{'time':>8}{'inertia':>9}{'empty':>7}{'start-up':>10}{'seeds':>7}")
-        for method in (method for method in options.methods if method not in too_slow):
+        narrow = {"faiss.SuperKmeans"} if rows.shape[1] < 32 else set()  # it refuses such rows
+        for method in (method for method in options.methods if method not in too_slow | narrow):
             result = measure(method, workload, rows, options)
             if result is None:
                 too_slow.add(method)
