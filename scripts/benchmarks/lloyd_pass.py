@@ -1,4 +1,4 @@
-"""One Lloyd pass through the Trainer, beside scikit-learn's and faiss's, with equal threads.
+"""One Lloyd pass, beside scikit-learn's and faiss's, with equal threads.
 
 Every library starts from the same centers and uses all rows. A pass is the difference between a long and a short
 fit, over the difference in passes, so that set-up cancels; each fit is the best of a few, taken in turns.
