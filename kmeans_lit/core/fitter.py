@@ -108,7 +108,10 @@ class Fitter:
             state.use_float64()
             self._stepper.relocate(state, past, *self._as_points(batch))
         if last:
+            totals, before = state.totals, state.measured
             self._end_pass(passes_left)
+            if state.stopped:
+                blurred |= needs_float64(totals, before, scaler.rounds(batch.rows), math.inf, state.centers)
         if blurred:  # what this pass concluded does not count
             state.use_float64()
             state.last_inertia, state.stopped = math.inf, None

@@ -38,7 +38,7 @@ def mean_and_variance(totals: Tensor, centers: Tensor) -> tuple[Tensor, float]:
     return mean, float(spread / weights.sum())
 
 
-def needs_float64(totals: Tensor, centers: Tensor, rounded: bool, rows: float) -> bool:
+def needs_float64(totals: Tensor, centers: Tensor, rounded: bool, rows: float, moved_to: Tensor | None = None) -> bool:
     """Tell whether float32 blurs the inertia of these K x sides `totals`, which stand for so many `rows`.
 
     Unless the points were `rounded` on their way to float32, only the centers are, and a cluster's error bounds that.
@@ -46,6 +46,8 @@ def needs_float64(totals: Tensor, centers: Tensor, rounded: bool, rows: float) -
     if centers.dtype == torch.float64:
         return False
     weights, errors = totals[..., WEIGHT].sum(1), totals[..., ERROR].sum(1)
+    if moved_to is not None:  # the means, which leave less error for the blur to hide in
+        errors = (errors - weights * squared_shifts(centers, moved_to, errors)).clamp(min=0)
     blurs = weights * rounding_squares(centers).to(totals)
     blur = float((blurs if rounded else blurs.minimum(errors)).sum())
     return blurs_inertia(blur, float(errors.sum()), rows if rounded else math.inf)

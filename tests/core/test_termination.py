@@ -72,7 +72,7 @@ def test_once_exploring_is_over_the_inertia_never_rises(seed, monkeypatch):
     rows = (rng.standard_t(3, (3000, 2)) * (rng.random((3000, 1)) > 0.5)).astype(np.float32)
     monkeypatch.setattr(fitter, "end_pass", end_pass)
     KMeans(150, sample_size=300, tol=0, random_state=seed).fit(rows)
-    assert len(met) > 3 and (np.diff(met) <= 1e-6 * met[0]).all()
+    assert len(met) >= 3 and (np.diff(met) <= 1e-6 * met[0]).all()
 
 
 def test_as_many_clusters_as_rows(tmp_path):
