@@ -8,21 +8,22 @@ import pytest
 
 from tests.support import ROOT
 
-BASE = {"errors", "config", "progress", "distributed", "gpus", "lifeline", "slurm", "stopping"}
+BASE = {"errors", "config", "progress", "gpus", "parallel"}
+FITTING = {"kernels", "core", "variants", "export"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, frozenset({"errors"})),
-    "stopping": {"slurm"},
-    "distributed": {"errors", "stopping"},
     "kernels": {"errors"},
-    "core": {"errors", "config", "distributed", "kernels"},
+    "core": {"errors", "config", "parallel", "kernels", "variants"},
+    "variants": {"errors", "parallel", "kernels", "core"},
+    "export": {"errors", "kernels", "core", "variants"},
     "io": {"errors", "config", "progress"},
     "preparation": {"errors", "config", "io"},
-    "data": BASE | {"kernels", "core", "io", "preparation"},
-    "checkpoint": BASE | {"core", "preparation", "data"},
-    "lightning": BASE | {"core", "preparation", "data", "checkpoint"},
+    "data": BASE | FITTING | {"io", "preparation"},
+    "checkpoint": BASE | FITTING | {"preparation", "data"},
+    "lightning": BASE | FITTING | {"preparation", "data", "checkpoint"},
     "report": BASE | {"io", "preparation"},
-    "runs": BASE | {"kernels", "core", "io", "preparation", "data", "checkpoint", "lightning", "report"},
-    "estimator": BASE | {"kernels", "core", "io", "data", "lightning"},
+    "runs": BASE | FITTING | {"io", "preparation", "data", "checkpoint", "lightning", "report"},
+    "estimator": BASE | FITTING | {"io", "data", "lightning"},
     "cli": BASE | {"io", "report", "runs"},
 }
 PARTS = {path.stem: path for path in (ROOT / "kmeans_lit").iterdir() if not path.name.startswith(("_", "."))}

@@ -10,10 +10,10 @@ import traceback
 from argparse import Namespace
 from typing import NoReturn
 
-from kmeans_lit import lifeline, slurm, stopping
 from kmeans_lit.cli import ranks
 from kmeans_lit.cli.arguments import parse_arguments
 from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.parallel import lifeline, slurm, stopping
 from kmeans_lit.report.wording import printable
 
 _INTERRUPTED = 128 + signal.SIGINT

@@ -8,8 +8,8 @@ import time
 from functools import cache
 from typing import Any
 
-from kmeans_lit import lifeline, slurm
 from kmeans_lit.errors import UserError
+from kmeans_lit.parallel import lifeline, slurm
 
 OUT_VARIABLE = "KMEANS_LIT_OUT"  # set while a command runs, so that the processes it starts inherit its folder
 

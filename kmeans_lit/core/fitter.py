@@ -9,28 +9,28 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
-from kmeans_lit.core.evaluation import LabelRule
+from kmeans_lit.core.evaluate.labelling import LabelRule
+from kmeans_lit.core.evaluate.repair import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
+from kmeans_lit.core.init.start import SAMPLE_BYTES, Sample, default_sample_size, initial_state
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.narrowing import Narrowing
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.passes import end_pass
-from kmeans_lit.core.repair import fill_empty_clusters
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.sizes import least_step_rows, row_cells
-from kmeans_lit.core.start import SAMPLE_BYTES, Sample, default_sample_size, initial_state
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.step import Stepper, follow
-from kmeans_lit.core.survey import Survey
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.threads import threads_for
 from kmeans_lit.core.totals import needs_float64
-from kmeans_lit.core.transfers import Reading
+from kmeans_lit.core.transfers import AsyncHostCopy
 from kmeans_lit.core.window import widen_for_last_pass
-from kmeans_lit.distributed import Requests, World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
 from kmeans_lit.kernels.sparse_rows import is_sparse
+from kmeans_lit.parallel.distributed import Requests, World
+from kmeans_lit.variants.sparse.narrowing import Narrowing
 
 STEPS_AHEAD = 2  # that are queued on a GPU behind the one whose outcome the host reads, so that it never runs dry
 Draw = Callable[[int], tuple[Tensor, Tensor]]  # gives all processes the same sample: rows in random order, and weights
@@ -61,7 +61,7 @@ class Fitter:
 
     def release(self) -> None:
         """Let go of the buffers that steps keep on the device."""
-        self.stepper, self._outcomes = Stepper(self.world), deque[Reading]()
+        self.stepper, self._outcomes = Stepper(self.world), deque[AsyncHostCopy]()
 
     def __getstate__(self) -> dict:
         return vars(self) | {"stepper": Stepper(self.world), "_outcomes": deque()}
@@ -75,7 +75,7 @@ class Fitter:
         return self.model.state.steps > 0 if self.started and self.model else bool(self.held.parts)
 
     @without_autocast()
-    def start(self, survey: Survey, draw: Draw) -> None:
+    def start(self, survey: DatasetStats, draw: Draw) -> None:
         """Choose the first centers, unless the fit is resumed."""
         if self.started:
             return
@@ -155,7 +155,7 @@ class Fitter:
         blurred = votes.new_zeros((), dtype=torch.bool)
         if measured is not None:
             blurred = needs_float64(measured, state.measured, rounded, math.inf)
-        self._outcomes.append(Reading(votes, blurred, ~state.totals[..., ERROR].sum().isfinite()))
+        self._outcomes.append(AsyncHostCopy(votes, blurred, ~state.totals[..., ERROR].sum().isfinite()))
         drifting = state.phase == Phase.STREAM and state.most_moves
         # An earlier step tells whether this one is worth waiting for. It tells all processes the same.
         if not (last or drifting or votes.is_cpu) and (
@@ -235,7 +235,7 @@ class Fitter:
 def _starter_for(sample: Sample) -> Callable[..., TrainingState]:
     if not is_sparse(sample.points):
         return initial_state
-    from kmeans_lit.core.sparse_start import sparse_state  # imports Numba, which a tiny fit does without
+    from kmeans_lit.variants.sparse.start import sparse_state  # imports Numba, which a tiny fit does without
 
     return sparse_state
 

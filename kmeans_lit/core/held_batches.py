@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.moments import Moments
-from kmeans_lit.core.survey import Survey
-from kmeans_lit.distributed import World
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.parallel.distributed import World
 
 
 class HeldBatches:
@@ -29,7 +29,7 @@ class HeldBatches:
         self._hold(world.all_gather((batch.rows.cpu()[weights > 0], weights[weights > 0])))
         return self.count
 
-    def survey(self, seed: int, whole: bool) -> tuple[Survey, Batch]:
+    def survey(self, seed: int, whole: bool) -> tuple[DatasetStats, Batch]:
         """Return what the rows show, and the rows in random order."""
         rows, weights = (torch.cat(list(map(as_tensor, parts))) for parts in zip(*self.parts, strict=True))
         moments, weight = Moments.of(rows, weights), float(weights.sum())
@@ -38,7 +38,7 @@ class HeldBatches:
             raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
         count = len(rows) if whole else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
         order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
-        survey = Survey(
+        survey = DatasetStats(
             count, math.inf, *moments.mean_and_deviation(weight), shuffled=False, nonzeros=nonzeros_per_row(rows)
         )
         return survey, Batch(rows, weights).select(order)

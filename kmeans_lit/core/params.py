@@ -8,7 +8,7 @@ from numbers import Real
 from torch import Tensor
 
 from kmeans_lit.config import ModelConfig
-from kmeans_lit.core.seeding import SEEDINGS
+from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.kernels import KERNELS
 

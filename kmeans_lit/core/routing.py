@@ -9,9 +9,9 @@ from torch import Tensor
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
 from kmeans_lit.core.transfers import picked, send
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner, Routes, totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
+from kmeans_lit.parallel.distributed import World
 
 # Below either of these, sorting rows into groups takes the CPU kernel longer than scoring every center.
 LEAST_ROUTED_K, LEAST_ROUTED_WORK = 1024, 20_000  # K, and K x (D + 4)

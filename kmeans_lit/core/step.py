@@ -10,11 +10,11 @@ from kmeans_lit.core.farthest import find_farthest, merge_farthest, no_farthest
 from kmeans_lit.core.relocation import make_moves, plan_moves
 from kmeans_lit.core.routing import CHECKED_ROWS, needs_regrouping, regroup, routes_of
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.totals import joined, left_over, means
+from kmeans_lit.core.totals import joined, means, residuals
 from kmeans_lit.core.window import fade
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner, Routes
 from kmeans_lit.kernels.priced import PricedAssigner
+from kmeans_lit.parallel.distributed import World
 
 DRIFT_ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 DRIFT_COST_RATIO = 1.5  # a summary overstates what losing a center costs. 1: up to 5% more inertia; 2.5: twice the time
@@ -85,10 +85,10 @@ class Stepper:
         totals, farthest, *sums = self.world.all_reduce(totals, farthest, *riders)
         return [totals, merge_farthest(farthest[0], farthest[1:].flatten(0, 1)), *sums]
 
-    def left_over(self, points: Tensor) -> Tensor:
+    def residuals(self, points: Tensor) -> Tensor:
         """Return the last step's `points`, less the centers that it gave them to."""
         assert self._assigner is not None
-        return left_over(points, self._assigner.centers, self._labels[len(self._labels) - len(points) :])
+        return residuals(points, self._assigner.centers, self._labels[len(self._labels) - len(points) :])
 
     def relocate(
         self, state: TrainingState, past: Tensor | None, points: Tensor, weights: Tensor | None, kernel: type[Assigner]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetStats:
     """Of the fitted rows. A dataset measures all of them, and a stream its first batches."""
 
     count: int

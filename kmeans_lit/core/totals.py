@@ -23,7 +23,7 @@ def joined(halves: Tensor) -> Tensor:
     return halves[:, 0] + halves[:, 1]  # several times quicker than `sum(1)`
 
 
-def left_over(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
+def residuals(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
     """Return each point less its center."""
     chosen = centers.index_select(0, labels)
     return torch.sub(points, chosen, out=chosen)

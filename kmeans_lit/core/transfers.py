@@ -20,7 +20,7 @@ def picked(values: Tensor, chosen: Tensor | slice) -> Tensor:
     return values.index_select(0, send(chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen, values.device))
 
 
-class Reading:
+class AsyncHostCopy:
     """Tensors on their way to the host, in one copy. `wait` is for that copy alone, not for work queued since."""
 
     def __init__(self, *tensors: Tensor) -> None:
@@ -39,4 +39,4 @@ class Reading:
 
 def read(*tensors: Tensor) -> list[Tensor]:
     """Return the tensors on the host, for one wait."""
-    return Reading(*tensors).wait()
+    return AsyncHostCopy(*tensors).wait()

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28

@@ -12,7 +12,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.core.batch import Batch, as_tensor, pinned_like
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.sizes import row_cells
-from kmeans_lit.core.survey import Survey
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io import open_files, open_memory
@@ -32,7 +32,7 @@ class Dataset:
 
     source: Source
     config: DataConfig
-    survey: Survey | None = None  # with one, every row has been checked
+    survey: DatasetStats | None = None  # with one, every row has been checked
     digest: str | None = None  # of the rows, their order, weights and classes
     fill: Tensor | None = None  # D: what stands in for a missing value; without it they stay NaN
     preparation: Preparation | None = None  # with one, `source` has the prepared rows and the model's columns

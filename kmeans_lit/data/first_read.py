@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.fitter import Fitter, require_rows
+from kmeans_lit.core.init.start import SAMPLE_BYTES
 from kmeans_lit.core.moments import Moments
-from kmeans_lit.core.start import SAMPLE_BYTES
-from kmeans_lit.core.survey import Survey
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.remembered import RememberedMatrix
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse_rows import as_csr, is_sparse
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.progress import progress_bar, tracked
 
 CHUNK_CELLS = 2**23  # stored digests rely on it
@@ -74,7 +74,7 @@ def surveyed(dataset: Dataset, world: World, progress: bool = False, identify: b
         rows = np.concatenate([part for share in world.all_gather(drawn) for part in share])
         source = replace(source, features=RememberedMatrix(source.features, places, rows), groups=groups)
     shuffled, standardize = seekable or bool(groups), config.scale != "none"
-    survey = Survey(
+    survey = DatasetStats(
         count, weight, mean, deviation, shuffled, standardize, source.columns, config.missing, dataset.nonzeros
     )
     digest = hashlib.sha256(json.dumps([total, width, checksums, source.classes]).encode()).hexdigest()[:32]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.config import DataConfig
+from kmeans_lit.core.init.start import SAMPLE_BYTES
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.start import SAMPLE_BYTES
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample, surveyed
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import DerivedMatrix
 from kmeans_lit.io.paths import listing
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.preparation import Kind, Preparation
 from kmeans_lit.preparation.learning import learn
 from kmeans_lit.preparation.sources import features_of, fitted_readings, through

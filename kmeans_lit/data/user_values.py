@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.seeding import SEEDINGS
 from kmeans_lit.data.preparing import open_dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.urls import locate

@@ -13,8 +13,8 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from kmeans_lit.config import ModelConfig
+from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.seeding import SEEDINGS
 from kmeans_lit.data.user_values import read_init
 from kmeans_lit.errors import UserError
 from kmeans_lit.estimator.inputs import check_centers, float_type

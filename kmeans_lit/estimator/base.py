@@ -11,9 +11,8 @@ from sklearn.utils import check_random_state
 
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.seeding import SEEDINGS
-from kmeans_lit.distributed import World
 from kmeans_lit.estimator.arguments import call_init, restarts
 from kmeans_lit.estimator.devices import CPU, choose_devices
 from kmeans_lit.estimator.fitted import FittedCenters
@@ -21,6 +20,7 @@ from kmeans_lit.estimator.fitting import Fit, Job
 from kmeans_lit.estimator.history import History, checksum, start_stream
 from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
 from kmeans_lit.estimator.labeller import Description, Labeller
+from kmeans_lit.parallel.distributed import World
 
 
 class BaseKMeans(FittedCenters):

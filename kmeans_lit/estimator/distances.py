@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.core.batch import as_tensor
-from kmeans_lit.core.nearest import sparse_squares
+from kmeans_lit.core.evaluate.nearest import sparse_squares
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.estimator.labeller import TILE_CELLS, Labeller, batches, spans
 from kmeans_lit.kernels.sparse_rows import SparseRows

@@ -9,8 +9,6 @@ import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from kmeans_lit.core.export import PlainModel
-from kmeans_lit.core.fitters import fitter_for
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.state import Phase
 from kmeans_lit.errors import UserError, require_whole
@@ -19,6 +17,8 @@ from kmeans_lit.estimator.distances import all_distances
 from kmeans_lit.estimator.history import History, checksum
 from kmeans_lit.estimator.inputs import check_centers, check_rows, check_weights
 from kmeans_lit.estimator.labeller import Labeller
+from kmeans_lit.export import PlainModel
+from kmeans_lit.variants.fitters import fitter_for
 
 UNBOUNDED = {"min_size": None, "max_size": None}
 

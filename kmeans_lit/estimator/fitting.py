@@ -11,15 +11,13 @@ from torch import Tensor
 from torch.multiprocessing import ProcessRaisedException
 
 from kmeans_lit.core.batch import as_tensor
-from kmeans_lit.core.evaluation import LabelRule, labelling
-from kmeans_lit.core.fitters import fitter_for
+from kmeans_lit.core.evaluate.labelling import LabelRule, labelling
+from kmeans_lit.core.evaluate.repair import fill_empty_clusters
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.repair import fill_empty_clusters
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit, surveyed
 from kmeans_lit.data.loader import Batches, Loader, plan_training
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import TooFewDistinct
 from kmeans_lit.estimator.devices import CPU
 from kmeans_lit.estimator.inputs import float_type
@@ -27,6 +25,8 @@ from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.io.matrix import ArrayMatrix, Matrix
 from kmeans_lit.io.source import Source
 from kmeans_lit.kernels.sparse_rows import SparseRows, dense
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.fitters import fitter_for
 
 
 class Fit(NamedTuple):

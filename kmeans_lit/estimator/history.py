@@ -12,8 +12,8 @@ from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.totals import joined, needs_float64
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, totals_device
+from kmeans_lit.parallel.distributed import World
 
 
 @dataclass

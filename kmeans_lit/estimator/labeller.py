@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.evaluation import labelling
+from kmeans_lit.core.evaluate.labelling import labelling
+from kmeans_lit.core.evaluate.nearest import nearest_centers
+from kmeans_lit.core.evaluate.representatives import Representatives
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.nearest import nearest_centers
-from kmeans_lit.core.representatives import Representatives
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.sizes import row_cells
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.totals import left_over, rounding_squares
+from kmeans_lit.core.totals import residuals, rounding_squares
 from kmeans_lit.data.batch_plan import BatchPlan
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.estimator.devices import CPU
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
 LEAST_SQUARE = 1e-30  # smaller ones may have underflowed, as when one far center sets the unit
@@ -68,7 +68,7 @@ class Labeller:
         if isinstance(points, SparseRows):
             return self.exact.nearest(points)
         labels = (self._label(batch.rows) if labels is None else labels).to(points.device)
-        squares = left_over(points, self.exact.state.centers, labels).square_().sum(1)
+        squares = residuals(points, self.exact.state.centers, labels).square_().sum(1)
         # A zero row is at right angles to every center.
         return labels, squares.masked_fill_(~points.any(1), 2) if self.cosine else squares
 

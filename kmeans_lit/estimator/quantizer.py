@@ -9,16 +9,16 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from kmeans_lit.core.codebooks.model import code_type
-from kmeans_lit.core.evaluation import labelling
-from kmeans_lit.core.export import PlainModel, decoded
-from kmeans_lit.core.fitters import fitter_for
+from kmeans_lit.core.evaluate.labelling import labelling
 from kmeans_lit.errors import UserError
 from kmeans_lit.estimator.arguments import CONSTRAINTS, hyperparameters
 from kmeans_lit.estimator.devices import CPU, choose_devices
 from kmeans_lit.estimator.fitting import Job
 from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
 from kmeans_lit.estimator.labeller import batches
+from kmeans_lit.export import PlainModel, decoded
+from kmeans_lit.variants.codebooks.model import code_type
+from kmeans_lit.variants.fitters import fitter_for
 
 
 class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):

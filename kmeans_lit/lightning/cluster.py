@@ -11,9 +11,9 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.strategies import DDPStrategy
 
-from kmeans_lit import slurm
-from kmeans_lit.distributed import meet
 from kmeans_lit.errors import UserError
+from kmeans_lit.parallel import slurm
+from kmeans_lit.parallel.distributed import meet
 
 
 class Srun(SLURMEnvironment):

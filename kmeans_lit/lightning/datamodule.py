@@ -15,10 +15,10 @@ from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit
 from kmeans_lit.data.loader import Batches, Loader, plan_training
 from kmeans_lit.data.preparing import open_dataset, scaled_as_origin, surveyed_for
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.lightning.origin import check_data_options
 from kmeans_lit.lightning.trainer import shows_progress
+from kmeans_lit.parallel.distributed import World
 
 
 class KMeansDataModule(lightning.LightningDataModule):

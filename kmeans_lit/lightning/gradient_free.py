@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.distributed import object_group
 from kmeans_lit.lightning.lockstep import begin_voting_on_sigterm, end_voting_on_sigterm
 from kmeans_lit.lightning.trainer import check_trainer
+from kmeans_lit.parallel.distributed import object_group
 
 # Validation is optional here, and only whole passes are logged.
 NEEDLESS_WARNINGS = "You defined a `validation_step`|Total length of `list`|The number of training batches .* logging"

@@ -10,7 +10,7 @@ import lightning
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 
 
 class VotingTimer(Timer):

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from kmeans_lit import checkpoint
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluation import labelling
-from kmeans_lit.core.export import PlainModel
-from kmeans_lit.core.fitters import fitter_for
+from kmeans_lit.core.evaluate.labelling import labelling
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.data.user_values import checkpoint_named, read_init, read_rows
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
+from kmeans_lit.export import PlainModel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.encoder import Encoded, Encoder
 from kmeans_lit.lightning.origin import options_from, starting_model
 from kmeans_lit.lightning.trainer import passes_end, passes_left
 from kmeans_lit.lightning.validation import ValidatingModule
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.fitters import fitter_for
 
 
 class KMeansModule(ValidatingModule):

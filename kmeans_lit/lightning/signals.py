@@ -7,9 +7,9 @@ from typing import Any
 
 import lightning
 
-from kmeans_lit import lifeline, stopping
-from kmeans_lit.distributed import World, meet, patient_group
 from kmeans_lit.errors import Interrupted
+from kmeans_lit.parallel import lifeline, stopping
+from kmeans_lit.parallel.distributed import World, meet, patient_group
 
 
 class _Signalled(BaseException):

@@ -11,10 +11,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.distributed import World
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
+from kmeans_lit.parallel.distributed import World
 
 
 @quiet_lightning()

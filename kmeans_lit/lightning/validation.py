@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.codebooks.errors import BookErrors
-from kmeans_lit.core.codebooks.model import Codebooks
-from kmeans_lit.core.evaluation import Sink, evaluate
+from kmeans_lit.core.evaluate.labelling import Sink, evaluate
+from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Inertia, Summed
 from kmeans_lit.core.fitter import Fitter
-from kmeans_lit.core.metrics import CalinskiHarabasz, Inertia, Summed
 from kmeans_lit.core.model import Model
-from kmeans_lit.distributed import World
 from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.gradient_free import GradientFreeModule
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.codebooks.errors import BookErrors
+from kmeans_lit.variants.codebooks.model import Codebooks
 
 
 class ValidatingModule(GradientFreeModule):

@@ -6,9 +6,9 @@ from typing import Any
 import lightning
 
 from kmeans_lit.config import CheckpointConfig
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import Interrupted, UserError, require_whole
 from kmeans_lit.lightning.signals import share_signals
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.checkpoint_files import CHECKPOINT, CheckpointFiles, saved_in
 from kmeans_lit.runs.folder import Folder, writing_to
 

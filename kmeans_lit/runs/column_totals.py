@@ -11,8 +11,8 @@ from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.moments import TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import totals_device
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.preparation import Column, Kind, Preparation
 from kmeans_lit.report.profiles import MAX_COLUMNS
 from kmeans_lit.report.view import divided

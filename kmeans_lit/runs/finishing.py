@@ -7,14 +7,13 @@ from typing import Any
 
 import lightning
 
-from kmeans_lit.core.codebooks.model import Codebooks, books_of
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample
-from kmeans_lit.distributed import World
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import shows_progress
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.checkpointer import Checkpointer
 from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.labelling import label_and_score
@@ -22,6 +21,7 @@ from kmeans_lit.runs.outputs import SUMMARY, Results, Stage
 from kmeans_lit.runs.results import omitted_for, optional_results_in, view_size
 from kmeans_lit.runs.row_ids import RowIds
 from kmeans_lit.runs.summary import CodeScores, Scores
+from kmeans_lit.variants.codebooks.model import Codebooks, books_of
 
 
 def finish(

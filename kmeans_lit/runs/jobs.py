@@ -9,8 +9,8 @@ import lightning
 
 from kmeans_lit.checkpoint import load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
+from kmeans_lit.core.init.start import SEEDINGS
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.start import SEEDINGS
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError

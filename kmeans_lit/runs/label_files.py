@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.codebooks.model import Codebooks, code_type
-from kmeans_lit.core.evaluation import Labelled
-from kmeans_lit.core.nearest import nearest_centers
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.nearest import nearest_centers
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.runs.folder import writing_to
 from kmeans_lit.runs.outputs import Stage
+from kmeans_lit.variants.codebooks.model import Codebooks, code_type
 
 # Each file, with what it holds for a dropped row.
 LABELS = {"labels.npy": -1, "distances.npy": np.nan}

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from kmeans_lit.core.evaluation import Sink
+from kmeans_lit.core.evaluate.labelling import Sink
 from kmeans_lit.core.model import Model
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.progress import progress_bar
 from kmeans_lit.runs.row_ids import RowIds
 from kmeans_lit.runs.summary import Measures

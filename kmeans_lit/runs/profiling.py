@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kmeans_lit import preparation
-from kmeans_lit.core.metrics import silhouette
+from kmeans_lit.core.evaluate.metrics import silhouette
 from kmeans_lit.core.model import Model
 from kmeans_lit.kernels.sparse_rows import SparseRows, dense
 from kmeans_lit.preparation import Kind

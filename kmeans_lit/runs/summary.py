@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.codebooks.errors import BookErrors
-from kmeans_lit.core.codebooks.model import Codebooks
-from kmeans_lit.core.evaluation import Labelled
-from kmeans_lit.core.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, adjusted_rand
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, adjusted_rand
+from kmeans_lit.core.evaluate.representatives import Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.representatives import Representatives
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.source import Source
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.preparation import Kind
 from kmeans_lit.runs.column_totals import ColumnMeans, ColumnTotals
+from kmeans_lit.variants.codebooks.errors import BookErrors
+from kmeans_lit.variants.codebooks.model import Codebooks
 
 MOST_CONTINGENCY_CELLS = 2**27
 GAP_SQUARES = 2  # the mean squared distance between two rows, in a standardized column

@@ -29,7 +29,7 @@ def ours(**options: Any) -> Fit:
 def ours_streamed() -> Fit:
     """From a file, with no batch kept in memory and a sample of at most a quarter of the rows."""
     from kmeans_lit import KMeansDataModule, KMeansModule
-    from kmeans_lit.core.start import default_sample_size
+    from kmeans_lit.core.init.start import default_sample_size
     from kmeans_lit.data import loader
     from kmeans_lit.io import matrix
     from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning

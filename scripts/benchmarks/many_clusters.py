@@ -35,7 +35,7 @@ CLOCKED = """
 import collections, os, sys, time
 from kmeans_lit.cli import main
 from kmeans_lit.core import fitter, step
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 
 spent, inside = collections.Counter(), []
 

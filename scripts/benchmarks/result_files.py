@@ -18,7 +18,7 @@ from scale import command, main, peak_megabytes
 from workloads import mixture
 
 from kmeans_lit import KMeans
-from kmeans_lit.core.nearest import nearest_centers
+from kmeans_lit.core.evaluate.nearest import nearest_centers
 
 SHARD_ROWS = 1_000_000
 

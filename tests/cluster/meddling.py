@@ -12,8 +12,8 @@ from itertools import count
 
 import torch.distributed as dist
 
-from kmeans_lit import lifeline, stopping
 from kmeans_lit.cli import app, main
+from kmeans_lit.parallel import lifeline, stopping
 
 
 def meddle(place, code):

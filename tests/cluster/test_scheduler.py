@@ -9,18 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from kmeans_lit import KMeans, slurm
+from kmeans_lit import KMeans
 from kmeans_lit.cli import main
+from kmeans_lit.parallel import slurm
 from tests.processes import ROOT, TRAIN, finish, wait_for
 
 MEDDLE = ROOT / "tests/cluster/meddling.py"
 OPTIONS = ["k=10", "data.path=rows.npy", "data.batch_size=500", "model.sample_size=100", "model.algorithm=lloyd"]
 OPTIONS += ["trainer.max_epochs=3", "logger=none"]
 RUN = ["train", *OPTIONS, "out=out", "resume=true"]
-STEP, SEEDING = "kmeans_lit.core.step.Stepper.step", "kmeans_lit.core.start._seed_and_search"
+STEP, SEEDING = "kmeans_lit.core.step.Stepper.step", "kmeans_lit.core.init.start._seed_and_search"
 LABELLING, WRITING = "kmeans_lit.runs.label_files.RowFiles.update", "kmeans_lit.runs.results.write_centers"
 OPENING = "kmeans_lit.runs.jobs._open"
-MEETINGS = ["torch.distributed.init_process_group", "kmeans_lit.lifeline.hold"]
+MEETINGS = ["torch.distributed.init_process_group", "kmeans_lit.parallel.lifeline.hold"]
 # Work returns to Python now and then. One long sleep would miss a signal that comes just as it begins.
 WORK = "for _ in range(2500): time.sleep(0.1)"
 # Then it breaks no wait of the main thread's, as happens after a suspension, or when it comes just before the wait.
@@ -137,7 +138,7 @@ def test_a_signal_to_one_ends_both_while_the_leader_works_alone(srun, job, place
 
 def test_a_signal_that_does_not_break_the_wait_for_the_leader_still_ends_both(srun):
     code = f"if rank: {TO_ANOTHER_THREAD}\nelse:\n {WORK}\n open('worked', 'w').close()"
-    assert "Interrupted" in fail(srun(2, MEDDLE, "kmeans_lit.core.start._search_passes", code, *RUN))
+    assert "Interrupted" in fail(srun(2, MEDDLE, "kmeans_lit.core.init.start._search_passes", code, *RUN))
     assert not Path("worked").exists()
 
 
@@ -187,7 +188,7 @@ else:  # Gloo may wait five times the timeout, so this meeting gets a short one
 
 
 def test_a_warning_to_a_follower_alone_before_the_job_saves_and_requeues(srun, job):
-    code = "stopping = __import__('kmeans_lit.stopping').stopping; stopping.REQUEUE_SECONDS = 250\n"
+    code = "stopping = __import__('kmeans_lit.parallel.stopping').stopping; stopping.REQUEUE_SECONDS = 250\n"
     code += signalling("SIGUSR1", "os.environ['SLURM_PROCID'] == '1'") + "; stopping.REQUEUE_SECONDS = 3"
     fail(srun(2, MEDDLE, "kmeans_lit.cli.commands._run_once", code, *RUN))
     assert job() == ["requeue 77"] and list(Path("out/checkpoints").iterdir())

@@ -37,10 +37,10 @@ json.dump(traffic(profile), open(f"{trainer.global_rank}.json", "w"))
 
 SCORES = """
 import torch.distributed as dist
-from kmeans_lit.core.evaluation import evaluate
-from kmeans_lit.core.metrics import CalinskiHarabasz, DaviesBouldin, Inertia
-from kmeans_lit.core.representatives import Representatives
-from kmeans_lit.distributed import World
+from kmeans_lit.core.evaluate.labelling import evaluate
+from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, DaviesBouldin, Inertia
+from kmeans_lit.core.evaluate.representatives import Representatives
+from kmeans_lit.parallel.distributed import World
 
 trainer = stock_trainer(**options, max_steps=1)
 trainer.fit(module, data)

@@ -11,11 +11,11 @@ from scipy.spatial.distance import cdist
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
-from kmeans_lit.core.bounds import flow
 from kmeans_lit.data import batch_plan
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels import transport as kernel
-from kmeans_lit.kernels.transport import transport
+from kmeans_lit.variants.bounds import flow
+from kmeans_lit.variants.bounds import transport as kernel
+from kmeans_lit.variants.bounds.transport import transport
 from tests.support import blobs, brute_force, stock_trainer
 
 

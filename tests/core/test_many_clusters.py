@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
+from kmeans_lit.core.init.seeding import two_level_seeds
 from kmeans_lit.core.routing import regroup, routes_of
-from kmeans_lit.core.seeding import two_level_seeds
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.kernels.cpu import NumbaAssigner
+from kmeans_lit.parallel.distributed import World
 from tests.support import blobs, brute_force, stock_trainer, train
 
 K = 1100

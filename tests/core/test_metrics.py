@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as theirs
 
-from kmeans_lit.core import metrics
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluation import Labelled
-from kmeans_lit.core.representatives import Representatives
-from kmeans_lit.distributed import World
+from kmeans_lit.core.evaluate import metrics
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.representatives import Representatives
+from kmeans_lit.parallel.distributed import World
 from tests.support import blobs
 
 

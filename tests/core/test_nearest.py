@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from kmeans_lit.core import nearest
+from kmeans_lit.core.evaluate import nearest
+from kmeans_lit.core.evaluate.nearest import nearest_centers
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.nearest import nearest_centers
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
 

@@ -5,7 +5,7 @@ import torch
 
 from kmeans_lit import KMeans
 from kmeans_lit.config import DataConfig
-from kmeans_lit.core.seeding import draw, greedy_kmeans_plus_plus, random_rows
+from kmeans_lit.core.init.seeding import draw, greedy_kmeans_plus_plus, random_rows
 from kmeans_lit.io.builtin import open_builtin
 from tests.support import blobs, brute_force, inertia, shared
 

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
-from kmeans_lit.core import fitter, passes, repair
+from kmeans_lit.core import fitter, passes
+from kmeans_lit.core.evaluate import repair
 from kmeans_lit.core.state import Phase
 from kmeans_lit.errors import UserError
 from tests.support import blobs, brute_force, inertia, stock_trainer, train

@@ -8,9 +8,9 @@ from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.core.moments import Moments
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan, permute
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, StackedMatrix, positions
+from kmeans_lit.parallel.distributed import World
 from tests.support import blobs, stock_trainer
 
 

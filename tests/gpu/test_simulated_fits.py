@@ -11,13 +11,13 @@ import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.core import routing
-from kmeans_lit.core.seeding import two_level_seeds
+from kmeans_lit.core.init.seeding import two_level_seeds
 from kmeans_lit.core.state import Phase
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.label_files import label_files
 from kmeans_lit.runs.labelling import label_and_score
 from kmeans_lit.runs.outputs import Stage
@@ -177,7 +177,7 @@ def test_a_search_reads_one_figure_per_pass_over_its_sample(monkeypatch):
         module, waits = fit(model, data, card, max_steps=1)
     assert module.model.state.searched and torch.allclose(module.centers, expected.centers, atol=1e-4)
     counts = Counter(waits.start)
-    assert counts.pop("core/local_search.py:descend") < len(passes)
+    assert counts.pop("core/init/local_search.py:descend") < len(passes)
     assert counts.pop("core/relocation.py:expendable") <= 8 and counts.total() <= MOST_TO_START
 
 
@@ -271,7 +271,7 @@ def test_processes_reduce_on_the_device_and_pickle_on_the_host(model, tmp_path, 
         assert all(tensor.is_cuda for tensor in tensors)
         return list(tensors)
 
-    monkeypatch.setattr("kmeans_lit.core.bounds.start.FREE_ROWS", 0)
+    monkeypatch.setattr("kmeans_lit.variants.bounds.start.FREE_ROWS", 0)
     expected = run(torch.device("cpu"))
     monkeypatch.setattr(World, "all_reduce", all_reduce)
     monkeypatch.setattr(World, "broadcast", lambda world, mine: pickle.loads(pickle.dumps(mine)))
@@ -301,7 +301,7 @@ def test_a_whole_input_is_read_once_to_be_searched_or_polished_on_the_host(k):
     with simulated_cuda() as card:
         module, waits = fit(model, data, card, max_steps=1)
     assert torch.allclose(module.centers, expected.centers, atol=1e-4)
-    assert sum(place.startswith("core/small_search.py") for place in waits.start) == 1
+    assert sum(place.startswith("core/init/small_search.py") for place in waits.start) == 1
 
 
 @pytest.mark.parametrize("model", [{"sample_size": 40}, {"distance": "cosine"}, {"algorithm": "lloyd"}], ids=str)

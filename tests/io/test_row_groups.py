@@ -12,9 +12,9 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.data import first_read
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.distributed import World
 from kmeans_lit.io.formats import parquet
 from kmeans_lit.io.matrix import positions
+from kmeans_lit.parallel.distributed import World
 
 pytestmark = pytest.mark.parametrize("any_size", ["uncached"], indirect=True)
 X = np.random.default_rng(0).random((4000, 3), np.float32)

@@ -17,11 +17,11 @@ from sklearn.exceptions import ConvergenceWarning
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule, MiniBatchKMeans
-from kmeans_lit.core import narrowing
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.kernels.sparse import SparseAssigner
 from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.variants.sparse import narrowing
 from tests.support import brute_force, inertia, stock_trainer, topics
 
 ROWS, TRUTH = topics()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from kmeans_lit import slurm
+from kmeans_lit.parallel import slurm
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 REQUEUE_SECONDS = 30  # that the other processes leave the first one, since `srun` kills it as soon as they fail

@@ -7,9 +7,9 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from kmeans_lit.kernels.pairs import squares_between
 from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
-from kmeans_lit.kernels.transport import transport
+from kmeans_lit.variants.bounds.pairs import squares_between
+from kmeans_lit.variants.bounds.transport import transport
 
 OPTIONS = 4  # the centers that a row may move to in one flow. 10: the same inertia in twice the time
 NEIGHBORS = 256  # that they are chosen from at large K. Among all of 4,096 that takes over three times as long.

@@ -10,7 +10,7 @@ from torch import Tensor
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
-from kmeans_lit.core.totals import left_over
+from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse_rows import is_sparse
 
@@ -69,7 +69,7 @@ class Codebooks(Model):
             codes.append(labels.to(self.device))
             squares.append(errors.cpu().double() * (unit * book.scaler.unit) ** 2)
             if self.residual and book is not self.books[-1]:
-                points = left_over(mine, book.state.centers, labels)
+                points = residuals(mine, book.state.centers, labels)
         return torch.stack(codes, 1), torch.stack(squares, 1)
 
     def distances(self, squares: Tensor) -> Tensor:

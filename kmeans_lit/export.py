@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kmeans_lit.core.codebooks.model import Codebooks, books_of
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import directions
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import rounding_slack
+from kmeans_lit.variants.codebooks.model import Codebooks, books_of
 
 FLOAT32_BLUR = 1e-5  # of the rows' spread: centers that float32 would move farther are decoded in float64
 
@@ -34,9 +34,9 @@ class PlainModel(nn.Module):
             rows = torch.where(rows.isnan(), self.fill.to(rows.dtype), rows)
         codes, parts = [], rows.detach().chunk(1 if self.residual else len(self.books), -1)
         for number, book in enumerate(self.books):
-            labels, left_over = book(parts[0 if self.residual else number])
+            labels, residuals = book(parts[0 if self.residual else number])
             codes.append(labels)
-            parts = (left_over,) if self.residual else parts
+            parts = (residuals,) if self.residual else parts
         return torch.stack(codes, -1) if self.coded else codes[0]
 
     def decode(self, codes: Tensor) -> Tensor:

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.local_search import LocalSearch, Solution
+from kmeans_lit.core.init.local_search import LocalSearch, Solution
+from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
+from kmeans_lit.core.init.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample, initial_state
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.sizes import least_step_rows
-from kmeans_lit.core.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample, initial_state
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import ERROR, Assigner
 from kmeans_lit.kernels.sparse import SparseAssigner
-from kmeans_lit.kernels.sparse_moves import move_rows
 from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.sparse.moves import move_rows
 
 MOST_PASSES = 50  # of one descent
 CELL_WORK = 64  # multiply-adds that take as long as a descent spends on each of K x D values

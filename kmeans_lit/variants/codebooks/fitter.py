@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
-from kmeans_lit.core.codebooks.model import Codebooks
 from kmeans_lit.core.fitter import Draw, Fitter
-from kmeans_lit.core.local_search import LocalSearch
+from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.state import Phase
-from kmeans_lit.core.survey import Survey
-from kmeans_lit.core.totals import left_over
-from kmeans_lit.distributed import Requests
+from kmeans_lit.core.survey import DatasetStats
+from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import TooFewDistinct, UserError
+from kmeans_lit.parallel.distributed import Requests
+from kmeans_lit.variants.codebooks.model import Codebooks
 
 SETTLING_PASSES = 6  # over the sample
 
@@ -32,7 +32,7 @@ class CodebookFitter(Fitter):
         self._fitters: list[Fitter] = []
 
     @without_autocast()
-    def start(self, survey: Survey, draw: Draw) -> None:
+    def start(self, survey: DatasetStats, draw: Draw) -> None:
         if self.started:
             return
         count, residual, width = self.params.books, self.params.levels is not None, len(survey.mean)
@@ -52,7 +52,7 @@ class CodebookFitter(Fitter):
             fitter.finish()
         self.release()
 
-    def _start_parts(self, survey: Survey, rows: Tensor, weights: Tensor) -> list[Model]:
+    def _start_parts(self, survey: DatasetStats, rows: Tensor, weights: Tensor) -> list[Model]:
         wholes = survey.mean, survey.deviation, rows
         slices = zip(*(whole.chunk(self.params.books, -1) for whole in wholes), strict=True)
         return [
@@ -60,7 +60,7 @@ class CodebookFitter(Fitter):
             for number, (mean, deviation, part) in enumerate(slices)
         ]
 
-    def _start_levels(self, survey: Survey, rows: Tensor, weights: Tensor) -> list[Model]:
+    def _start_levels(self, survey: DatasetStats, rows: Tensor, weights: Tensor) -> list[Model]:
         books, factor = [self._start_book(0, survey, rows, weights)], torch.ones(())
         for number in range(1, self.params.books):
             book, factor = books[-1], factor * books[-1].scaler.factor
@@ -71,7 +71,7 @@ class CodebookFitter(Fitter):
         return books
 
     def _start_book(
-        self, number: int, survey: Survey, rows: Tensor, weights: Tensor, factor: Tensor | int = 1
+        self, number: int, survey: DatasetStats, rows: Tensor, weights: Tensor, factor: Tensor | int = 1
     ) -> Model:
         """`factor` takes given centers from the input's units to those of this book's rows."""
         given = self._given_centers()
@@ -110,7 +110,7 @@ class CodebookFitter(Fitter):
                 book.state.stopped = None if moving and model.residual else book.state.stopped
                 moving = True
             if feeds:
-                rows = fitter.stepper.left_over(book.points(rows)) if learns else _left_over(book, rows)
+                rows = fitter.stepper.residuals(book.points(rows)) if learns else _left_over(book, rows)
         if last:
             known = list(map(_inertia, self._fitters))
             inertia = model.error(torch.tensor(known, dtype=torch.float64))
@@ -125,7 +125,7 @@ def _inertia(fitter: Fitter) -> float:
 
 
 def _left_over(book: Model, rows: Tensor) -> Tensor:
-    return left_over(points := book.points(rows), book.state.centers, book.nearest(points)[0])
+    return residuals(points := book.points(rows), book.state.centers, book.nearest(points)[0])
 
 
 def _step(fitter: Fitter, batch: Batch, last: bool, passes_left: float) -> None:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.evaluation import Labelled
+from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.transfers import picked, send
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 
 
 class Representatives:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.state import POINTS, TrainingState
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import EXTRAS
 from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.parallel.distributed import World
 
 TOTALS = ("recent", "totals", "farthest")  # the fields that have EXTRAS after their D columns
 LEAST_CELLS = 2**16  # K x D

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.stopping import heeding_signals
+from kmeans_lit.parallel.stopping import heeding_signals
 
 T = TypeVar("T")
 

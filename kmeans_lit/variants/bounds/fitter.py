@@ -12,22 +12,22 @@ from scipy.sparse import coo_array
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
-from kmeans_lit.core.bounds.flow import Bounds, Flow, cheapest_flow
-from kmeans_lit.core.bounds.labels import BoundedLabels, Moves
-from kmeans_lit.core.bounds.start import Balancer
-from kmeans_lit.core.evaluation import LabelRule
+from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.fitter import Draw, Fitter
-from kmeans_lit.core.local_search import LocalSearch
+from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.passes import EXPLORING_TOL
 from kmeans_lit.core.routing import regroup, routes_of
 from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.survey import Survey
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import means, squared_shifts
-from kmeans_lit.distributed import World
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner, totals_device
 from kmeans_lit.kernels.priced import ROWS, PricedAssigner
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
+from kmeans_lit.variants.bounds.labels import BoundedLabels, Moves
+from kmeans_lit.variants.bounds.start import Balancer
 
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
 LEAST_SAMPLED, USUALLY_SAMPLED, MOST_SAMPLED = 64, 128, 512
@@ -64,7 +64,7 @@ class BoundedFitter(Fitter):
         return super().__getstate__() | {"_sample": None}
 
     @without_autocast()
-    def start(self, survey: Survey, draw: Draw) -> None:
+    def start(self, survey: DatasetStats, draw: Draw) -> None:
         params, (k, rows) = self.params, (self.params.k, survey.count)
         bounds = self._bounds = Bounds(max(1, params.min_size or 1), min(rows, params.max_size or rows))
         if not k * bounds.least <= rows <= k * bounds.most:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.bounds.flow import Bounds, Flow, cheapest_flow
-from kmeans_lit.core.local_search import LocalSearch
-from kmeans_lit.core.seeding import random_rows
+from kmeans_lit.core.init.local_search import LocalSearch
+from kmeans_lit.core.init.seeding import random_rows
 from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
+from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 
 # Work is counted in rows that go through a flow, so that a seed fixes the result.
 FREE_ROWS = 2**20

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.lockstep_runs import LockstepRuns, Run
-from kmeans_lit.core.row_moves import Partition
+from kmeans_lit.core.init.hartigan import Partition
+from kmeans_lit.core.init.lockstep_runs import LockstepRuns, Run
 from kmeans_lit.core.threads import one_blas_thread
 from kmeans_lit.core.transfers import read, send
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.model import Model
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner
-from kmeans_lit.kernels.pairs import move_cheap_rows, squares_between
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.bounds.pairs import move_cheap_rows, squares_between
 
 CHOICE = 256  # rows looked at for each that must move, at most, so that copies of a row cost no N x K work
 

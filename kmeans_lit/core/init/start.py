@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.local_search import LocalSearch
+from kmeans_lit.core.init.local_search import LocalSearch
+from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
+from kmeans_lit.core.init.small_search import polished, search_small
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import pays_to_route
-from kmeans_lit.core.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
-from kmeans_lit.core.small_search import polished, search_small
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.window import first_window
-from kmeans_lit.distributed import World
 from kmeans_lit.kernels.base import Assigner
+from kmeans_lit.parallel.distributed import World
 
 SAMPLE_BYTES = 2**26
 # core/window.py explains the figures.

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.codebooks.model import Codebooks
 from kmeans_lit.core.fitter import Fitter
-from kmeans_lit.core.fitters import fitter_for
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
@@ -21,6 +19,8 @@ from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.preparation import Preparation
+from kmeans_lit.variants.codebooks.model import Codebooks
+from kmeans_lit.variants.fitters import fitter_for
 
 FORMAT_VERSION = 2
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluation import Labelled, LabelRule, evaluate
+from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, evaluate
+from kmeans_lit.core.evaluate.representatives import Representatives
 from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.representatives import Representatives
 from kmeans_lit.core.transfers import picked
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
 
 if TYPE_CHECKING:  # torchmetrics takes seconds to import, and a fit needs no scores
-    from kmeans_lit.core.metrics import Inertia
+    from kmeans_lit.core.evaluate.metrics import Inertia
 
 
 def repair(model: Model, inertia: "Inertia", nearest: Representatives, batches: Iterable, world: World) -> bool:

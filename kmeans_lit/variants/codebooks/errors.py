@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.codebooks.model import Codebooks
-from kmeans_lit.core.evaluation import Labelled
-from kmeans_lit.core.metrics import Summed, count_labels
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.metrics import Summed, count_labels
 from kmeans_lit.core.transfers import picked
-from kmeans_lit.distributed import World
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.codebooks.model import Codebooks
 
 
 class BookErrors(Summed):

@@ -1,0 +1,1 @@
+"""What a fitted model makes of rows: their labels, their nearest centers, and scores."""

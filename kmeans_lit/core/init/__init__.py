@@ -1,0 +1,1 @@
+"""The first centers: seeding, and a local search on a sample."""

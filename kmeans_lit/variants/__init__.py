@@ -1,0 +1,1 @@
+"""Clients of the core, each with its own state: codebooks, size bounds and sparse rows."""
