@@ -18,7 +18,7 @@ from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
-from kmeans_lit.preparation import Preparation
+from kmeans_lit.tabular.preparation import Preparation
 from kmeans_lit.variants.codebooks.model import Codebooks
 from kmeans_lit.variants.fitters import fitter_for
 

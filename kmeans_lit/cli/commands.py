@@ -21,11 +21,11 @@ from kmeans_lit.cli.quoting import quote, quote_override
 from kmeans_lit.cli.startup import importing_for_good
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, redacted, require_choice
-from kmeans_lit.io.urls import in_full, locate
+from kmeans_lit.io.remote.urls import in_full, locate
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
-from kmeans_lit.runs.lock import owning
-from kmeans_lit.runs.sweep_folder import SWEEP
+from kmeans_lit.runs.folder.lock import owning
+from kmeans_lit.runs.folder.sweep import SWEEP
 
 
 def run_command(arguments: Namespace) -> None:

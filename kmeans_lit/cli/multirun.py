@@ -27,12 +27,12 @@ from kmeans_lit.cli.quoting import quote
 from kmeans_lit.cli.startup import importing_for_good
 from kmeans_lit.config import TrainConfig
 from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
-from kmeans_lit.io.urls import in_full, locate
+from kmeans_lit.io.remote.urls import in_full, locate
 from kmeans_lit.report.ranking import Job, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
-from kmeans_lit.runs.folder import Folder
-from kmeans_lit.runs.scratch import scratch_folder
-from kmeans_lit.runs.sweep_folder import publish_sweep, sweep_folder
+from kmeans_lit.runs.folder.local import Folder
+from kmeans_lit.runs.folder.scratch import scratch_folder
+from kmeans_lit.runs.folder.sweep import publish_sweep, sweep_folder
 
 _SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
 

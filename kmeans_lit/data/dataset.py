@@ -18,10 +18,10 @@ from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io import open_files, open_memory
 from kmeans_lit.io.builtin import open_builtin
 from kmeans_lit.io.matrix import Matrix, nonzeros_of, positions
-from kmeans_lit.io.readings import Expected
 from kmeans_lit.io.source import Source
 from kmeans_lit.kernels.sparse_rows import SparseRows, as_csr, is_sparse
-from kmeans_lit.preparation import Preparation
+from kmeans_lit.tabular.preparation import Preparation
+from kmeans_lit.tabular.readings import Expected
 
 PREPARED_CELLS = 3  # a prepared value is float64, and is held beside what it is made from
 
@@ -57,7 +57,7 @@ class Dataset:
 
     @property
     def readable(self) -> Matrix:
-        """All N rows with a value per input column, and NaN where it is missing: see `kmeans_lit.preparation`."""
+        """All N rows with a value per input column, and NaN where it is missing: see `tabular.preparation`."""
         return self.unprepared or self.source.features
 
     @property

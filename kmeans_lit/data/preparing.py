@@ -11,13 +11,13 @@ from kmeans_lit.core.init.start import SAMPLE_BYTES
 from kmeans_lit.core.model import Model
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample, surveyed
+from kmeans_lit.data.prepared_source import features_of, fitted_readings, through
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import DerivedMatrix
 from kmeans_lit.io.paths import listing
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.preparation import Kind, Preparation
-from kmeans_lit.preparation.learning import learn
-from kmeans_lit.preparation.sources import features_of, fitted_readings, through
+from kmeans_lit.tabular.learning import learn
+from kmeans_lit.tabular.preparation import Kind, Preparation
 
 SAMPLE_ROWS = 2**16
 

@@ -12,7 +12,6 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot, reporting_os_errors
-from kmeans_lit.io.classes import class_name, encode_labels
 from kmeans_lit.io.fingerprint import digest, files_fingerprint
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.formats.members import Member
@@ -26,9 +25,18 @@ from kmeans_lit.io.matrix import (
     loaded_if_small,
     nonzeros_of,
 )
-from kmeans_lit.io.roles import Roles, assign_roles, column_name, is_side_file, names_a_column, side_files, value_files
+from kmeans_lit.io.remote.urls import is_streamed, locate
 from kmeans_lit.io.source import OwnColumns, Source, locate_in_array
-from kmeans_lit.io.urls import is_streamed, locate
+from kmeans_lit.tabular.classes import class_name, encode_labels
+from kmeans_lit.tabular.roles import (
+    Roles,
+    assign_roles,
+    column_name,
+    is_side_file,
+    names_a_column,
+    side_files,
+    value_files,
+)
 
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
@@ -94,7 +102,7 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
         return whole
     check_width(name, len(roles.features or range(width)))
     if not whole.seekable:
-        from kmeans_lit.io.tables.unpacking import unpacked
+        from kmeans_lit.io.cache.unpacking import unpacked
 
         whole = unpacked(whole, Snapshot(*whole.files), config, progress)
     matrix = whole.features

@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.cache_folder import prepare_cache
+from kmeans_lit.io.cache.folder import prepare_cache
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.source import Source
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kmeans_lit.errors import StoreError, UserError
-from kmeans_lit.io.urls import CHANGED, Url
+from kmeans_lit.io.remote.urls import CHANGED, Url
 
 
 def stamp(file: Path) -> tuple:

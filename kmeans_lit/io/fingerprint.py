@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.store import AT_ONCE, several_at_a_time
-from kmeans_lit.io.urls import is_streamed
+from kmeans_lit.io.remote.store import AT_ONCE, several_at_a_time
+from kmeans_lit.io.remote.urls import is_streamed
 
 SAMPLE_BYTES = 16 << 20
 PIECE_BYTES = 64 << 10

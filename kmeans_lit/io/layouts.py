@@ -9,7 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from kmeans_lit.errors import StoreRefusal, UserError
-from kmeans_lit.io.store import several_at_a_time
+from kmeans_lit.io.remote.store import several_at_a_time
 
 # As the Hugging Face Hub has them: train-00000-of-00004.parquet, perhaps with a checksum before the suffix.
 _SPLIT_SHARD = re.compile(r"(?P<split>.+?)-\d{5}-of-(?P<count>\d{5})(-[0-9a-f]+)?\..+")

@@ -10,8 +10,8 @@ import numpy as np
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.store import several_at_a_time
-from kmeans_lit.io.urls import Url
+from kmeans_lit.io.remote.store import several_at_a_time
+from kmeans_lit.io.remote.urls import Url
 
 MAX_COLUMNS = 65_536
 LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row

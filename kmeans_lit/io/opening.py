@@ -7,15 +7,15 @@ from typing import Any
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.arrays import array_source, memory_array, stacked_files, with_side_arrays
-from kmeans_lit.io.cache_folder import prepare_cache
+from kmeans_lit.io.cache.fetching import fetched
+from kmeans_lit.io.cache.folder import prepare_cache
 from kmeans_lit.io.changes import Snapshot, reporting_os_errors
-from kmeans_lit.io.fetching import fetched
 from kmeans_lit.io.formats import Format, format_of
 from kmeans_lit.io.paths import find_shards, listing
-from kmeans_lit.io.readings import Expected
-from kmeans_lit.io.roles import side_files
+from kmeans_lit.io.remote.urls import for_each, is_url, locate
 from kmeans_lit.io.source import Source
-from kmeans_lit.io.urls import for_each, is_url, locate
+from kmeans_lit.tabular.readings import Expected
+from kmeans_lit.tabular.roles import side_files
 
 
 @reporting_os_errors()

@@ -16,8 +16,8 @@ from kmeans_lit.config import LEDGER
 from kmeans_lit.errors import StoreRefusal, UserError
 from kmeans_lit.io.formats import BY_SUFFIX
 from kmeans_lit.io.layouts import check_splits, hub_data, is_partition, refuse_delta, saved_dataset
-from kmeans_lit.io.store import AT_ONCE, several_at_a_time
-from kmeans_lit.io.urls import Url, locate
+from kmeans_lit.io.remote.store import AT_ONCE, several_at_a_time
+from kmeans_lit.io.remote.urls import Url, locate
 
 # The markers of Spark and Hadoop, the lock files of Office, documentation, and what Hugging Face's `map` leaves.
 NOT_A_SHARD = re.compile(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kmeans_lit.io.matrix import Matrix
-from kmeans_lit.io.readings import Reading
+from kmeans_lit.tabular.readings import Reading
 
 if TYPE_CHECKING:
     import pyarrow as pa

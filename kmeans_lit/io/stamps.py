@@ -3,7 +3,7 @@
 from kmeans_lit.config import DataConfig
 from kmeans_lit.io.changes import reporting_os_errors, stamp
 from kmeans_lit.io.paths import find_shards
-from kmeans_lit.io.roles import side_files
+from kmeans_lit.tabular.roles import side_files
 
 
 def input_stamps(config: DataConfig) -> list[tuple]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_lit.preparation import OTHER
 from kmeans_lit.report.columns import CATEGORY, DATE, MISSING, NUMBER, Column
 from kmeans_lit.report.wording import printable
+from kmeans_lit.tabular.preparation import OTHER
 
 NOTABLE, CLEAR, EXTREME = 0.25, 0.5, 1.5  # in standard deviations from the mean of all rows
 TRAITS, MOST_TRAITS = 4, 6

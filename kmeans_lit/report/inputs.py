@@ -3,9 +3,9 @@
 import numpy as np
 
 from kmeans_lit.io.source import Source
-from kmeans_lit.preparation import Column, Kind, Preparation
 from kmeans_lit.report.formats import column_format
 from kmeans_lit.report.wording import counted, printable
+from kmeans_lit.tabular.preparation import Column, Kind, Preparation
 
 MOST_NAMED, MOST_CATEGORIES_NAMED = 40, 8
 DOMINANT_SHARE, MOST_DOMINANT = 0.9, 5

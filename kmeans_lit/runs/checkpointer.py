@@ -9,8 +9,8 @@ from kmeans_lit.config import CheckpointConfig
 from kmeans_lit.errors import Interrupted, UserError, require_whole
 from kmeans_lit.lightning.signals import share_signals
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.checkpoint_files import CHECKPOINT, CheckpointFiles, saved_in
-from kmeans_lit.runs.folder import Folder, writing_to
+from kmeans_lit.runs.folder.checkpoint_files import CHECKPOINT, CheckpointFiles, saved_in
+from kmeans_lit.runs.folder.local import Folder, writing_to
 
 KEPT = 2  # the newest, and one to fall back on should the disk damage it
 

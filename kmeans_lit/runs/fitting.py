@@ -11,7 +11,7 @@ from kmeans_lit.errors import require_choice, require_whole
 from kmeans_lit.lightning.signals import Signals
 from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer
 from kmeans_lit.runs.checkpointer import Checkpointer
-from kmeans_lit.runs.folder import tidily
+from kmeans_lit.runs.folder.local import tidily
 
 LLOYD_EPOCHS = 300  # scikit-learn's limit
 Limits = dict[str, float | None]

@@ -18,8 +18,8 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.source import Source
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.preparation import Kind
-from kmeans_lit.runs.column_totals import ColumnMeans, ColumnTotals
+from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals
+from kmeans_lit.tabular.preparation import Kind
 from kmeans_lit.variants.codebooks.errors import BookErrors
 from kmeans_lit.variants.codebooks.model import Codebooks
 

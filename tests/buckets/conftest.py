@@ -6,7 +6,7 @@ import pytest
 import s3fs
 
 from kmeans_lit.cli import main
-from kmeans_lit.io import store
+from kmeans_lit.io.remote import store
 from tests.s3_server import S3Server
 
 NUMBERS = itertools.count()

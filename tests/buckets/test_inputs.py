@@ -18,11 +18,13 @@ from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.config import DataConfig
 from kmeans_lit.data import loader
 from kmeans_lit.errors import StoreError, UserError
-from kmeans_lit.io import fetching, matrix, open_files, ranges
+from kmeans_lit.io import matrix, open_files
+from kmeans_lit.io.cache import fetching
 from kmeans_lit.io.formats.parquet import ParquetTable
 from kmeans_lit.io.paths import find_shards
+from kmeans_lit.io.remote import ranges
+from kmeans_lit.io.remote.urls import locate
 from kmeans_lit.io.tables import storage
-from kmeans_lit.io.urls import locate
 from tests.io.test_formats import WRITERS, X
 from tests.support import blobs, stock_trainer
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from kmeans_lit.errors import UserError, redacted
-from kmeans_lit.io import store
+from kmeans_lit.io.remote import store
+from kmeans_lit.io.remote.urls import in_full, locate
 from kmeans_lit.io.tables import storage
-from kmeans_lit.io.urls import in_full, locate
 from tests.support import blobs, brute_force
 
 ROWS, CLASSES = blobs(300, 3, 3)

@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.urls import locate
-from kmeans_lit.runs import bucket_lock, profiling
-from kmeans_lit.runs.bucket_folder import folder_at
-from kmeans_lit.runs.lock import owning
-from kmeans_lit.runs.scratch import scratch_folder
+from kmeans_lit.io.remote.urls import locate
+from kmeans_lit.runs.folder import bucket_lock
+from kmeans_lit.runs.folder.bucket import folder_at
+from kmeans_lit.runs.folder.lock import owning
+from kmeans_lit.runs.folder.scratch import scratch_folder
+from kmeans_lit.runs.results import profiling
 from tests.processes import PREDICT, TRAIN, finish
 from tests.support import blobs, brute_force
 
@@ -197,7 +198,7 @@ def test_the_next_command_removes_a_killed_ones_scratch_folder_and_no_other(star
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     program = f"""
 import os, tempfile
-from kmeans_lit.runs.scratch import scratch_folder
+from kmeans_lit.runs.folder.scratch import scratch_folder
 tempfile.tempdir = {str(tmp_path)!r}
 with scratch_folder():
     os.kill(os.getpid(), 9)

@@ -18,9 +18,9 @@ from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.label_files import label_files
 from kmeans_lit.runs.labelling import label_and_score
-from kmeans_lit.runs.outputs import Stage
+from kmeans_lit.runs.results.label_files import label_files
+from kmeans_lit.runs.results.outputs import Stage
 from tests.gpu.simulated_cuda import CUDA, on_the_card, simulated_cuda
 from tests.support import blobs, inertia, stock_trainer, topics
 

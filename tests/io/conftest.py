@@ -3,7 +3,7 @@ import pytest
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.io import open_files
-from kmeans_lit.io.tables.table import as_typed
+from kmeans_lit.tabular.table import as_typed
 
 
 @pytest.fixture(autouse=True)

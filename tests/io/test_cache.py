@@ -122,7 +122,7 @@ def test_eviction_spares_what_is_in_use(files, load, rows, scans, cache):
 def test_without_a_cache_rows_are_decoded_as_read(obstacle, files, load, rows, scans, cache, monkeypatch):
     cached = load(files[0], label="kind", weight="b", cache_dir=str(cache.parent / "other"))
     if obstacle == "space":
-        monkeypatch.setattr("kmeans_lit.io.cache_folder.SPARE_DISK_BYTES", 1 << 60)
+        monkeypatch.setattr("kmeans_lit.io.cache.folder.SPARE_DISK_BYTES", 1 << 60)
     options = {"cap": {"cache_gb": 1e-6}, "folder": {"cache_dir": str(files[1] / "below a file")}, "space": {}}
     source = pickle.loads(pickle.dumps(load(files[0], label="kind", weight="b", **options[obstacle])))
     assert not source.seekable and "data.cache_dir" in source.notes[0] and not list(cache.rglob("*.bin"))

@@ -6,8 +6,8 @@ import pytest
 
 from kmeans_lit import KMeansDataModule
 from kmeans_lit.errors import UserError
-from kmeans_lit.preparation import OTHER, Column, Kind, Preparation
 from kmeans_lit.report.inputs import dominance_notes
+from kmeans_lit.tabular.preparation import OTHER, Column, Kind, Preparation
 from scripts.benchmarks.segments import customers
 from tests.support import train
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.tables.amounts import read_amounts
-from kmeans_lit.io.tables.dates import read_dates
-from kmeans_lit.io.tables.identifiers import SHARED_CODE
-from kmeans_lit.preparation import OTHER, Kind
+from kmeans_lit.tabular.amounts import read_amounts
+from kmeans_lit.tabular.dates import read_dates
+from kmeans_lit.tabular.identifiers import SHARED_CODE
+from kmeans_lit.tabular.preparation import OTHER, Kind
 
 DAYS = [datetime(2021, 1, 1) + timedelta(days=37 * n) for n in range(30)]
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kmeans_lit.runs import external_sort
+from kmeans_lit.runs.results import external_sort
 
 
 def key(rows):

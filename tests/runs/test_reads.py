@@ -8,7 +8,7 @@ from kmeans_lit.data import batch_plan, loader
 from kmeans_lit.io import matrix
 from kmeans_lit.io.formats.delimited import TextTable
 from kmeans_lit.io.tables import storage
-from kmeans_lit.runs import results
+from kmeans_lit.runs.results import plan as results
 from tests.support import blobs, train
 
 ROWS, K, SAMPLE = blobs(5000, 4, spread=4)[0], 3, 50

@@ -17,8 +17,9 @@ from kmeans_lit import KMeansModule
 from kmeans_lit.config import DataConfig, PredictConfig, ResultsConfig
 from kmeans_lit.data import batch_plan
 from kmeans_lit.errors import UserError
-from kmeans_lit.runs import external_sort, finishing, label_files, profiling, result_table
+from kmeans_lit.runs import finishing
 from kmeans_lit.runs.jobs import predict
+from kmeans_lit.runs.results import external_sort, label_files, profiling, result_table
 from tests.processes import TRAIN, finish
 from tests.support import ROOT, blobs, train
 
@@ -286,7 +287,7 @@ def test_two_processes_write_the_same_files_as_one(start):
     rows = ROWS.copy()
     rows[140:160] = np.nan
     save_corpus(rows)
-    small = "from kmeans_lit.runs import label_files; label_files.PIECE_CELLS = 100"
+    small = "from kmeans_lit.runs.results import label_files; label_files.PIECE_CELLS = 100"
     Path("train.py").write_text(f"{small}\n{Path(TRAIN).read_text()}")
     options = ["train.py", "k=4", "data.path=corpus.parquet", "data.missing=drop", "resume=true"]
     finish(start(*options, "out=one", "results.table=none"))

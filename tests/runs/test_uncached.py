@@ -10,7 +10,7 @@ import pytest
 
 from kmeans_lit.data import first_read, loader
 from kmeans_lit.io.tables import storage
-from kmeans_lit.runs.checkpoint_files import read_checkpoint
+from kmeans_lit.runs.folder.checkpoint_files import read_checkpoint
 from tests.processes import TRAIN, finish
 from tests.support import blobs, train
 

@@ -10,7 +10,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats.text_file import TextFileTable
 from kmeans_lit.io.matrix import check_width
-from kmeans_lit.io.tables.table import CellBlock, distinct_names
+from kmeans_lit.tabular.table import CellBlock, distinct_names
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(\{{|[a-z]+)", re.IGNORECASE)

@@ -14,7 +14,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.formats.members import damaged, parsing
-from kmeans_lit.io.tables.table import CellBlock, Table, as_plain, is_embedding
+from kmeans_lit.tabular.table import CellBlock, Table, as_plain, is_embedding
 
 END_MARK = b"\xff" * 4 + bytes(4)
 BLOCK_BYTES = 8 << 20

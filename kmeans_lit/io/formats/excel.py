@@ -17,10 +17,10 @@ import pyarrow as pa
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.formats.header import HEAD_ROWS, TextRow, TypedTable
 from kmeans_lit.io.paths import listing
-from kmeans_lit.io.tables.cells import Notation, stated_notation
-from kmeans_lit.io.tables.table import CellBlock
+from kmeans_lit.tabular.cells import Notation, stated_notation
+from kmeans_lit.tabular.header import HEAD_ROWS, TextRow, TypedTable
+from kmeans_lit.tabular.table import CellBlock
 
 CELLS_PER_BLOCK = 100_000
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import check_width
-from kmeans_lit.io.tables.table import CellBlock, Table, distinct_names
+from kmeans_lit.tabular.table import CellBlock, Table, distinct_names
 
 ROWS_PER_BLOCK = 1 << 16
 

@@ -19,8 +19,8 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats.text_file import TextFileTable
 from kmeans_lit.io.matrix import check_width
-from kmeans_lit.io.tables.own_types import common_type, with_types
-from kmeans_lit.io.tables.table import CellBlock, Table
+from kmeans_lit.tabular.own_types import common_type, with_types
+from kmeans_lit.tabular.table import CellBlock, Table
 
 EXACT_FLOATS = 2**53
 # Arrow takes some strings for times, and would write them back in another way.

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from kmeans_lit.config import DataConfig
 from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.formats.members import parsing
+from kmeans_lit.io.remote.urls import is_streamed
 from kmeans_lit.io.tables.batches import side_by_side, spooled
-from kmeans_lit.io.tables.table import MEMORY_BYTES, CellBlock, Table
-from kmeans_lit.io.urls import is_streamed
+from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table
 
 MAX_ROWS_PER_BLOCK = 1 << 16
 MOST_CELLS, LEAST_CELLS = 1 << 20, 1 << 18  # in a block of a few columns

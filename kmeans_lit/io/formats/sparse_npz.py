@@ -43,7 +43,7 @@ def _loaded(archive: SparseArchive) -> Member:
 
 def _streamed(archive: SparseArchive, config: DataConfig, progress: bool) -> Member:
     """Compressed vectors go into the cache, where any of their rows can be read at once."""
-    from kmeans_lit.io.tables.unpacking import unpacked
+    from kmeans_lit.io.cache.unpacking import unpacked
 
     def vector(key: str) -> Source:
         member: Any = open_npz(archive.path, keyed := replace(config, key=key))

@@ -15,8 +15,8 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.formats.header import HEAD_CHARACTERS, HEAD_ROWS
-from kmeans_lit.io.tables.table import Table
+from kmeans_lit.tabular.header import HEAD_CHARACTERS, HEAD_ROWS
+from kmeans_lit.tabular.table import Table
 
 BLOCK_CHARACTERS = 4 << 20
 MOST_LINE_CHARACTERS = 64 << 20

@@ -10,8 +10,8 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats.text_file import TextFileTable
 from kmeans_lit.io.formats.text_kinds import count_line, vector_length
-from kmeans_lit.io.tables.cells import BadCell
-from kmeans_lit.io.tables.table import CellBlock
+from kmeans_lit.tabular.cells import BadCell
+from kmeans_lit.tabular.table import CellBlock
 
 
 class WordTable(TextFileTable):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.io.matrix import positions
-from kmeans_lit.io.tables.decode import Decoder, in_pieces
 from kmeans_lit.io.tables.shards import Shards
-from kmeans_lit.io.tables.table import MEMORY_BYTES, CellBlock, Table
+from kmeans_lit.tabular.decode import Decoder, in_pieces
+from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table
 
 THREADS = 8  # they also wait for a store side by side
 MOST_SHARES = 32  # of the memory for decoding

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from kmeans_lit.io.matrix import FileMatrix, Matrix, StackedMatrix
-from kmeans_lit.io.tables.column_choice import ColumnChoice
+from kmeans_lit.io.remote.urls import is_streamed
 from kmeans_lit.io.tables.scan import Sink
-from kmeans_lit.io.tables.table import CellBlock, Table
-from kmeans_lit.io.urls import is_streamed
+from kmeans_lit.tabular.column_choice import ColumnChoice
+from kmeans_lit.tabular.table import CellBlock, Table
 
 
 class NotInPlace(Exception):

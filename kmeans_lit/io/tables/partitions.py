@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from kmeans_lit.io.tables.table import CellBlock, Table
+from kmeans_lit.tabular.table import CellBlock, Table
 
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 REASON = "from the folders' names"

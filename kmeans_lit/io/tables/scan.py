@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.classes import unlabelled_note
 from kmeans_lit.io.fingerprint import digest
 from kmeans_lit.io.matrix import ArrayMatrix, Matrix
 from kmeans_lit.io.paths import listing
-from kmeans_lit.io.readings import Expected
-from kmeans_lit.io.tables.blank_rows import BlankRows
-from kmeans_lit.io.tables.column_choice import (
+from kmeans_lit.progress import progress_bar
+from kmeans_lit.tabular.blank_rows import BlankRows
+from kmeans_lit.tabular.classes import unlabelled_note
+from kmeans_lit.tabular.column_choice import (
     EMPTY,
     SAMPLE_ROWS,
     ColumnChoice,
@@ -28,11 +28,11 @@ from kmeans_lit.io.tables.column_choice import (
     is_numeric,
     tally,
 )
-from kmeans_lit.io.tables.decode import Decoder, Misjudged, in_pieces
-from kmeans_lit.io.tables.summary_labels import find_labels
-from kmeans_lit.io.tables.summary_rows import SummaryFilter
-from kmeans_lit.io.tables.table import CellBlock, Table
-from kmeans_lit.progress import progress_bar
+from kmeans_lit.tabular.decode import Decoder, Misjudged, in_pieces
+from kmeans_lit.tabular.readings import Expected
+from kmeans_lit.tabular.summary_labels import find_labels
+from kmeans_lit.tabular.summary_rows import SummaryFilter
+from kmeans_lit.tabular.table import CellBlock, Table
 
 
 @dataclass(frozen=True)

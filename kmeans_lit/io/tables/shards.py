@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.tables.own_types import as_type, common_type
 from kmeans_lit.io.tables.scan import Scan
-from kmeans_lit.io.tables.table import MEMORY_BYTES, CellBlock, Table
+from kmeans_lit.tabular.own_types import as_type, common_type
+from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table
 
 Placed = Iterator[tuple[int, Table, CellBlock]]  # each block after the position of its first row
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError, require_choice
-from kmeans_lit.io.cache_folder import Origin, cache_folder
+from kmeans_lit.io.cache.decoded import Entry
+from kmeans_lit.io.cache.folder import Origin, cache_folder
 from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.fingerprint import content_digest, digest
-from kmeans_lit.io.readings import Expected
-from kmeans_lit.io.roles import names_a_column
+from kmeans_lit.io.remote.urls import for_each
 from kmeans_lit.io.source import Source
-from kmeans_lit.io.tables.cache import Entry
-from kmeans_lit.io.tables.cells import stated_notation
 from kmeans_lit.io.tables.in_place import NotInPlace, PlaceSink
 from kmeans_lit.io.tables.partitions import partition_values, with_partitions
 from kmeans_lit.io.tables.scan import MemorySink, Scan, Sink, scan
-from kmeans_lit.io.tables.summary_rows import ANSWERS
-from kmeans_lit.io.tables.table import Table
 from kmeans_lit.io.tables.table_source import table_source
-from kmeans_lit.io.urls import for_each
+from kmeans_lit.tabular.cells import stated_notation
+from kmeans_lit.tabular.readings import Expected
+from kmeans_lit.tabular.roles import names_a_column
+from kmeans_lit.tabular.summary_rows import ANSWERS
+from kmeans_lit.tabular.table import Table
 
 SMALL_FILE_BYTES = 16 << 20
 SMALL_DECODED_BYTES = 64 << 20
@@ -73,7 +73,8 @@ def open_table_files(
 def cache_entry(snapshot: Snapshot, config: DataConfig, *options: object) -> Entry:
     """Its key hashes all that the rows depend on: the files, the `options` and the code that reads them."""
     files = [file.resolve() for file in snapshot.files]
-    code = content_digest(sorted(Path(__file__).parents[1].rglob("*.py")))
+    package = Path(__file__).parents[2]
+    code = content_digest(sorted(file for part in ("io", "tabular") for file in (package / part).rglob("*.py")))
     key = digest(files, snapshot.stamps, content_digest(snapshot.files), options, code)
     stamps = dict(zip(map(str, files), snapshot.stamps, strict=True))
     origin = Origin(str(Path(config.path or "").expanduser().resolve()), stamps)

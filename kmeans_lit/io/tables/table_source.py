@@ -10,7 +10,7 @@ from kmeans_lit.io.source import OwnColumns, Source
 from kmeans_lit.io.tables.decoding_matrix import DecodingMatrix
 from kmeans_lit.io.tables.scan import Scan
 from kmeans_lit.io.tables.shards import Shards
-from kmeans_lit.io.tables.table import CellBlock, Table
+from kmeans_lit.tabular.table import CellBlock, Table
 
 LEAST_GROUPS = 6  # in effect, since one may be most of the rows. With fewer, no batch is like all the rows.
 

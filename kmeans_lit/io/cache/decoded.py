@@ -1,0 +1,119 @@
+"""Decoded rows on disk, shared between runs and between the processes of one run.
+
+An entry is a folder of raw matrices and a manifest, which is written last.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from kmeans_lit.io.cache.folder import MANIFEST, TURNED_OFF, Lease, Origin, locked, make_room, open_private
+from kmeans_lit.io.matrix import FileMatrix, Matrix
+from kmeans_lit.io.tables.scan import Scan, Sink
+from kmeans_lit.tabular.column_choice import ColumnChoice
+from kmeans_lit.tabular.readings import Reading
+from kmeans_lit.tabular.table import CellBlock
+
+ROOM_STEP_BYTES = 64 << 20
+
+
+class Entry(Sink):
+    """One input's place in the cache, which is safe from eviction for as long as this object lives.
+
+    When it cannot take the rows, it lets the scan go on and keeps the reason in `failure`.
+    """
+
+    def __init__(self, root: Path, key: str, origin: Origin, cap: float) -> None:
+        self.root, self.cap, self.room, self.failure = root, cap, 0.0, "" if cap else TURNED_OFF
+        if cap:
+            with self._giving_up():
+                self.lease = Lease(root, key, origin)
+                self.folder = self.lease.folder
+
+    def fill(self, scan_into: Callable[[Sink], Scan]) -> tuple[Scan, dict[str, Matrix] | None]:
+        """Return the entry's content. Of the processes that ask at once, one decodes it and the others wait."""
+        if self.failure:
+            return scan_into(self), None
+        with locked(self.folder / "writer"):
+            if content := self._load():
+                return content
+            try:
+                scan = scan_into(self)
+                if not self.failure:
+                    with self._giving_up():
+                        self._commit(scan)
+            finally:
+                if not (content := self._load()):
+                    self._clear()
+            return content or (scan, None)
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not self.failure
+
+    def start(self, choice: ColumnChoice, rows: int) -> None:
+        if not self.failure:
+            with self._giving_up():
+                self._clear()
+                self._reserve(rows * sum(part.width * part.dtype.itemsize for part in choice.parts.values()))
+
+    def write(self, shard: int, parts: dict[str, np.ndarray], cells: CellBlock) -> None:
+        if self.failure:
+            return
+        with self._giving_up():
+            for part, rows in parts.items():
+                if rows.nbytes > self.room:
+                    self._reserve(rows.nbytes)
+                self.room -= rows.nbytes
+                with open(self.folder / f"{part}.bin", "ab", opener=open_private) as file:
+                    file.write(rows.data)
+        if self.failure:
+            self._clear()  # now, since the scan may go on for hours
+
+    def _commit(self, scan: Scan) -> None:
+        for part in scan.choice.parts:
+            with (self.folder / f"{part}.bin").open("rb+") as file:
+                os.fsync(file.fileno())
+        # Half of it is not JSON, so it needs no atomic rename.
+        with open(self.folder / MANIFEST, "w", encoding="ascii", opener=open_private) as file:
+            json.dump(asdict(scan), file)
+
+    def _load(self) -> tuple[Scan, dict[str, Matrix]] | None:
+        """Return the entry's content if it is whole."""
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            manifest = json.loads((self.folder / MANIFEST).read_bytes())
+            readings = [Reading(*fields) for fields in manifest["choice"].pop("readings")]
+            scan = Scan(**manifest | {"choice": ColumnChoice(**manifest["choice"], readings=readings)})
+            matrices: dict[str, Matrix] = {}
+            for part, (_, width, dtype) in scan.choice.parts.items():
+                path, rows = self.folder / f"{part}.bin", sum(scan.rows)
+                if path.stat().st_size != rows * width * dtype.itemsize:
+                    return None
+                matrices[part] = _LeasedMatrix(self.lease, path, (rows, width), dtype)
+            return scan, matrices
+        return None
+
+    def _clear(self) -> None:
+        for path in [self.folder / MANIFEST, *self.folder.glob("*.bin")]:
+            path.unlink(missing_ok=True)
+
+    def _reserve(self, wanted: int) -> None:
+        self.room = min(make_room(self.root, self.cap, wanted), ROOM_STEP_BYTES)  # other jobs may be filling it too
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = error.strerror or str(error)
+
+
+class _LeasedMatrix(FileMatrix):
+    def __init__(self, lease: Lease, path: Path, shape: tuple[int, int], dtype: np.dtype) -> None:
+        super().__init__(path, shape, dtype)
+        self.lease = lease

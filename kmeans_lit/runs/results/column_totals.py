@@ -1,0 +1,97 @@
+"""A table's clusters in its own columns, from the values that are there, where the scores' means will not do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.moments import TILE_CELLS
+from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.kernels.base import totals_device
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.report.profiles import MAX_COLUMNS
+from kmeans_lit.report.view import divided
+from kmeans_lit.tabular.preparation import Column, Kind, Preparation
+
+MOST_PLAIN_COLUMNS = 256
+
+
+def preparation_of(model: Model) -> Preparation:
+    """A model of plain numbers has the one that changes nothing."""
+    names = model.columns or [f"column {at}" for at in range(len(model.scaler.mean))]
+    return model.preparation or Preparation(tuple(map(Column, names)))
+
+
+def needs_totals(model: Model, dataset: Dataset) -> bool:
+    """Tell whether the scores' means and the scaler's deviations would misdescribe the input's columns."""
+    if model.preparation is not None and any(column.kind != Kind.NUMBER for column in model.preparation.columns):
+        return True
+    if dataset.nonzeros is not None or dataset.shape[1] > (MOST_PLAIN_COLUMNS if model.columns else MAX_COLUMNS):
+        return False
+    if model.origin is not None:  # the scaler then describes the earlier rows
+        return True
+    return bool(model.columns) and (model.preparation is not None or model.missing == "mean" or model.scaler.cosine)
+
+
+@dataclass(frozen=True)
+class ColumnMeans:
+    """Of one input column, which became F of the model's. A compressed amount has itself as a further one."""
+
+    present: np.ndarray  # K: the weight of the rows that have a value
+    means: np.ndarray  # K x F; NaN where there are none
+    overall: np.ndarray  # F
+    variance: np.ndarray  # F
+
+    def separation(self, features: slice) -> float:
+        between = self.present @ np.nan_to_num(self.means - self.overall) ** 2 / self.present.sum()
+        return float(divided(between[features].sum(), self.variance[features].sum()).clip(0, 1))
+
+
+class ColumnTotals:
+    """Takes batches in which missing values are still NaN."""
+
+    def __init__(self, model: Model, world: World) -> None:
+        self.preparation, self.world, self.device = preparation_of(model), world, totals_device(model.device)
+        spans = zip(self.preparation.columns, self.preparation.spans, strict=True)
+        amounts = [(span.start, column.knee) for column, span in spans if column.kind == Kind.COMPRESSED]
+        self.amounts = [at for at, _ in amounts]
+        self.knees = torch.tensor([knee for _, knee in amounts], dtype=torch.float64)
+        self.firsts = [span.start for span in self.preparation.spans]
+        # Sums are taken from near the mean, so that no digits cancel. Those of categories stay exact counts.
+        self.origin = self._with_amounts(model.scaler.mean[None])[0]
+        for column, span in zip(self.preparation.columns, self.preparation.spans, strict=True):
+            self.origin[span] *= not column.categories
+        self.sums, self.squares = self.origin.new_zeros(model.k, len(self.origin)), torch.zeros_like(self.origin)
+        self.present = self.origin.new_zeros(model.k, len(self.firsts))
+
+    def update(self, batch: Batch, labels: Tensor) -> None:
+        fitted = batch.fitted()
+        parts = batch.rows.cpu()[fitted], labels.long()[fitted], batch.weights_or_ones().cpu()[fitted]
+        tiles = (part.split(max(64, TILE_CELLS // len(self.origin))) for part in parts)
+        for rows, own, weights in zip(*tiles, strict=True):
+            gaps = self._with_amounts(rows.double()).sub_(self.origin)
+            self.present.index_add_(0, own, weights[:, None] * ~gaps[:, self.firsts].isnan())
+            weighted = gaps.nan_to_num_() * weights[:, None]
+            self.sums.index_add_(0, own, weighted)
+            self.squares += (weighted * gaps).sum(0)
+
+    def compute(self) -> list[ColumnMeans]:
+        """All processes must ask."""
+        totals = self.world.all_reduce(*(part.to(self.device) for part in (self.present, self.sums, self.squares)))
+        return list(self._by_column(*(part.cpu().numpy() for part in totals)))
+
+    def _by_column(self, present: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Iterator[ColumnMeans]:
+        width, origin = len(self.origin) - len(self.amounts), self.origin.numpy()
+        for weights, span in zip(present.T, self.preparation.spans, strict=True):
+            own = [*range(width)[span], *(width + i for i, at in enumerate(self.amounts) if at == span.start)]
+            with np.errstate(invalid="ignore"):
+                means, overall = sums[:, own] / weights[:, None], sums[:, own].sum(0) / weights.sum()
+                variance = (squares[own] / weights.sum() - overall**2).clip(0)
+            yield ColumnMeans(weights, means + origin[own], overall + origin[own], variance)
+
+    def _with_amounts(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows[:, self.amounts].sinh() * self.knees], 1)

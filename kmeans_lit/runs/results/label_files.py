@@ -1,0 +1,101 @@
+"""The .npy files that have an entry per input row: a sink that writes them, and a reader for what is made of them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.nearest import nearest_centers
+from kmeans_lit.kernels.base import totals_device
+from kmeans_lit.runs.folder.local import writing_to
+from kmeans_lit.runs.results.outputs import Stage
+from kmeans_lit.variants.codebooks.model import Codebooks, code_type
+
+# Each file, with what it holds for a dropped row.
+LABELS = {"labels.npy": -1, "distances.npy": np.nan}
+CODES = {"codes.npy": 0, "distances.npy": np.nan}
+NEAREST = {"nearest.npy": -1, "nearest_distances.npy": np.nan}
+PIECE_CELLS = 2**21
+
+
+def label_files(stage: Stage) -> "RowFiles":
+    model = stage.model
+
+    def entries(labelled: Labelled, rows: slice) -> tuple[Tensor, Tensor]:
+        labels = labelled.labels[rows]
+        if isinstance(model, Codebooks):
+            labels = torch.from_numpy(labels.cpu().numpy().astype(code_type(model.k)))
+        return labels, model.distances(labelled.squares[rows])
+
+    return RowFiles(stage, _names(stage), entries)
+
+
+def nearest_files(n: int, stage: Stage) -> "RowFiles":
+    model = stage.model
+
+    def entries(labelled: Labelled, rows: slice) -> tuple[Tensor, Tensor]:
+        points, first = labelled.points[rows], (labelled.labels[rows], labelled.squares[rows])
+        if model.state.prices is not None:  # under size bounds a row's label may not be its nearest center
+            first = model.nearest(points)
+        if labelled.rounded:  # the lost digits may tell two centers apart
+            points = model.scaler.transform(labelled.batch.rows[rows], totals_device(model.device), torch.float64)
+        nearest, squares = nearest_centers(model, points, n, first)
+        return nearest, model.distances(squares)
+
+    return RowFiles(stage, NEAREST, entries, n)
+
+
+class RowFiles:
+    """A sink. `entries` gives each file's entries, of `width` values, for some rows of a batch. The leader writes."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        gaps: dict[str, float],
+        entries: Callable[[Labelled, slice], Sequence[Tensor]],
+        width: int = 1,
+    ) -> None:
+        self.stage, self.gaps, self.entries = stage, gaps, entries
+        self.piece_rows = max(1, PIECE_CELLS // width)
+        self._header_bytes: dict[str, int] = {}
+
+    def update(self, labelled: Labelled) -> None:
+        world, span, positions = self.stage.world, labelled.batch.span, labelled.batch.positions().numpy()
+        assert span is not None
+        for start in range(0, max(world.all_gather(len(span))), self.piece_rows):
+            piece = span[start : start + self.piece_rows]
+            rows = slice(*np.searchsorted(positions, [piece.start, piece.stop]).tolist())
+            mine = {}
+            for (name, gap), entries in zip(self.gaps.items(), self.entries(labelled, rows), strict=True):
+                mine[name] = values = entries.cpu().numpy()
+                if len(values) < len(piece):
+                    mine[name] = np.full((len(piece), *values.shape[1:]), gap, values.dtype)
+                    mine[name][positions[rows] - piece.start] = values
+            shares = world.gather((piece.start, mine))
+            with world.failing_together(), writing_to(self.stage.folder):
+                for top, share in shares:
+                    for name, values in share.items():
+                        self._write(name, top, values)
+
+    def _write(self, name: str, top: int, values: np.ndarray) -> None:
+        if not len(values):
+            return
+        with (self.stage.folder / name).open("r+b" if name in self._header_bytes else "wb") as file:
+            if name not in self._header_bytes:
+                shape = self.stage.dataset.shape[0], *values.shape[1:]
+                header = {"descr": values.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                self._header_bytes[name] = file.tell()
+            file.seek(self._header_bytes[name] + top * values[0].nbytes)
+            file.write(values.tobytes())
+
+
+def read_back(stage: Stage, rows: slice) -> list[np.ndarray]:
+    """Return some of the written labels and distances. The files are mapped afresh, so that memory stays flat."""
+    return [np.array(np.load(stage.folder / name, mmap_mode="r")[rows]) for name in _names(stage)]
+
+
+def _names(stage: Stage) -> dict[str, float]:
+    return CODES if isinstance(stage.model, Codebooks) else LABELS

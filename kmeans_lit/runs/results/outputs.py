@@ -1,0 +1,104 @@
+"""What a result is, what its writer gets to work with, and which results a command has yet to write."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sized
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from kmeans_lit.core.evaluate.labelling import Sink
+from kmeans_lit.core.model import Model
+from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.progress import progress_bar
+from kmeans_lit.runs.results.row_ids import RowIds
+from kmeans_lit.runs.summary import Measures
+
+SUMMARY = "summary.json"
+Block = TypeVar("Block", bound=Sized)
+
+
+@dataclass
+class Stage:
+    folder: Path  # local, and holding an empty file for each result
+    model: Model
+    dataset: Dataset
+    world: World
+    progress: bool
+    # These are there once the rows are labelled, and all but the first only after a fit.
+    summary: dict[str, Any] = field(default_factory=dict)
+    checkpoint: bytes | memoryview = b""
+    sample: tuple[Tensor, Tensor] | None = None  # rows and their weights
+    measures: Measures | None = None  # of clusters, as the next
+    ids: RowIds | None = None  # of the representatives, where the input has any
+
+    def tracked(self, task: str, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Show the leader's progress through the rows."""
+        with progress_bar(task, self.dataset.shape[0], self.progress) as bar:
+            for block in blocks:
+                yield block
+                bar.update(len(block))
+
+
+@dataclass(frozen=True)
+class Output:
+    """Result files that are made together."""
+
+    names: list[str]
+    sink: Callable[[Stage], Sink] | None = None  # fed in every process, as the rows are labelled
+    write: Callable[[Stage], str | None] | None = None  # run by the leader afterwards; may return a note for the user
+    optional: bool = False  # whether `results.*` decides that they are written
+    setting: Any = None  # what the user asked of their content. Files that were written for another are replaced.
+    source: bool = False  # whether other results are made from them
+
+
+@dataclass(frozen=True)
+class Results:
+    """The outputs of one command."""
+
+    outputs: list[Output]
+    finished: dict[str, Any] | None = None  # the summary of the finished run that they add to
+    kept: frozenset[str] = frozenset()  # the files of that run which stay as they are
+    told: Container[str] = ()  # notes that a sweep's earlier jobs have printed
+
+    @property
+    def names(self) -> list[str]:
+        """All that is to be published, in order. The summary comes last, to vouch for the rest."""
+        names = [*(name for output in self.outputs for name in output.names), SUMMARY]
+        return [name for name in names if name not in self.kept]
+
+    @property
+    def made(self) -> list[Output]:
+        return [output for output in self.outputs if output.source or not self.kept.issuperset(output.names)]
+
+    @property
+    def staged(self) -> list[str]:
+        return [*(name for output in self.made for name in output.names), SUMMARY]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The summary's record of the optional results, each by its first file."""
+        recorded = (self.finished or {}).get("results", {})
+        return recorded | {output.names[0]: output.setting for output in self.made if output.optional}
+
+    def sinks(self, stage: Stage) -> list[Sink]:
+        return [output.sink(stage) for output in self.made if output.sink]
+
+    def without(self, names: list[str]) -> "Results":
+        return replace(self, outputs=[output for output in self.outputs if output.names[0] not in names])
+
+    def adding_to(self, finished: dict[str, Any] | None, missing: list[str]) -> "Results":
+        """Return what is left to write in a `finished` run: what is `missing`, or now has another setting."""
+        if finished is None:
+            return self
+        recorded, kept = finished.get("results", {}), frozenset[str]()
+        possible = self.without(finished.get("omitted", []))
+        for output in possible.outputs:
+            present = set(output.names).difference(missing)
+            # Without a setting any content will do, so long as all the files share it.
+            whole = output.setting is None and len(present) == len(output.names)
+            if whole or output.setting == recorded.get(output.names[0]):
+                kept |= present
+        left = replace(possible, finished=finished, kept=kept)
+        return replace(left, kept=kept | {SUMMARY}) if left.settings == recorded else left

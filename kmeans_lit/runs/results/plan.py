@@ -1,0 +1,130 @@
+"""Every result file of the two commands, and what writes it."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kmeans_lit.config import ResultsConfig
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.io.source import Source
+from kmeans_lit.report.csv_files import write_centers_csv
+from kmeans_lit.runs.folder.local import Folder
+from kmeans_lit.runs.results import result_table as table
+from kmeans_lit.runs.results.label_files import CODES, LABELS, NEAREST, label_files, nearest_files
+from kmeans_lit.runs.results.outputs import SUMMARY as SUMMARY
+from kmeans_lit.runs.results.outputs import Output, Results, Stage
+from kmeans_lit.runs.results.profiling import center_columns, write_picture
+from kmeans_lit.tabular.preparation import Kind
+
+MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
+VIEW_ROWS = 10_000
+SILHOUETTE_WORK = 2**35  # rows x rows x columns
+
+
+def plan_results(config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True) -> Results:
+    """List all that a command writes beside its summary. `config` has passed `check_results`."""
+    outputs = [Output(list(CODES if params.books else LABELS), sink=label_files, source=True)]
+    if fitted and params.books:
+        outputs += [Output([MODEL], write=write_checkpoint), Output(["codebooks.npy"], write=write_codebooks)]
+    elif fitted:
+        outputs += [
+            Output([MODEL], write=write_checkpoint),
+            Output([PORTABLE], write=write_portable_model),
+            Output([CENTERS], write=write_centers),
+            *([] if source.own is None else [Output(["centers.csv"], write=write_centers_table)]),
+        ]
+    if n := config.nearest:
+        outputs.append(Output(list(NEAREST), sink=partial(nearest_files, n), optional=True, setting=n))
+    kind = table.table_format(config.table, source)
+    columns = table.carried_columns(config.columns, source, kind)
+    if config.members or (kind == "parquet" and config.columns is not None):
+        table.check_types(columns, source)
+    for wanted, names, write in (
+        (kind == "csv", [table.CSV], table.write_csv),
+        (kind == "parquet", [table.PARQUET], table.write_parquet),
+        (config.members, table.member_names(source.features.shape[0]), table.write_members),
+    ):
+        if wanted:
+            setting = None if config.columns is None else columns
+            outputs.append(Output(names, write=partial(write, columns), optional=True, setting=setting))
+    if fitted and not params.books:  # after the tables, which bring the representatives' ids
+        outputs.append(Output(["clusters.png", "snapshot.npz"], write=write_picture))
+    return Results(outputs)
+
+
+def optional_results_in(folder: Folder) -> list[str]:
+    """Return the files in `folder` that are named like one of the optional outputs above."""
+    members = [file.relative_to(folder.path).as_posix() for file in folder.path.glob(table.MEMBERS.format("*"))]
+    return [*folder.present([table.CSV, table.PARQUET, *NEAREST]), *members]
+
+
+def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
+    """Refuse what is wrong whatever the input, which may take long to open."""
+    require_choice("results.table", config.table, ("auto", "csv", "parquet", "none"))
+    if not isinstance(config.members, bool):
+        raise UserError(f"results.members must be true or false, not {config.members!r}.")
+    if not isinstance(config.columns, str | int | float | list | tuple | None):
+        raise UserError(f"results.columns must be all or a list of names, as in [id,url], not {config.columns!r}.")
+    if config.nearest is not None and require_whole("results.nearest", config.nearest, 1) > params.k:
+        raise UserError(f"results.nearest={config.nearest} is more than the k={params.k} centers. Lower it.")
+    if params.books and (config.nearest or config.members):
+        raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
+
+
+def view_size(width: int) -> int:
+    """Return how many rows the picture and the silhouette take."""
+    return min(VIEW_ROWS, math.isqrt(SILHOUETTE_WORK // width))
+
+
+def omitted_for(model: Model) -> list[str]:
+    """Return the results whose arrays could not tell the truth about a prepared table."""
+    kinds = set() if model.preparation is None else {column.kind for column in model.preparation.columns}
+    return [PORTABLE] * bool(kinds - {Kind.NUMBER}) + [CENTERS] * bool(kinds - {Kind.NUMBER, Kind.COMPRESSED})
+
+
+def write_centers(stage: Stage) -> None:
+    centers, preparation = stage.model.centers.numpy(), stage.model.preparation
+    np.save(stage.folder / CENTERS, centers if preparation is None else np.column_stack(preparation.restore(centers)))
+
+
+def write_centers_table(stage: Stage) -> None:
+    model, path = stage.model, stage.folder / "centers.csv"
+    if model.preparation is not None:
+        names, cells = zip(*center_columns(model), strict=True)
+        write_centers_csv(path, list(map(pa.array, cells)), list(names), model.cluster_names)
+        return
+    # Where float32 holds them exactly it prints 5.006, and float64 5.00600004196167.
+    centers = model.centers.numpy()
+    short = centers.astype(np.float32) if abs(centers).max() < np.finfo(np.float32).max else centers
+    shortest = short if (short == centers).all() else centers
+    write_centers_csv(path, shortest, stage.dataset.source.columns, model.cluster_names)
+
+
+def write_codebooks(stage: Stage) -> None:
+    np.save(stage.folder / "codebooks.npy", stage.model.centers.numpy())
+
+
+def write_checkpoint(stage: Stage) -> None:
+    (stage.folder / MODEL).write_bytes(stage.checkpoint)
+    stage.checkpoint = b""  # several times K x D, which the other writers can use
+
+
+def write_portable_model(stage: Stage) -> None:
+    """Its centers are in the kernel's coordinates, so that a large offset costs the reader no digits either."""
+    model, scaler = stage.model, stage.model.scaler
+    arrays: dict[str, Any] = {
+        "centers": model.state.centers.cpu().double().numpy(),
+        "mean": scaler.offset.double().numpy(),
+        "scale": np.where(scaler.scale > 0, scaler.scale.double(), np.inf),  # a constant column has no effect
+        "cosine": scaler.cosine,
+    }
+    if model.missing == "mean":
+        arrays["fill"] = scaler.mean.numpy()
+    if model.columns is not None:
+        arrays["columns"] = np.array(model.columns, str)
+    np.savez(stage.folder / PORTABLE, **arrays)

@@ -1,0 +1,127 @@
+"""From a finished fit to its picture, its clusters' profiles and its centers, in the input's terms."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from kmeans_lit.core.evaluate.metrics import silhouette
+from kmeans_lit.core.model import Model
+from kmeans_lit.kernels.sparse_rows import SparseRows, dense
+from kmeans_lit.report.clusters import write_clusters
+from kmeans_lit.report.columns import CATEGORY, DATE, MISSING, NUMBER, Column, plain_values
+from kmeans_lit.report.outliers import small_clusters
+from kmeans_lit.report.snapshot import profiled
+from kmeans_lit.report.view import RunView, divided
+from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
+from kmeans_lit.runs.results.outputs import Stage
+from kmeans_lit.tabular import preparation
+from kmeans_lit.tabular.preparation import Kind
+
+
+def write_picture(stage: Stage) -> None:
+    """Draw the sampled rows. Add their silhouette to the summary, and what the clusters are like."""
+    assert stage.sample is not None and stage.measures is not None
+    model, summary, measures, (sample, weights) = stage.model, stage.summary, stage.measures, stage.sample
+    points, scaler = model.points(sample), model.scaler
+    labels = model.nearest(points)[0].cpu()
+    summary |= {"silhouette": silhouette(points.cpu(), labels, weights), "silhouette_rows": len(sample)}
+    view = RunView(
+        columns=model.columns,
+        sample=sample.double().csr if isinstance(sample, SparseRows) else sample.double().numpy(),
+        sample_labels=labels.numpy(),
+        centers=model.centers.numpy(),
+        mean=scaler.mean.numpy(),
+        deviation=scaler.deviation.numpy(),
+        standardized=scaler.standardized,
+        cosine=scaler.cosine,
+        means=scaler.inverse_transform(measures.means).numpy(),
+        weights=measures.weights.numpy(),
+        **_representatives(stage),
+    )
+    if model.preparation is not None:
+        summary["input_width"] = view.width
+    summary["outliers"] = small_clusters(summary["sizes"], measures.weights.tolist())
+    summary |= write_clusters(stage.folder, view, summary)
+    if (ids := stage.ids) is not None:
+        values = ids.values(lambda blocks: stage.tracked("Finding representatives", blocks))
+        summary |= {"id_column": ids.column, "representative_ids": values}
+
+
+def center_columns(model: Model) -> list[tuple[str, Any]]:
+    """Return the columns of a prepared table's centers.csv. A category has its commonest value, and then all shares."""
+    found: list[tuple[str, Any]] = []
+    prepared = model.preparation
+    for column, span, values in zip(prepared.columns, prepared.spans, prepared.restore(model.centers), strict=True):
+        spread = float(model.scaler.deviation[span.start])
+        found.append((column.name, plain_values(kind_of(column), column.categories, _single(values), spread)))
+        found += [(f"{column.name}={name}", values[:, at].round(6)) for at, name in enumerate(column.categories)]
+    return found
+
+
+def kind_of(column: preparation.Column) -> str:
+    return CATEGORY if column.categories else DATE if column.kind == Kind.DATE else NUMBER
+
+
+def _single(restored: np.ndarray) -> np.ndarray:
+    return restored if restored.ndim == 1 else restored.argmax(1).astype(float)
+
+
+def _representatives(stage: Stage) -> dict[str, Any]:
+    """Read those that will be shown. Return the view's fields that rest on them."""
+    assert stage.measures is not None
+    model, dataset, totals = stage.model, stage.dataset, stage.measures.columns
+    clusters = [
+        i for i in profiled(np.array(stage.summary["sizes"])) if stage.summary["representatives"][i] is not None
+    ]
+    places, mean = np.array([stage.summary["representatives"][i] for i in clusters], int), model.scaler.mean.numpy()
+    if totals is None:
+        rows = np.zeros((model.k, len(mean)))
+        rows[clusters] = dense(replace(dataset, fill=None).take(places).rows).double().numpy()
+        gaps = np.isnan(rows)
+        return {"representatives": np.where(gaps, mean, rows) if gaps.any() else rows, "filled": gaps}
+    prepared, order = preparation_of(model), np.argsort(places)
+    readable = np.full((model.k, len(totals)), np.nan)
+    readable[np.take(clusters, order)] = dataset.readable.read(places[order], places[order] + 1)
+    rows = prepared.prepare(readable)
+    rows = np.where(np.isnan(rows), mean, rows)
+    parts = prepared.columns, totals, prepared.restore(model.centers), readable.T, prepared.restore(rows)
+    table = [_column(*own, stage.measures.weights) for own in zip(*parts, strict=True)]  # type: ignore[call-arg]
+    return {"representatives": rows, "table": table, "owners": prepared.owners}
+
+
+def _column(
+    column: preparation.Column, totals: ColumnMeans, centers: np.ndarray, readable: np.ndarray, restored: np.ndarray,
+    weights: torch.Tensor,
+) -> Column:  # fmt: skip
+    """`readable` has the representatives' values, and `restored` the same with what stands in for a missing one."""
+    filled, categories = np.isnan(readable), list(column.categories)
+    if categories:
+        shares = np.nan_to_num(totals.means)
+        counts = totals.present[:, None] * (np.c_[1 - shares, shares] if column.kind == Kind.TRUTH else shares)
+        absent = weights.numpy() - totals.present
+        counts = np.c_[counts, absent * (absent > 1e-9 * totals.present)]  # the rest is rounding
+        means, overall = divided(counts, counts.sum(1, keepdims=True)), counts.sum(0) / counts.sum()
+        offsets, deviation, features = np.zeros(len(means)), 0.0, slice(None)
+        categories.append(MISSING)
+        restored = np.full(len(means), categories.index(MISSING), float)
+    else:
+        means, overall, features = totals.means[:, -1], np.array(totals.overall[-1]), slice(1)
+        offsets = np.nan_to_num(divided(totals.means[:, 0] - totals.overall[0], np.sqrt(totals.variance[0])))
+        deviation = float(np.sqrt(totals.variance[-1]))
+    return Column(
+        name=column.name,
+        means=means,
+        overall=overall,
+        deviation=deviation,
+        centers=_single(centers),
+        representatives=np.where(filled, restored, readable),
+        filled=filled,
+        offsets=offsets,
+        separation=totals.separation(features),
+        kind=kind_of(column),
+        sign=column.sign,
+        compressed=column.kind == Kind.COMPRESSED,
+        categories=categories,
+    )

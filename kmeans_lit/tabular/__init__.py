@@ -1,0 +1,1 @@
+"""From a table's cells to rows of numbers: its layout, its columns, its rows of totals and its preparation."""

@@ -1,0 +1,156 @@
+"""What counts as a number in a cell of text."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.errors import UserError
+from kmeans_lit.tabular.classes import MISSING
+
+NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+# Also what only a person reads as a number, such as $1,200 or 5%. A column of these is numeric, so that it gets
+# an error where it would otherwise be left out as text.
+NUMBER_LIKE = (
+    "^[\"'(]?[-+\u2212]?[$€£¥₹]? ?-?"
+    "((\\d{1,3}([.,' \u00a0\u202f]\\d{3})+|\\d+)([.,]\\d+|\\.)?|[.,]\\d+|inf|infinity)([ed][-+]?\\d+)?"
+    "[ \u00a0]?[%$€£]?[\"')]?$"
+)
+# What people write for a measurement, but is too like text to be an error: 5 kg, USD 20, <0.5, ="12", TRUE.
+QUANTITY = (
+    r'^(([<>≤≥~≈]=? ?|[a-z]{0,2}\p{Sc} ?|(usd|eur|gbp|chf|inr|rs\.?) ?|=")?[-+]?\p{Nd}+(,\d+)*(\.\d+)?'
+    r'( ?[\pL°%"][\pL°²³/.]{0,7})?|true|false)$'
+)
+MISSING_NUMBER = (*MISSING, "none", "-nan")
+DECIMAL_MARKS = {".": ".", "point": ".", "dot": ".", ",": ",", "comma": ","}
+# Where no plain number shows the decimal mark, millions and sums of money may.
+HINTS = {
+    mark: re.compile(rf"-?\d{{1,3}}([{other}]\d{{3}}){{2}}|-?(?=.*[$€£])\D?[\d{other}]+[{mark}]\d\d\s?\D?")
+    for mark, other in (".,", ",.")
+}
+
+_number_like = re.compile(NUMBER_LIKE, re.IGNORECASE)
+
+
+def is_number_like(cell: str) -> bool:
+    return bool(_number_like.match(cell.strip()))
+
+
+def is_word(cell: str) -> bool:
+    return not is_number_like(cell) and cell.strip().lower() not in MISSING_NUMBER
+
+
+@dataclass
+class BadCell(Exception):
+    index: int
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a file writes its numbers."""
+
+    decimal: str = "."
+    grouped: bool = False  # whether 1,234 may be a thousand and more, which only data.decimal can vouch for
+    shown: bool = False  # whether some number shows the decimal mark beyond doubt
+    semicolons: bool = False
+
+    def parse(self, cells: pa.Array) -> np.ndarray:
+        """Return the numbers, with NaN for a missing one. Raise `BadCell` for anything else."""
+        if self.decimal == ".":
+            with suppress(pa.ArrowInvalid):
+                return to_floats(cells)
+        cells = self._standardize(cells)
+        try:
+            return to_floats(cells)
+        except pa.ArrowInvalid:
+            raise BadCell(pc.index(_matches(cells, NUMBER), False).as_py()) from None
+
+    def parse_leniently(self, cells: pa.Array) -> np.ndarray:
+        """Return the numbers, with NaN for any other cell."""
+        if cells.type != pa.string():
+            return to_floats(cells)
+        with suppress(BadCell):
+            return self.parse(cells)
+        cells = self._standardize(cells)
+        return to_floats(pc.if_else(_matches(cells, NUMBER), cells, None))
+
+    def _standardize(self, cells: pa.Array) -> pa.Array:
+        cells = present(cells)
+        if self.grouped:
+            separator = "[,' \u00a0\u202f]" if self.decimal == "." else "[.' \u00a0\u202f]"
+            in_groups = _matches(cells, rf"^[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+([{self.decimal}]\d*)?$")
+            cells = pc.if_else(in_groups, pc.replace_substring_regex(cells, separator, ""), cells)
+        if self.decimal == ",":
+            # A point has no meaning here, and must not pass for the decimal mark.
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        return cells
+
+
+def count_numbers_and_words(cells: pa.Array) -> tuple[int, int]:
+    with suppress(pa.ArrowInvalid):  # plain numbers need no pattern, which is slow to compile for each of many columns
+        to_floats(cells[:8])  # text fails here, and cheaply
+        return int(np.count_nonzero(~np.isnan(to_floats(cells)))), 0
+    counted = pc.value_counts(cells)  # text columns mostly repeat a few values
+    values, counts = present(counted.field("values")), counted.field("counts")
+    numeric = _matches(values, NUMBER_LIKE)
+    return pc.sum(counts.filter(numeric)).as_py() or 0, pc.sum(counts.filter(pc.invert(numeric))).as_py() or 0
+
+
+def quantity_among(cells: pa.Array) -> str | None:
+    """Return an example if most cells of a text column are quantities, placeholders such as "-" aside."""
+    cells = present(cells)
+    cells = cells.filter(_matches(cells, r"[\pL\pN]"))
+    quantities = cells.filter(_matches(cells, QUANTITY))
+    return quantities[0].as_py() if 2 * len(quantities) > len(cells) else None
+
+
+def stated_notation(decimal: str | None) -> Notation | None:
+    if decimal is not None and decimal not in DECIMAL_MARKS:
+        raise UserError(f"data.decimal must be point or comma, not {decimal!r}.")
+    return None if decimal is None else Notation(DECIMAL_MARKS[decimal], grouped=True)
+
+
+def infer_notation(name: str, cells: Iterable[tuple[int, str]], semicolons: bool) -> Notation:
+    """Tell the decimal mark from a sample of cells, each with its line."""
+    certain = {".": 0, ",": 0}
+    doubtful, hinted = None, set()
+    for line, cell in cells:
+        cell = cell.strip()
+        if re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell):
+            # Semicolons suggest a country where the point may separate thousands.
+            if not doubtful and ("," in cell or semicolons):
+                doubtful = f"{name}, line {line}: '{cell}'"
+        elif number := re.fullmatch(r"[-+]?(?:\d*|\d{1,3}(?:[.,]\d{3}))([.,])\d+(?:[eE][-+]?\d+)?", cell):
+            certain[number[1]] += cell.count(number[1]) == 1
+        if len(cell) < 24:
+            hinted |= {mark for mark, pattern in HINTS.items() if pattern.fullmatch(cell)}
+    if doubtful and not any(certain.values()) and len(hinted) == 1:
+        certain[hinted.pop()] = 1
+    if doubtful and not any(certain.values()):
+        raise UserError(
+            f"{doubtful} may have decimals or be in the thousands. "
+            "Name the decimal mark: data.decimal=point or data.decimal=comma."
+        )
+    return Notation("," if certain[","] > certain["."] else ".", shown=any(certain.values()), semicolons=semicolons)
+
+
+def present(cells: pa.Array) -> pa.Array:
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING_NUMBER)), None, cells)
+
+
+def matching(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Unlike `_matches`, it minds the case. A missing cell does not match."""
+    return pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy(zero_copy_only=False)
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, pattern, ignore_case=True)
+
+
+def to_floats(cells: pa.Array, dtype: str = "float64") -> np.ndarray:
+    return cells.cast(dtype, safe=False).to_numpy(zero_copy_only=False)

@@ -1,0 +1,159 @@
+"""Turn a block of a table into features, class codes and weights."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.errors import UserError
+from kmeans_lit.tabular.amounts import read_amounts, sign_among
+from kmeans_lit.tabular.cells import BadCell, is_number_like, to_floats
+from kmeans_lit.tabular.classes import ClassCoder
+from kmeans_lit.tabular.column_choice import ColumnChoice
+from kmeans_lit.tabular.column_kinds import read_categories, read_truths
+from kmeans_lit.tabular.dates import ORDERS, read_dates
+from kmeans_lit.tabular.readings import (
+    AMOUNT,
+    CATEGORY,
+    DATE,
+    MOST_CATEGORIES,
+    NUMBER,
+    TRUTH,
+    CategoryCoder,
+    Reading,
+)
+from kmeans_lit.tabular.table import CellBlock, Table
+from kmeans_lit.tabular.vectors import vectors
+
+MOST_VALUES = 1 << 23
+MEND, LEAVE_OUT = "Correct the cell or empty it", ", or leave the column out with data.columns"
+
+
+class Misjudged(Exception):
+    """A column that nobody asked for is not what its first rows showed. The arguments are it and its supposed kind."""
+
+
+def in_pieces(blocks: Iterable[CellBlock], choice: ColumnChoice) -> Iterator[CellBlock]:
+    """Cut the blocks that would decode to far more than they hold, as sparse vectors do."""
+    rows = MOST_VALUES // max(1, choice.embedding)
+    for block in blocks:
+        yield from [block] if len(block) <= rows else (block.part(at, at + rows) for at in range(0, len(block), rows))
+
+
+class Decoder:
+    """It numbers the classes and the categories that it meets, after those that it is given."""
+
+    def __init__(self, choice: ColumnChoice, classes: Sequence[str] = ()) -> None:
+        self.choice, self.classes = choice, ClassCoder(classes)
+        self.readings = dict(zip(choice.features, choice.readings, strict=False))
+        self.coders = {
+            at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == CATEGORY
+        }
+
+    def concluded(self) -> ColumnChoice:
+        """Return the choice with all the categories that were met."""
+        readings = [
+            one._replace(values=self.coders[at].values, closed=True) if at in self.coders else one
+            for at, one in self.readings.items()
+        ]
+        return replace(self.choice, readings=readings)
+
+    def decode(self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None) -> np.ndarray:
+        """`numbers` are the features of `choice.summable`, if they have been decoded already."""
+        choice, (columns, _, dtype) = self.choice, self.choice.parts[part]
+        if part == "labels":
+            values = pc.unique(labels := block.columns[columns[0]])
+            return self.classes.encode(values.to_pylist())[pc.index_in(labels, values).to_numpy()][:, None]
+        if numbers is not None and choice.summable is choice:
+            return numbers
+        if part == "features" and choice.embedding:
+            return vectors(table, block, choice.features[0], choice.embedding, choice.dtype)
+        known = {} if numbers is None else dict(zip(choice.summable.features, numbers.T, strict=True))
+        by_column, texts = np.empty((len(columns), len(block)), dtype), []
+        for index, column in enumerate(columns):
+            reading, is_text = self.readings.get(column, Reading()), table.types[column] == pa.string()
+            if column in known:
+                by_column[index] = known[column]
+            elif reading.kind in (DATE, CATEGORY) or (is_text and reading.kind != NUMBER):
+                by_column[index] = self._read(table, block, column, reading)
+            elif is_text:
+                texts.append(index)
+            else:
+                by_column[index] = to_floats(block.columns[column], dtype.name)
+        if texts:
+            by_column[texts] = _plain_numbers(table, block, [columns[index] for index in texts], choice.by_model)
+        return np.ascontiguousarray(by_column.T)
+
+    def numbers_leniently(self, table: Table, block: CellBlock) -> np.ndarray:
+        """Return features that are all numbers or amounts in text, with NaN for any other cell."""
+        readings = [(block.columns[at], self.readings.get(at, Reading())) for at in self.choice.features]
+        columns = [
+            read_amounts(cells, one.sign, one.form)[0] if one.kind == AMOUNT else table.notation.parse_leniently(cells)
+            for cells, one in readings
+        ]
+        return np.stack(columns, 1)
+
+    def _read(self, table: Table, block: CellBlock, column: int, reading: Reading) -> np.ndarray:
+        cells = block.columns[column]
+        if reading.kind == CATEGORY:
+            codes = read_categories(cells, self.coders[column])
+            if len(self.coders[column].values) <= MOST_CATEGORIES:
+                return codes
+            if not reading.asked:
+                raise Misjudged(column, CATEGORY)
+            raise UserError(
+                f"Column '{table.column_name(column)}' of {table.name} has over {MOST_CATEGORIES:,} different values, "
+                "too many for categories. Group them, or take it out of data.categories and data.columns."
+            )
+        if reading.kind == AMOUNT:
+            values, bad = read_amounts(cells, reading.sign, reading.form)
+        else:
+            values, bad = read_dates(cells, reading.form) if reading.kind == DATE else read_truths(cells)
+        if not bad.any():
+            return values
+        if reading.kind == TRUTH and not reading.asked:
+            raise Misjudged(column, TRUTH)
+        row = int(bad.argmax())
+        raise _misread(table.locate(block.places[row], column), str(cells[row].as_py()), reading, self.choice.by_model)
+
+
+def _plain_numbers(table: Table, block: CellBlock, columns: list[int], by_model: bool) -> np.ndarray:
+    """In one call, since a wide table has few rows to a block."""
+    cells = pa.concat_arrays([block.columns[column] for column in columns])
+    try:
+        return table.notation.parse(cells).reshape(len(columns), -1)
+    except BadCell as bad:
+        index, row = divmod(bad.index, len(block))
+        place = table.locate(block.places[row], columns[index])
+        raise _not_a_number(place, cells[bad.index].as_py(), by_model) from None
+
+
+def _not_a_number(place: str, cell: str, by_model: bool) -> UserError:
+    mend, options = MEND, LEAVE_OUT
+    if is_number_like(cell) and re.fullmatch(r"[-+\d.,'\s]+", cell):
+        mend = "Correct it, or name the decimal mark with data.decimal=point or comma, which also allows thousands"
+        options = ""
+    elif is_number_like(cell):
+        mend = "Save the column as plain numbers"
+        options = ", fit with data.scale=auto, or leave it out with data.columns"
+    return UserError(f"{place}: {cell[:40]!r} is not a number. {mend}{'' if by_model else options}.")
+
+
+def _misread(place: str, cell: str, reading: Reading, by_model: bool) -> UserError:
+    fault, mend, options = "is neither true nor false", MEND, LEAVE_OUT
+    if reading.kind == DATE:
+        fault = f"is not a date{f' in the order {ORDERS[reading.form]}' if reading.form else ''}"
+        mend = "Write it as 2024-01-31 or empty it"
+        options = ", or name the column in data.categories, or omit it by data.columns"
+    elif reading.kind == AMOUNT:
+        sign = sign_among(pa.array([cell]))
+        fault = f"is not a number with a decimal {'point' if reading.form == '.' else 'comma'}"
+        if not is_number_like(cell) and not sign:
+            fault, options = "is not a number", f"{LEAVE_OUT}. For a column of categories, see data.categories"
+        elif sign != reading.sign and (sign or reading.sign == "%"):
+            fault = f"is not in {reading.sign} like the others" if reading.sign else "has a sign that the others lack"
+            mend, options = "Write the whole column in one unit", ""
+    return UserError(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if by_model else options}.")

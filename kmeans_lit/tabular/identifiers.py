@@ -1,0 +1,136 @@
+"""Tell a column that names the rows from one that measures them."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.tabular.cells import present
+from kmeans_lit.tabular.table import Table, is_number
+
+SAVED_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1|row[._ ]?names?", re.IGNORECASE)
+ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
+ID_ENDINGS = ("编号", "序号", "編號", "序號", "番号", "번호")
+# These also name measurements (NO is a gas), so the values must bear them out.
+COUNTER_NAME = re.compile(
+    r"#|№|index|idx|level_0|obs|key|(row|record|serial|line|s|sl|sr)?[._ ]*(no|nr|num|number)?\.?"
+)
+COUNTER_ENDINGS = ("id", "no", "no.", "nr", "number", "nummer", "index", "key", "code")
+# Matched with all but the letters removed. A "customer number" may be a count, so it must be distinct as well.
+THINGS = (
+    "(user|customer|cust|client|kunden|member|patient|student|employee|emp|account|order|invoice|product|item|movie)"
+)
+CONTACT = "zip(code)?|post(al)?code|plz|postleitzahl|(tele)?phone(no|number)"
+CODE_NAME = re.compile(rf"{THINGS}(id|key)|{CONTACT}|ssn|sku|isbn")
+NUMBERED_THING = re.compile(rf"{THINGS}(no|nr|num|number|nummer|code)|(tele)?phone")
+DATE_NAME = re.compile(r"date|datum|fecha|day|日期|日付", re.IGNORECASE)
+MIN_ROWS_TO_TRUST_A_COUNT = 10
+MOSTLY = 0.9  # of the values of an identifier are distinct, where a few rows were entered twice
+TEXT, DATES = "text", "dates or times"
+SAVED, IDENTIFIER, ROW_NUMBER = IDENTIFIERS = "a saved index", "an identifier", "the row number"
+SHARED_CODE = "a code that rows share"  # such as a zip code, which cannot stand for a row
+# Of columns that are no features in any case.
+KEY_WORDS = ID_WORDS | {"ids", "key", "hash", "url", "uri", "path", "file", "filename"}
+LONGEST_KEY = 1024
+
+
+def identifier_reason(table: Table, column: int, cells: pa.Array, values: np.ndarray) -> str | None:
+    """Return why the column is plainly an identifier, going by its name and its first rows, or else None."""
+    name = table.names[column] if table.names else None
+    if name is not None and (name in table.saved_index or SAVED_INDEX.fullmatch(name)):
+        return SAVED
+    values = values[~np.isnan(values)]
+    if not len(values) or (values != np.round(values)).any():
+        return None
+    if name == "" and column == 0:
+        return SAVED
+    if holds_date_numbers(table, column, cells):
+        return DATES
+    distinct = len(np.unique(values)) >= MOSTLY * len(values)
+    if name and _is_named_as_identifier(name, values, distinct):
+        return IDENTIFIER
+    if distinct and _is_zero_padded(cells):
+        return IDENTIFIER
+    # R calls its row names X once they have been saved and read back.
+    unnamed = not name or (name == "X" and "Y" not in (table.names or []))
+    return ROW_NUMBER if unnamed and column == 0 and counts_rows(values) and values[0] in (0, 1) else None
+
+
+def names_rows(name: str, cells: pa.Array) -> bool:
+    """Whether a column that is no feature is a key to join by: it is named as one, or holds distinct single words."""
+    cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+    if pa.types.is_nested(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_temporal(cells.type):
+        return False
+    if _is_named_as_key(name):
+        return True
+    if cells.type == pa.string():
+        if pc.any(pc.or_(pc.match_substring(cells, " "), pc.greater(pc.binary_length(cells), LONGEST_KEY))).as_py():
+            return False
+    elif not (pa.types.is_integer(cells.type) or pa.types.is_fixed_size_binary(cells.type)):
+        return False
+    return bool(pc.count_distinct(cells).as_py() >= 0.99 * len(cells))
+
+
+def key_reason(name: str, cells: pa.Array, reason: str) -> str:
+    """Return what to call a column that `names_rows`, or is an identifier, and was left out for `reason`."""
+    letters = "".join(_words(name))
+    named = _is_named_as_key(name) or any(re.fullmatch(form, letters) for form in (THINGS, NUMBERED_THING, CODE_NAME))
+    if not (reason == IDENTIFIER or (reason == TEXT and named and cells.type == pa.string())):
+        return reason
+    cells = (present(cells) if cells.type == pa.string() else cells).drop_null()
+    return IDENTIFIER if len(pc.unique(cells)) >= MOSTLY * len(cells) else SHARED_CODE
+
+
+def naming_rank(name: str, reason: str) -> int:
+    """Lower names a row better: an identifier, what merely is distinct, a zip code or phone, then a row's number."""
+    if re.fullmatch(f"{CONTACT}|(tele)?phone", "".join(_words(name))):
+        return 2
+    return {IDENTIFIER: 0, SAVED: 3, ROW_NUMBER: 3}.get(reason, 1)
+
+
+def counts_rows(values: np.ndarray) -> bool:
+    """Whether the values rise by one, with room for a few deleted rows or a total."""
+    return len(values) >= MIN_ROWS_TO_TRUST_A_COUNT and bool(np.mean(np.diff(values) == 1) >= 0.9)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[^A-Z])(?=[A-Z])", " ", name).lower()) or [""]
+
+
+def _is_named_as_key(name: str) -> bool:
+    words = _words(name)
+    has_key_word = words[-1] in KEY_WORDS or words[0] in ID_WORDS
+    return has_key_word or name.endswith(ID_ENDINGS) or bool(SAVED_INDEX.fullmatch(name))
+
+
+def _is_named_as_identifier(name: str, values: np.ndarray, distinct: bool) -> bool:
+    words = _words(name)
+    if words[-1] in ID_WORDS or name.endswith(ID_ENDINGS):
+        return True
+    if distinct and (words[0] in ID_WORDS or (words[-1] == "key" and len(words) > 1)):
+        return True
+    letters = "".join(words)
+    numbered = NUMBERED_THING.fullmatch(letters) or (name.endswith("#") and re.fullmatch(THINGS, letters))
+    if CODE_NAME.fullmatch(letters) or (distinct and numbered):
+        return True
+    name = name.lower()
+    consecutive = counts_rows(values) or (len(values) > 2 and bool((np.diff(values) == 1).all()))
+    if COUNTER_NAME.fullmatch(name) and name != "s":
+        return consecutive or (distinct and name in ("#", "index", "idx", "level_0", "row"))
+    return consecutive and name.endswith(COUNTER_ENDINGS)
+
+
+def holds_date_numbers(table: Table, column: int, cells: pa.Array) -> bool:
+    """Whether it is named as dates are, and all its numbers are written like 20240131."""
+    if not DATE_NAME.search(table.column_name(column)) or not (cells.type == pa.string() or is_number(cells.type)):
+        return False
+    values = table.notation.parse_leniently(cells)
+    values = values[~np.isnan(values)]
+    return len(values) > 0 and all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d\.0", str(x)) for x in values)
+
+
+def _is_zero_padded(cells: pa.Array) -> bool:
+    if cells.type != pa.string() or len(cells) < MIN_ROWS_TO_TRUST_A_COUNT:
+        return False
+    return bool(pc.all(pc.match_substring_regex(cells[:MIN_ROWS_TO_TRUST_A_COUNT], r"^\s*0\d{3,}\s*$")).as_py())
