@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "variants": {"errors", "parallel", "kernels", "core"},
     "export": {"errors", "kernels", "core", "variants"},
     "io": {"errors", "config", "progress", "tabular"},
-    "tabular": {"errors", "config", "io"},
+    "tabular": {"errors", "config", "progress", "io"},
     "data": BASE | FITTING | {"io", "tabular"},
     "checkpoint": BASE | FITTING | {"tabular", "data"},
     "lightning": BASE | FITTING | {"tabular", "data", "checkpoint"},
