@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "io": {"errors", "config", "progress", "tabular"},
     "tabular": {"errors", "config", "progress", "io"},
     "data": BASE | FITTING | {"io", "tabular"},
-    "checkpoint": BASE | FITTING | {"tabular", "data"},
+    "checkpoint": BASE | FITTING | {"tabular", "io", "data", "report"},
     "lightning": BASE | FITTING | {"tabular", "data", "checkpoint"},
     "report": BASE | {"io", "tabular"},
     "runs": BASE | FITTING | {"io", "tabular", "data", "checkpoint", "lightning", "report"},

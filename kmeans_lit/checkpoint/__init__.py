@@ -1,14 +1,11 @@
 """What a checkpoint holds of ours, key by key. Released formats must open for ever: see docs/development.md."""
 
-import hashlib
-import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from kmeans_lit.checkpoint import format_1
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.model import Model
@@ -137,21 +134,8 @@ def save_data(dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:
 
 def load_plan(stored: dict[str, Any], dataset: Dataset) -> BatchPlan:
     """Return the plan of batches to go on with. Refuse a dataset with other rows than the checkpoint was made from."""
-    if not (stored["digest"] == dataset.digest if "digest" in stored else _same_rows_in_format_1(stored, dataset)):
+    if "digest" not in stored:
+        stored = format_1.upgrade_data(stored, dataset)
+    if stored["digest"] != dataset.digest:
         raise UserError("The checkpoint was made from other data. Resume with the same rows, or start a new run.")
-    return BatchPlan(**_load({"groups": (), "lanes": 0} | stored["plan"], PLAN))  # format 1 has no lanes
-
-
-def _same_rows_in_format_1(stored: dict[str, Any], dataset: Dataset) -> bool:
-    """It has a fingerprint of some of the rows, and the moments of all, whose last digits depend on the processes."""
-    survey, before, source = dataset.survey, stored["survey"], dataset.source
-    assert survey is not None
-    if not (fingerprint := source.fingerprint()):
-        starts = np.arange(0, dataset.shape[0], 1 + dataset.shape[0] // 256)
-        fingerprint = hashlib.sha256(source.features.read(starts, starts + 1).astype(np.float64).tobytes()).hexdigest()
-    if fingerprint != stored["fingerprint"] or not math.isclose(survey.weight, before["weight"]):
-        return False
-    if source.weights is not None:  # its moments are unweighted
-        return True
-    gaps = torch.maximum((survey.mean - before["mean"]).abs(), (survey.deviation - before["deviation"]).abs())
-    return bool((gaps <= 1e-11 * survey.deviation + 1e-13 * survey.mean.abs()).all())
+    return BatchPlan(**_load({"groups": (), "lanes": 0} | stored["plan"], PLAN))  # older plans have neither

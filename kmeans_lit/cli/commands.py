@@ -25,7 +25,7 @@ from kmeans_lit.io.remote.urls import in_full, locate
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
 from kmeans_lit.runs.folder.lock import owning
-from kmeans_lit.runs.folder.sweep import SWEEP
+from kmeans_lit.runs.sweep import SWEEP
 
 
 def run_command(arguments: Namespace) -> None:

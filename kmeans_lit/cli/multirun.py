@@ -32,7 +32,7 @@ from kmeans_lit.report.ranking import Job, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
 from kmeans_lit.runs.folder.local import Folder
 from kmeans_lit.runs.folder.scratch import scratch_folder
-from kmeans_lit.runs.folder.sweep import publish_sweep, sweep_folder
+from kmeans_lit.runs.sweep import publish_sweep, sweep_folder
 
 _SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
 

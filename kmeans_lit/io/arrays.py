@@ -12,7 +12,6 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import Snapshot, reporting_os_errors
-from kmeans_lit.io.fingerprint import digest, files_fingerprint
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.formats.members import Member
 from kmeans_lit.io.formats.npz import SparseArchive
@@ -28,15 +27,7 @@ from kmeans_lit.io.matrix import (
 from kmeans_lit.io.remote.urls import is_streamed, locate
 from kmeans_lit.io.source import OwnColumns, Source, locate_in_array
 from kmeans_lit.tabular.classes import class_name, encode_labels
-from kmeans_lit.tabular.roles import (
-    Roles,
-    assign_roles,
-    column_name,
-    is_side_file,
-    names_a_column,
-    side_files,
-    value_files,
-)
+from kmeans_lit.tabular.roles import assign_roles, column_name, is_side_file, names_a_column, side_files
 
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
@@ -64,7 +55,6 @@ def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, prog
     features = whole if sparse else loaded_if_small(whole)
     return Source(
         features=features,
-        fingerprint=partial(files_fingerprint, Snapshot(*files)),
         notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
         locate=partial(_locate_in_shards, files, stacked.edges),
         seekable=isinstance(features, ArrayMatrix) or all(shard.seekable for shard in shards),
@@ -118,7 +108,6 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
     return replace(
         whole,
         features=_columns(matrix, features),
-        fingerprint=partial(_with_roles, whole.fingerprint, roles),
         labels=labels,
         classes=classes,
         weights=None if roles.weight is None else _columns(matrix, [roles.weight]),
@@ -130,7 +119,7 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
 @reporting_os_errors()
 def with_side_arrays(source: Source, config: DataConfig, progress: bool = False) -> Source:
     """Add the labels, weights and ids that are given as a file or an array."""
-    rows, snapshot = source.features.shape[0], Snapshot(*value_files(config))
+    rows = source.features.shape[0]
     if config.label is not None and not names_a_column(config.label):
         labels, classes = encode_labels(_open_vector("data.label", config.label, rows), 1, progress)
         source = replace(source, labels=labels, classes=classes)
@@ -138,8 +127,6 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
         weights = _open_vector("data.weight", config.weight, rows)
         check_real("data.weight", weights.dtype)
         source = replace(source, weights=weights)
-    if snapshot.files:
-        source = replace(source, fingerprint=partial(files_fingerprint, snapshot, source.fingerprint))
     if config.ids is not None:
         source = replace(source, own=_with_ids(source, config))
     return replace(source, files=source.files + [file.absolute() for file in side_files(config)])
@@ -191,10 +178,6 @@ def _open_vector(option: str, given: Any, rows: int) -> Matrix:
 
 def _columns(whole: Matrix, columns: list[int]) -> Matrix:
     return DerivedMatrix(whole, partial(np.take, indices=columns, axis=1), (whole.shape[0], len(columns)), whole.dtype)
-
-
-def _with_roles(fingerprint: Callable[[], str], roles: Roles) -> str:
-    return (whole := fingerprint()) and digest(whole, roles)
 
 
 def _locate_in_shards(files: list[Path], edges: np.ndarray, row: int, column: int | None) -> str:

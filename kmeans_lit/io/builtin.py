@@ -1,7 +1,5 @@
 """The data sets that need no file. They are the same whatever the run's seed."""
 
-from functools import partial
-
 import numpy as np
 from sklearn.datasets import load_iris
 
@@ -21,7 +19,7 @@ GAUSSIANS: dict[str, tuple[list[tuple[float, float]], int, float]] = {
 
 def open_builtin(config: DataConfig) -> Source:
     prepare_cache(config)
-    name, fingerprint = config.name, partial(str, config.name)
+    name = config.name
     for option in ("columns", "label", "weight", "ids", "key", "dtype", "width"):
         if getattr(config, option) is not None:
             raise UserError(
@@ -30,10 +28,10 @@ def open_builtin(config: DataConfig) -> Source:
     if name == "iris":
         iris = load_iris()
         labels, classes = ArrayMatrix(iris.target[:, None]), iris.target_names.tolist()
-        return Source(ArrayMatrix(iris.data), fingerprint, list(iris.feature_names), labels, classes)
+        return Source(ArrayMatrix(iris.data), list(iris.feature_names), labels, classes)
     if name not in GAUSSIANS:
         raise UserError(f"There is no built-in set {name!r}. Choose from {', '.join(GAUSSIANS)} and iris.")
     means, count, deviation = GAUSSIANS[name]
     # The legacy generator's stream is frozen, so the rows outlast NumPy's releases.
     noise = np.random.RandomState(0).standard_normal((len(means) * count, 2))
-    return Source(ArrayMatrix(np.repeat(means, count, axis=0) + deviation * noise), fingerprint, ["x", "y"])
+    return Source(ArrayMatrix(np.repeat(means, count, axis=0) + deviation * noise), ["x", "y"])

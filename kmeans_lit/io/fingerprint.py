@@ -1,12 +1,11 @@
 """Identify an input by a sample of its bytes."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from kmeans_lit.io.changes import Snapshot
 from kmeans_lit.io.remote.store import AT_ONCE, several_at_a_time
 from kmeans_lit.io.remote.urls import is_streamed
 
@@ -42,10 +41,3 @@ def _piece(place: tuple[Path, int | None]) -> bytes:
     with file.open("rb") as stream:
         stream.seek(start)
         return stream.read(PIECE_BYTES)
-
-
-def files_fingerprint(snapshot: Snapshot, of_rows: Callable[[], str] | None = None) -> str:
-    """Identify binary files, or the side files that go with the rows of another fingerprint."""
-    with snapshot.reading():
-        content = content_digest(snapshot.files)
-    return digest(content) if of_rows is None else (rows := of_rows()) and digest(rows, content)

@@ -55,6 +55,13 @@ def positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
 
 
+def in_blocks(matrix: Matrix, cells: int = 1 << 20) -> Iterator[np.ndarray]:
+    """Yield all rows in order, about `cells` values at a time."""
+    rows, step = matrix.shape[0], max(1, cells // matrix.shape[1])
+    for start in range(0, rows, step):
+        yield matrix.read(np.array([start]), np.array([min(rows, start + step)]))
+
+
 class ArrayMatrix:
     """Rows in memory."""
 

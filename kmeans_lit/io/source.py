@@ -35,8 +35,6 @@ class Source:
     """
 
     features: Matrix
-    # Gives what format 1 checkpoints know their input by, and may read the files for it. Empty for rows in memory.
-    fingerprint: Callable[[], str] = str
     # The features' names, where the input names them.
     columns: list[str] | None = None
     # N x 1 integers that index `classes`, or -1 where a row has no label.

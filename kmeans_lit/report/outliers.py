@@ -16,12 +16,8 @@ def small_clusters(sizes: Sequence[int], weights: Sequence[float] | None = None)
     return [cluster for cluster, size in enumerate(sizes) if size and max(size, weights[cluster] * scale) <= limit]
 
 
-def outliers_of(summary: dict[str, Any]) -> list[int]:
-    return summary["outliers"] if "outliers" in summary else small_clusters(summary["sizes"])  # format 1 lacks it
-
-
 def outlier_notes(summary: dict[str, Any], place: str = "") -> list[str]:
-    if not (clusters := outliers_of(summary)):
+    if not (clusters := summary["outliers"]):
         return []
     rows = counted(sum(summary["sizes"][cluster] for cluster in clusters), "row")
     if len(clusters) == 1:

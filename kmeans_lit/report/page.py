@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,10 +13,10 @@ from kmeans_lit.report.clusters import clusters_figure, thumbnail
 from kmeans_lit.report.curves import MAX_GROUPS, curve_figure, variant_colors
 from kmeans_lit.report.figures import png
 from kmeans_lit.report.formats import percent
-from kmeans_lit.report.outliers import outlier_notes, outliers_of
+from kmeans_lit.report.outliers import outlier_notes
 from kmeans_lit.report.profile_table import segments
 from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED
-from kmeans_lit.report.ranking import SCORES, Group, Ranking, Setting
+from kmeans_lit.report.ranking import SCORES, Group, Job, Ranking, Setting
 from kmeans_lit.report.scoreboard import scoreboard
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.report.wording import counted, number, printable
@@ -26,7 +26,7 @@ _FEATURED_CELLS, _OTHER_CELLS = 50_000, 20_000  # clusters x columns, which thos
 _FEWEST_CLUSTERS = 3
 
 
-def render_page(out: Path, ranking: Ranking) -> str:
+def render_page(ranking: Ranking, snapshot_of: Callable[[Job], Snapshot | None]) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -37,7 +37,7 @@ def render_page(out: Path, ranking: Ranking) -> str:
     profiles, thumbnails = [], []
     for setting in ranking.settings:
         job, leading = setting.best_job(ranking.score), setting in featured
-        if (leading or setting in others) and (snapshot := Snapshot.load(out / job.name, job.summary)):
+        if (leading or setting in others) and (snapshot := snapshot_of(job)):
             cells = _FEATURED_CELLS // len(featured) if leading else _OTHER_CELLS // len(others)
             profiles.append(_profile(ranking, setting, snapshot, cells, leading))
             if setting in pictured:
@@ -81,7 +81,7 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
         "clusters": clusters,
         "filled": any(filled for cluster in clusters for _, filled in cluster.values),
         "empty": summary["sizes"].count(0),
-        "outliers": outliers_of(summary),
+        "outliers": summary["outliers"],
         "notes": outlier_notes(summary),
         "changes": change_table(summary, min(most, MAX_SUMMARIZED)) if "changes" in summary else None,
     }

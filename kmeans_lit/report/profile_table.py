@@ -10,7 +10,6 @@ from kmeans_lit.report.columns import CATEGORY, MISSING, Column, value_format
 from kmeans_lit.report.descriptions import NOTABLE
 from kmeans_lit.report.figures import colors
 from kmeans_lit.report.formats import percent
-from kmeans_lit.report.outliers import outliers_of
 from kmeans_lit.report.profiles import Profiles
 from kmeans_lit.report.wording import number, printable
 
@@ -53,7 +52,7 @@ def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[li
     columns, clusters = [column.of(places) for column in profiles.columns], profiles.clusters[places]
     overall, *means = zip(*(_mix(one) if one.kind == CATEGORY else _amounts(one) for one in columns), strict=True)
     values = list(zip(*map(_representatives, columns), strict=True))
-    names, ids, outliers = summary.get("cluster_names"), summary.get("representative_ids"), set(outliers_of(summary))
+    names, ids, outliers = summary.get("cluster_names"), summary.get("representative_ids"), set(summary["outliers"])
     return list(overall), [
         Segment(
             number=cluster,

@@ -9,9 +9,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from kmeans_lit.report.columns import Column
-from kmeans_lit.report.descriptions import amount_trait, describe, table_traits
 from kmeans_lit.report.profiles import Profiles
-from kmeans_lit.report.view import RunView, divided, largest
+from kmeans_lit.report.view import RunView, largest
 
 FILE_NAME = "snapshot.npz"
 MAX_CLUSTERS = 2_000
@@ -55,14 +54,23 @@ class Snapshot:
         np.savez_compressed(out / FILE_NAME, **arrays)
 
     @classmethod
-    def load(cls, out: Path, summary: dict[str, Any]) -> Self | None:
-        """A resumed sweep may find an old job's folder tidied up; its scores still count."""
+    def load(cls, folder: Path) -> Self | None:
+        """Return None unless the folder has a snapshot of today's format."""
+        if (stored := cls.arrays_in(folder)) is None or "descriptions" not in stored:
+            return None
+        return cls.with_profiles(stored, _profiles(stored))
+
+    @staticmethod
+    def arrays_in(folder: Path) -> dict[str, np.ndarray] | None:
+        """A resumed sweep may find that an old job's snapshot was deleted. That job's scores still count."""
         try:
-            with (out / FILE_NAME).open("rb") as file:
-                stored = dict(np.load(file))
+            with (folder / FILE_NAME).open("rb") as file:
+                return dict(np.load(file))
         except (OSError, EOFError, BadZipFile):
             return None
-        profiles = _profiles(stored) if "descriptions" in stored else _profiles_of_format_1(stored, summary)
+
+    @classmethod
+    def with_profiles(cls, stored: Mapping[str, np.ndarray], profiles: Profiles) -> Self:
         return cls(**{name: stored[name] for name in _PICTURE}, profiles=profiles)
 
 
@@ -79,28 +87,3 @@ def _profiles(stored: Mapping[str, np.ndarray]) -> Profiles:
 
     columns = list(map(column, range(stored["columns"])))
     return Profiles(stored["clusters"], stored["descriptions"].tolist(), columns)
-
-
-def _profiles_of_format_1(stored: Mapping[str, np.ndarray], summary: dict[str, Any]) -> Profiles:
-    """It has the centers, which stand in for the means, and their offsets from the mean of all rows."""
-    clusters = stored["clusters"]
-    shares, unfilled = np.take(summary["sizes"], clusters) / summary["rows"], np.zeros(len(clusters), bool)
-    parts = stored["columns"].tolist(), stored["centers"].T, stored["representatives"].T, stored["offsets"].T
-    columns = [
-        Column(
-            name=name,
-            means=centers,
-            overall=np.array(np.average(centers, weights=shares)),
-            deviation=float(divided(np.ptp(centers), np.ptp(offsets))),
-            centers=centers,
-            representatives=representatives,
-            filled=unfilled,
-            offsets=offsets,
-            separation=min(1.0, float(shares @ offsets**2)),
-        )
-        for name, centers, representatives, offsets in zip(*parts, strict=True)
-    ]
-    if len(columns) == summary["width"]:
-        return Profiles(clusters, describe(table_traits(columns, len(clusters))), columns)
-    traits = zip(stored["trait_columns"], stored["trait_offsets"], strict=True)
-    return Profiles(clusters, describe([list(map(amount_trait, *own)) for own in traits]), columns)

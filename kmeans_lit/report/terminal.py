@@ -33,7 +33,6 @@ def run_text(out: Path, summary: dict[str, Any]) -> str:
     if coded:
         parts = [_codebooks(summary)]
     else:
-        summary = _with_profiles(out, summary)
         parts = [_clusters(summary), _separation(summary), _changes(summary)]
         parts[1:1] = outlier_notes(summary) if "stopped" in summary else []
         parts.insert(1, _others(summary))
@@ -49,22 +48,11 @@ def sweep_text(out: Path, ranking: Ranking) -> str:
         table.append("... and more, in sweep.csv")
     parts = ["\n".join([*table, board.caption]).rstrip(), "\n".join(map(printable, [ranking.verdict, *ranking.notes]))]
     for setting in ranking.featured[: 1 + MOST_TIES]:
-        job = setting.best_job(ranking.score)
-        if "profiles" in (summary := _with_profiles(out / job.name, job.summary)):
+        if "profiles" in (summary := setting.best_job(ranking.score).summary):
             parts += [f"At {setting.label}:\n{_clusters(summary)}", _separation(summary), _changes(summary)]
     checkpoints = [out / winner.best_job(ranking.score).name / "model.ckpt" for winner in ranking.winners]
     paths = [*(f"Checkpoint: {path}" for path in checkpoints), f"Report: {out / 'report.html'}"]
     return "\n\n".join(filter(None, [*parts, "\n".join(map(printable, paths))]))
-
-
-def _with_profiles(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """A run of format 1 has them only in its snapshot."""
-    if "outliers" in summary or "stopped" not in summary:
-        return summary
-    from kmeans_lit.report.snapshot import Snapshot  # imports NumPy, for which a refusal should not wait
-
-    snapshot = Snapshot.load(folder, summary)
-    return summary if snapshot is None else summary | snapshot.profiles.entries(summary)
 
 
 def _clusters(summary: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import lightning
 
-from kmeans_lit.checkpoint import load_plan
+from kmeans_lit.checkpoint import format_1, load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.core.init.start import SEEDINGS
 from kmeans_lit.core.model import Model
@@ -80,7 +80,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     if finished and checkpoint and not results.names:
         data.trainer = None  # no other process has been started
         load_plan(read_checkpoint(checkpoint)[type(data).__qualname__], data.dataset(checked=True))
-        return finished | {"basis": resuming.basis(options, data.dataset())}
+        return format_1.upgrade_summary(folder.path, finished) | {"basis": resuming.basis(options, data.dataset())}
     if finished:  # a fit of no steps starts the other processes and loads the model
         folder.require_free(results.names)
         trainer, _ = fitting_trainer(replace(config, logger="none", trainer=config.trainer | NO_STEPS), checkpointer)
@@ -104,7 +104,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     }
     summary = finish(trainer, checkpointer, module.fitter, dataset, facts, began, replace(results, told=data.told))
     data.told.update(summary["notes"])
-    return summary | {"basis": facts["basis"]}
+    return format_1.upgrade_summary(folder.path, summary) | {"basis": facts["basis"]}
 
 
 @quiet_lightning()
@@ -145,7 +145,7 @@ def _saved_module(path: Path, kernel: str) -> KMeansModule:
 
 
 def _model_of_other_columns(checkpoint: Path, source: Source) -> Model | None:
-    """A run's own release may have chosen others: to that of format 1, TRUE, FALSE and printed vectors were text."""
+    """Return the saved model if it has other columns than `source`, as when an earlier release began the run."""
     model = _saved_module(checkpoint, "auto").fitter.model if source.own else None
     return model if model and model.preparation is None and model.columns not in (None, source.columns) else None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kmeans_lit.checkpoint import format_1
 from kmeans_lit.config import TrainConfig
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
@@ -17,7 +18,8 @@ from kmeans_lit.io.remote.urls import is_url
 from kmeans_lit.runs.fitting import Limits
 from kmeans_lit.runs.folder.checkpoint_files import CHECKPOINT, read_checkpoint, saved_in
 from kmeans_lit.runs.folder.local import Folder
-from kmeans_lit.runs.results.plan import MODEL, SUMMARY
+from kmeans_lit.runs.results.outputs import SUMMARY
+from kmeans_lit.runs.results.plan import MODEL
 
 # These change where and how fast the rows are found, and not what comes out.
 FREE_OPTIONS = ("data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel")
@@ -103,12 +105,12 @@ def _newest_checkpoint(out: Path, options: dict[str, Any], limits: Limits) -> Pa
 
 
 def _adopt_run(folder: Folder, names: list[str]) -> None:
-    """Tell a run's files by its summary, or else by its model. Format 1 has the summary in .partial until last."""
+    """Count the files of a run that has no ledger as ours, if its summary or its model shows that it is a run."""
     out = folder.path
     folder.adopt(file.relative_to(out).as_posix() for file in saved_in(out) if _is_of_a_run(file))
-    summary = next(filter(Path.exists, [out / SUMMARY, out / ".partial" / SUMMARY]), None)
+    summary = next(filter(Path.exists, [out / SUMMARY, out / format_1.UNPUBLISHED_SUMMARY]), None)
     if summary or _is_of_a_run(out / MODEL):
-        folder.adopt([*names, "labels.csv"], summary)  # which format 1 has for Parquet input too
+        folder.adopt([*names, *format_1.EXTRA_RESULTS], summary)
 
 
 def _is_of_a_run(checkpoint: Path) -> bool:
@@ -118,8 +120,7 @@ def _is_of_a_run(checkpoint: Path) -> bool:
 
 
 def _require_same(before: dict[str, Any], now: dict[str, Any], out: Path) -> None:
-    added = "model.min_size", "model.max_size", "data.categories", "data.log"  # format 1 has no such options
-    before = dict.fromkeys(added) | before
+    before = dict.fromkeys(format_1.MISSING_OPTIONS) | before
     if changed := [
         f"{name}={before[name]} (now {now[name]})" for name in now if before.get(name, now[name]) != now[name]
     ]:

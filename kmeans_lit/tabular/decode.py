@@ -15,16 +15,7 @@ from kmeans_lit.tabular.classes import ClassCoder
 from kmeans_lit.tabular.column_choice import ColumnChoice
 from kmeans_lit.tabular.column_kinds import read_categories, read_truths
 from kmeans_lit.tabular.dates import ORDERS, read_dates
-from kmeans_lit.tabular.readings import (
-    AMOUNT,
-    CATEGORY,
-    DATE,
-    MOST_CATEGORIES,
-    NUMBER,
-    TRUTH,
-    CategoryCoder,
-    Reading,
-)
+from kmeans_lit.tabular.readings import AMOUNT, CATEGORY, DATE, MOST_CATEGORIES, NUMBER, TRUTH, CategoryCoder, Reading
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.tabular.vectors import vectors
 

@@ -16,7 +16,7 @@ from kmeans_lit.tabular.readings import Expected
 
 
 @dataclass(frozen=True)
-class Roles:  # its repr is part of the fingerprints that checkpoints hold
+class Roles:  # checkpoint/format_1.py hashes its repr, so its names must stay
     features: list[int] | None  # None leaves the choice to the reader
     label: int | None
     weight: int | None

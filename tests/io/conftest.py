@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from kmeans_lit.checkpoint import format_1
 from kmeans_lit.config import DataConfig
 from kmeans_lit.io import open_files
 from kmeans_lit.tabular.table import as_typed
@@ -21,6 +22,12 @@ def rows():
 @pytest.fixture
 def load():
     return lambda path, expected=None, **options: open_files(DataConfig(path=str(path), **options), expected=expected)
+
+
+@pytest.fixture
+def fingerprint(load):
+    """Open an input, and return what a checkpoint of format 1 knows it by."""
+    return lambda path, **options: format_1.fingerprint(load(path, **options), DataConfig(**options))
 
 
 @pytest.fixture

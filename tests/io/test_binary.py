@@ -155,11 +155,11 @@ def test_labels_from_a_file_of_strings(tmp_path, load, rows):
 
 
 @pytest.mark.parametrize(("suffix", "save"), [("npy", np.save), ("txt", np.savetxt)])
-def test_the_fingerprint_follows_the_rows_and_not_the_file(suffix, save, tmp_path, load):
+def test_the_fingerprint_follows_the_rows_and_not_the_file(suffix, save, tmp_path, fingerprint):
     first, second = tmp_path / f"a.{suffix}", tmp_path / f"b.{suffix}"
     save(first, X**2)
     shutil.copy(first, second)
     os.utime(second, (0, 0))
-    assert load(first).fingerprint() == load(second).fingerprint() != load(first, columns=[0, 1]).fingerprint()
+    assert fingerprint(first) == fingerprint(second) != fingerprint(first, columns=[0, 1])
     save(second, X[::-1] ** 2)
-    assert load(first).fingerprint() != load(second).fingerprint()
+    assert fingerprint(first) != fingerprint(second)

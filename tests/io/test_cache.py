@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kmeans_lit.checkpoint.format_1 import fingerprint
+from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.tables import storage
 
@@ -126,7 +128,8 @@ def test_without_a_cache_rows_are_decoded_as_read(obstacle, files, load, rows, s
     options = {"cap": {"cache_gb": 1e-6}, "folder": {"cache_dir": str(files[1] / "below a file")}, "space": {}}
     source = pickle.loads(pickle.dumps(load(files[0], label="kind", weight="b", **options[obstacle])))
     assert not source.seekable and "data.cache_dir" in source.notes[0] and not list(cache.rglob("*.bin"))
-    assert source.fingerprint() == cached.fingerprint()
+    roles = DataConfig(label="kind", weight="b")
+    assert fingerprint(source, roles) == fingerprint(cached, roles)
     for part in ("features", "labels", "weights"):
         np.testing.assert_array_equal(rows(getattr(source, part)), rows(getattr(cached, part)), strict=True)
 

@@ -48,7 +48,7 @@ def test_every_later_read_is_true_or_refused(name, change, any_size, tmp_path, l
     save(path := tmp_path / name, X)
     source = load(path, label=1, weight=2, **any_size)
     reads = [lambda part=part: rows(getattr(source, part)).tolist() for part in ("features", "labels", "weights")]
-    reads += [lambda: source.locate(59, 0), lambda: source.own and carried(source), source.fingerprint]
+    reads += [lambda: source.locate(59, 0), lambda: source.own and carried(source)]
     first = [read() for read in reads]
     source = pickle.loads(pickle.dumps(source))
     CHANGES[change](path)

@@ -26,7 +26,7 @@ def test_an_array_is_not_copied(array, rows):
 )
 def test_other_containers(data, rows):
     source = open_memory(data, DataConfig())
-    assert (rows(source.features).tolist(), source.columns, source.fingerprint()) == (X.tolist(), None, "")
+    assert (rows(source.features).tolist(), source.columns, source.files) == (X.tolist(), None, [])
 
 
 @pytest.mark.parametrize(

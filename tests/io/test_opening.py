@@ -53,12 +53,12 @@ def test_a_small_array_is_read_once(tmp_path, load, rows):
         ("x.csv", {"label": "c", "weight": "b"}, "6cb66bec5e6694f3c81d75471cd14025"),
     ],
 )
-def test_fingerprints_are_those_of_format_1_checkpoints(path, options, stored, tmp_path, load, monkeypatch):
+def test_fingerprints_are_those_of_format_1_checkpoints(path, options, stored, tmp_path, fingerprint, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", np.arange(12, dtype="u1").reshape(4, 3))
     np.save("y.npy", np.arange(4, dtype="u1"))
     Path("x.csv").write_text("a,b,c\n1.5,2,x\n7,3,y\n")
-    assert pickle.loads(pickle.dumps(load(path, **options).fingerprint))() == stored
+    assert fingerprint(path, **options) == stored
 
 
 def test_a_glob_follows_links_and_passes_over_hidden_folders(tmp_path, load, rows):

@@ -34,10 +34,10 @@ def decoded(tmp_path, monkeypatch):
     return calls
 
 
-def test_opening_decodes_one_group_and_the_labels(decoded, any_size, tmp_path, load):
+def test_opening_decodes_one_group_and_the_labels(decoded, any_size, tmp_path, load, fingerprint):
     source = load(tmp_path, **any_size)
     assert decoded == [[0, 1]] and source.groups == (100,) * 40 and not source.seekable
-    assert source.fingerprint() == load(tmp_path).fingerprint()
+    assert fingerprint(tmp_path, **any_size) == fingerprint(tmp_path)
     decoded.clear()
     assert load(tmp_path, label="kind", **any_size).classes == ["a", "b"] and decoded == [[0, 1]] + [[0]] * 40
 

@@ -3,8 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kmeans_lit.report.outliers import small_clusters
 from kmeans_lit.report.page import render_page
 from kmeans_lit.report.ranking import Job, Ranking
+from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.report.view import RunView
 
 
@@ -53,7 +55,8 @@ def make_run():
             "seconds": 0.25,
             "basis": {"data": "blobs", "scale": "none"},
         }
-        return view, summary | scores
+        summary |= scores
+        return view, {"outliers": small_clusters(summary["sizes"])} | summary
 
     return make
 
@@ -72,7 +75,7 @@ def make_job(make_run):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """They are most of a small job's time."""
-    for module in ("clusters", "page", "sweep_files"):
+    for module in ("clusters", "page", "figures"):
         monkeypatch.setattr(f"kmeans_lit.report.{module}.png", lambda figure: b"")
 
 
@@ -85,4 +88,9 @@ def small_jobs(tmp_path, monkeypatch, no_pictures):
 @pytest.fixture
 def page_of():
     """Return a function that makes the page of a sweep whose one job is in the folder `out`."""
-    return lambda summary: render_page(Path(), Ranking([Job("out", summary["k"], 0, {}, summary)], "calinski_harabasz"))
+
+    def page(summary):
+        ranking = Ranking([Job("out", summary["k"], 0, {}, summary)], "calinski_harabasz")
+        return render_page(ranking, lambda job: Snapshot.load(Path(job.name)))
+
+    return page

@@ -32,7 +32,7 @@ def test_any_shape_gives_a_picture_and_a_small_finite_snapshot(make_run, tmp_pat
     assert image.imread(tmp_path / "clusters.png").std() > 0
     assert (tmp_path / FILE_NAME).stat().st_size < 2_000_000
     assert all(np.isfinite(array).all() for array in np.load(tmp_path / FILE_NAME).values() if array.dtype == float)
-    assert len(Snapshot.load(tmp_path, summary).clusters) == min(2000, summary["k"], summary["rows"])
+    assert len(Snapshot.load(tmp_path).clusters) == min(2000, summary["k"], summary["rows"])
 
 
 def test_three_centers_keep_their_distances_after_scaling(make_run):

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kmeans_lit.checkpoint.format_1 import load_snapshot, upgrade_summary
 from kmeans_lit.report.ranking import Job, Ranking
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.sweep_files import write_sweep
 from kmeans_lit.report.terminal import run_text, sweep_text
+from kmeans_lit.runs.sweep import write_sweep
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,8 +24,8 @@ def finished(make_run, tmp_path):
         view, summary = make_run(k=k, **shape)
         folder = tmp_path / f"job-{len(list(tmp_path.iterdir()))}"
         folder.mkdir()
-        Snapshot.of(view, summary["sizes"]).save(folder)
-        return Job(folder.name, k, 0, options or {}, summary)
+        (snapshot := Snapshot.of(view, summary["sizes"])).save(folder)
+        return Job(folder.name, k, 0, options or {}, summary | snapshot.profiles.entries(summary))
 
     return make
 
@@ -97,12 +98,12 @@ def test_the_page_of_many_jobs_stays_small(finished, tmp_path, no_pictures):
 def test_a_job_of_format_1_is_reported_whole(tmp_path, no_pictures):
     """Three clusters of the standardized iris flowers."""
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "k-3")
-    summary = json.loads((tmp_path / "k-3/summary.json").read_bytes())
+    summary = upgrade_summary(tmp_path / "k-3", json.loads((tmp_path / "k-3/summary.json").read_bytes()))
     ranking = Ranking([Job("k-3", 3, 0, {}, summary)], "calinski_harabasz")
     write_sweep(tmp_path, ranking, tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<li>") == 3 and '<td class="down2">5.01</td>' in page  # the sepals of setosa
     for said in (page, sweep_text(tmp_path, ranking), run_text(tmp_path / "k-3", summary)):
         assert "high SepalWidthCm" in said and "low PetalLengthCm" in said
-    columns = Snapshot.load(tmp_path / "k-3", summary).profiles.columns
+    columns = load_snapshot(tmp_path / "k-3", summary).profiles.columns
     assert np.mean([column.separation for column in columns]) == pytest.approx(1 - summary["inertia"] / 600, abs=1e-3)

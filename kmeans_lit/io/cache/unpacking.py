@@ -27,7 +27,7 @@ def unpacked(source: Source, snapshot: Snapshot, config: DataConfig, progress: b
             if sink.keeps_rows:
                 block = matrix.read(np.array([start]), np.array([min(rows, start + step)]))
                 sink.write(0, {"features": np.ascontiguousarray(block)}, CellBlock({}, np.empty(0)))
-        return Scan(choice, [rows], [[]], [], [], "")
+        return Scan(choice, [rows], [[]], [], [])
 
     if kept := entry.fill(copy_into)[1]:
         return replace(source, features=kept["features"], seekable=True)

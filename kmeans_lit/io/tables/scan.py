@@ -1,6 +1,5 @@
 """The one pass that decodes a table's shards, checks every cell and hands the rows to a sink."""
 
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.fingerprint import digest
 from kmeans_lit.io.matrix import ArrayMatrix, Matrix
 from kmeans_lit.io.paths import listing
 from kmeans_lit.progress import progress_bar
@@ -44,7 +42,6 @@ class Scan:
     skipped: list[list[int]]  # per shard, the places of its summary rows
     classes: list[str]
     notes: list[str]
-    fingerprint: str  # empty if the features were not decoded
 
 
 class Sink:
@@ -170,7 +167,6 @@ def _decode_all(
     if not (choice.features or choice.watched):  # the caller explains
         needed = []
     columns = needed if sink.cells is None else range(len(tables[0].types))
-    checksums = dict.fromkeys(decoded, 0)
     tallies = {column: np.zeros(2, np.int64) for column in choice.watched}
     counts, skipped = [0 if needed else table.rows or 0 for table in tables], [list[int]() for _ in tables]
     summaries, blanks = SummaryFilter(choice, answer), BlankRows()
@@ -189,7 +185,6 @@ def _decode_all(
                 parts = {at: decoder.decode(at, table, block, numbers if at == "features" else None) for at in decoded}
                 if choice.label is not None and (absent := parts["labels"][:, 0] < 0).any():
                     unlabelled += _spellings(block.columns[choice.label].filter(absent))
-                checksums = {part: zlib.crc32(rows.data, checksums[part]) for part, rows in parts.items()}
                 sink.write(shard, parts, stored if table.typed else block)
                 for column in choice.watched:
                     tallies[column] += tally(block.columns[column])
@@ -202,8 +197,7 @@ def _decode_all(
     if needed and not sum(counts):
         raise UserError(f"{tables[0].name} has no rows of data.")
     classes = list(decoder.classes.codes)
-    fingerprint = "" if skims else digest(sum(counts), checksums, classes)
-    return Scan(decoder.concluded(), counts, skipped, classes, notes, fingerprint), tallies
+    return Scan(decoder.concluded(), counts, skipped, classes, notes), tallies
 
 
 def _spellings(cells: pa.Array) -> Counter[str]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from kmeans_lit.config import DataConfig
@@ -31,8 +29,7 @@ SMALL_CELL_BYTES = 128 << 20
 
 def open_frame(table: Table, config: DataConfig, expected: Expected) -> Source:
     memory, table.notation = MemorySink(), stated_notation(config.decimal) or table.notation
-    source = table_source([table], scan([table], config, expected, memory, progress=False), memory.matrices())
-    return replace(source, fingerprint=str)
+    return table_source([table], scan([table], config, expected, memory, progress=False), memory.matrices())
 
 
 def open_table_files(
@@ -63,8 +60,6 @@ def open_table_files(
     entry = cache_entry(snapshot, config, chosen, dialect, config.summary_rows, partitions)
     result, kept = entry.fill(scan_into)
     source = table_source(tables, result, kept)
-    if not result.fingerprint:
-        source = replace(source, fingerprint=partial(_fingerprint, snapshot, tables, config, expected))
     if not source.seekable:
         source.notes.append(uncached_note(entry, source))
     return source
@@ -98,8 +93,3 @@ def _open_shards(files: list[Path], reader: Callable[..., Table], config: DataCo
     if len(set(map(type, tables))) == 1:
         tables[0].unite(tables)
     return with_partitions(tables, partitions), partitions
-
-
-def _fingerprint(snapshot: Snapshot, tables: list[Table], config: DataConfig, expected: Expected) -> str:
-    with snapshot.reading():
-        return scan(tables, config, expected, Sink(), progress=False).fingerprint

@@ -1,7 +1,6 @@
 """A scanned table as a `Source`."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -26,7 +25,6 @@ def table_source(
     mixes = kept is None and all(table.mixes_cheaply(choice.features) for table in tables)
     return Source(
         features=parts["features"],
-        fingerprint=partial(str, scan.fingerprint),
         columns=list(map(first.column_name, choice.features)) if named else None,
         labels=parts.get("labels"),
         classes=scan.classes,

@@ -48,7 +48,7 @@ class Folder:
         self._remote_inputs = {str(file) for file in inputs if isinstance(file, Url)}
 
     def adopt(self, names: Iterable[str], last: Path | None = None) -> None:
-        """For a folder without a ledger, as in format 1: count these as ours, unless they changed after `last`."""
+        """In a folder without a ledger, count these files as ours, unless they changed after the file `last`."""
         until = last.stat().st_mtime + _COPYING_SECONDS if last else math.inf
         for name in names:
             if (file := self.path / name).is_file() and file.stat().st_mtime <= until:
