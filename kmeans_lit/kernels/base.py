@@ -20,6 +20,16 @@ class Assignment(NamedTuple):
     totals: Tensor  # K x sides x (D + EXTRAS), float64, on `totals_device`
 
 
+class StepTotals(NamedTuple):
+    """What a mini-batch step needs. Sums are weighted, and are 0 for a cluster with no rows. All may be overwritten."""
+
+    labels: Tensor  # N, int32
+    distances: Tensor  # N, as in an Assignment
+    pulls: Tensor  # K x D, like the centers: the sum of row - center
+    spreads: Tensor  # likewise, each times its length along the cluster's axis, which is Oja's rule
+    extras: Tensor  # K x EXTRAS, float64, on `totals_device`
+
+
 class Routes(NamedTuple):
     """Groups of centers. A row scores the anchors, and then only the members of its `probes` nearest groups."""
 
@@ -37,10 +47,15 @@ class Assigner(ABC):
             (row - center) . axis > 0. Without them there is one side.
         routes: lets a kernel give a row the nearest of the centers that it is routed to, ranked to within rounding.
             UTILITY then counts the second nearest of those, and nothing for a row that met only one center.
+        prices: K, like `centers`, of any sign. A center's price is added to its squared distances when centers are
+            ranked. So labels and UTILITY depend on it, but it is no part of a distance or of ERROR.
     """
 
-    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
+    def __init__(
+        self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None, prices: Tensor | None = None
+    ) -> None:
         self.centers, self.axes, self.routes = centers, axes, routes
+        self.prices = centers.new_zeros(len(centers)) if prices is None else prices.contiguous()
 
     @abstractmethod
     def assign(
@@ -54,6 +69,14 @@ class Assigner(ABC):
             weights: N, float64 on `totals_device`; all 1 when None.
             tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
             out: a contiguous buffer like the totals, to overwrite and return as them. Unused without `tally`.
+        """
+
+    @abstractmethod
+    def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        """Like `assign`, for a mini-batch step. Centers may be ranked only to within a small share of the distance.
+
+        Args:
+            axes: K x D, like the centers. Only their directions count, and an axis of zeros gives a spread of zeros.
         """
 
     def sides(self, tally: bool) -> int:

@@ -1,6 +1,6 @@
 """From a row's keys to its nearest center, measuring in float64 only those centers that the keys cannot rule out.
 
-Points that were not rounded to int8 have no terms, and a radius of 0.
+Points that were not rounded to int8 have no terms, and a radius of 0. A cost is a squared distance plus a price.
 """
 
 from typing import Any
@@ -15,19 +15,21 @@ from kmeans_lit.kernels.tally import UNSURE
 
 HUGE = int(np.float32(1e30).view(np.int32))  # a larger key may have overflowed
 TINY = 1e-36  # a smaller one may have underflowed
+COARSEST_KEY = 2.0**-9  # as a share of the squared distance, for a label with no check. Large prices coarsen keys.
 
 
-def extents(terms: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Return the largest NORM and RADIUS in each group."""
-    if not len(terms):
-        return np.zeros((len(members), 2), np.float32)
-    padded = [np.append(terms[:, column], np.float32(0)) for column in (NORM, RADIUS)]
-    return np.stack([values[members].max(1) for values in padded], 1)
+def extents(terms: np.ndarray, prices: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Return the largest NORM, the largest RADIUS and the least price in each group."""
+    found = np.zeros((len(members), 3))
+    if len(terms):
+        found[:, :2] = np.stack([np.append(terms[:, column], 0)[members].max(1) for column in (NORM, RADIUS)], 1)
+    found[:, 2] = np.append(prices, np.inf)[members].min(1)
+    return found
 
 
 @borrowing
 def decide(
-    rows: Any, row_terms: Any, centers: Any, terms: Any, extents: Any, blur: float,
+    rows: Any, row_terms: Any, centers: Any, prices: Any, terms: Any, extents: Any, blur: float,
     members: Any, sizes: Any, mask: int, probed: Any, keys: Any, places: Any, labels: Any, margins: Any,
     start: int, stop: int,
 ) -> None:  # fmt: skip
@@ -47,30 +49,33 @@ def decide(
         radius, noise = _term(row_terms, row, RADIUS), slack * _term(row_terms, row, NORM) + TINY
         rounding = (mask, slack, noise, radius, _term(row_terms, row, LOST))
         root, radii = np.sqrt(_value(best | mask) * (1 + slack) + noise), radius + _term(terms, label, RADIUS)
-        alone = _floor(second, rounding, np.inf, widest) > root + radii
-        if not (alone or 0 < radii**2 < blur**2 * (_value(min(best, HUGE)) - noise)):
+        alone = _least_cost(second, rounding, np.inf, widest, 0.0) > (root + radii) ** 2
+        square = _value(min(best, HUGE)) - prices[label] - noise
+        fine = 0 < radii**2 < blur**2 * square and _value(best | mask) - _value(best & ~mask) < COARSEST_KEY * square
+        if not (alone or fine):
             _check(
-                rows, row, centers, terms, extents, rounding,
+                rows, row, centers, prices, terms, extents, rounding,
                 members, sizes, probed, keys, places, lead, labels, margins,
             )  # fmt: skip
 
 
 @inlined
 def _check(
-    rows: Any, row: int, centers: Any, terms: Any, extents: Any, rounding: Any,
+    rows: Any, row: int, centers: Any, prices: Any, terms: Any, extents: Any, rounding: Any,
     members: Any, sizes: Any, probed: Any, keys: Any, places: Any, lead: int, labels: Any, margins: Any,
 ) -> None:  # fmt: skip
-    depth, nearest, second, reach = keys.shape[1], np.inf, np.inf, np.inf
+    depth, nearest, second = keys.shape[1], np.inf, np.inf
     for turn in range(probed.shape[1]):
-        probe = lead if turn == 0 else turn - (turn <= lead)  # the likely winner first, to shorten the reach
+        probe = lead if turn == 0 else turn - (turn <= lead)  # the likely winner first, to rule out more
         group = probed[row, probe]
         for rank in range(min(depth, sizes[group])):
             key = _key(keys, places[row, probe], rank)
-            if _floor(key, rounding, extents[group, 0], extents[group, 1]) > reach:
+            if _least_cost(key, rounding, extents[group, 0], extents[group, 1], extents[group, 2]) > nearest:
                 break
             first = min(key & rounding[0], sizes[group] - 1)
             center = members[group, first]
-            end = first + (not _floor(key, rounding, _term(terms, center, NORM), _term(terms, center, RADIUS)) > reach)
+            norm, radius = _term(terms, center, NORM), _term(terms, center, RADIUS)
+            end = first + (not _least_cost(key, rounding, norm, radius, prices[center]) > nearest)
             if rank == depth - 1 and sizes[group] > depth:  # members without a key may be as near
                 if len(terms):
                     margins[row] = UNSURE
@@ -80,8 +85,9 @@ def _check(
                 center, distance = members[group, position], 0.0
                 for d in range(rows.shape[1]):
                     distance += (np.float64(rows[np.uintp(row), d]) - centers[np.uintp(center), d]) ** 2
+                distance += prices[center]
                 if distance < nearest or (distance == nearest and center < labels[row]):
-                    labels[row], nearest, second, reach = center, distance, nearest, np.sqrt(distance)
+                    labels[row], nearest, second = center, distance, nearest
                 elif center != labels[row]:
                     second = min(second, distance)
                 if not nearest < np.inf:  # the row is not finite
@@ -91,17 +97,18 @@ def _check(
 
 
 @inlined
-def _floor(key: int, rounding: Any, center_norm: float, center_radius: float) -> float:
-    """Return the least distance of a center that has at least this key, and at most this NORM and RADIUS.
+def _least_cost(key: int, rounding: Any, center_norm: float, center_radius: float, price: float) -> float:
+    """Return the least cost of a center that has at least this key and price, and at most this NORM and RADIUS.
 
     The row's rounding moves a distance by at most its radius, which is tight for a row near its centers. It also moves
     a product by at most its radius times the center's length, which is tight for centers near the origin.
     """
     mask, slack, noise, radius, lost = rounding
-    square = _value(min(key, HUGE) & ~mask) * (1 - slack) - noise
+    square = _value(min(key, HUGE) & ~mask) * (1 - slack) - noise - price
     by_product = square + lost - 2 * radius * np.sqrt(center_norm + TINY)
     floor = (np.sqrt(square) if square > 0 else 0.0) - radius
-    return (np.sqrt(by_product) if by_product > floor * floor else floor) - center_radius
+    floor = (np.sqrt(by_product) if by_product > floor * floor else floor) - center_radius
+    return price + (floor * floor if floor > 0 else 0.0)
 
 
 @inlined

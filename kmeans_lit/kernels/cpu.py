@@ -1,16 +1,17 @@
 """The CPU kernel, compiled by Numba. It chooses among its paths by the CPU's features and the shapes alone."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals
 from kmeans_lit.kernels.fused import pack, score_all
 from kmeans_lit.kernels.grouped import GroupedCenters
 from kmeans_lit.kernels.simd import HAS_VNNI
-from kmeans_lit.kernels.tally import UNSURE, tally_clusters
+from kmeans_lit.kernels.tally import UNSURE, pull_clusters, tally_clusters
 
 PRIVATE_CELLS = 2**18  # the largest K x (D + EXTRAS) at which each thread of a large call has totals of its own
 LARGE_CALL = 2**26  # the least rows x K x D that repays working in stages
@@ -27,47 +28,77 @@ class NumbaAssigner(Assigner):
     """Prepares each path when a call first takes it, so that none is compiled unless it runs."""
 
     @cached_property
+    def _prices(self) -> np.ndarray:
+        """The prices less the least, since keys and their bounds need them not to be negative."""
+        prices = self.prices.numpy().astype(np.float64)
+        return prices - prices.min()
+
+    @cached_property
     def _packed(self) -> np.ndarray:
-        return pack(self.centers.numpy())
+        return pack(self.centers.numpy(), self._prices)
 
     @cached_property
     def _screen(self) -> GroupedCenters:
-        return GroupedCenters(self.centers.numpy(), self.routes, screen=True)
+        return GroupedCenters(self.centers.numpy(), self._prices, self.routes, screen=True, rough=False)
+
+    @cached_property
+    def _rough_screen(self) -> GroupedCenters:
+        return GroupedCenters(self.centers.numpy(), self._prices, self.routes, screen=True, rough=True)
 
     @cached_property
     def _float_search(self) -> GroupedCenters:
-        return GroupedCenters(self.centers.numpy(), self.routes, screen=False)
+        return GroupedCenters(self.centers.numpy(), self._prices, self.routes, screen=False, rough=False)
 
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
-        centers, points, totals = self.centers.numpy(), rows.float().numpy(), self.empty_totals(tally, out)
-        k, width = centers.shape
-        routed, large = self.routes is not None, (len(points) + PACKING_ROWS) * k * width >= LARGE_CALL
+        totals, (screened, staged) = self.empty_totals(tally, out), self._path(len(rows))
+        job = self._job(rows, weights, self.axes, staged)
+        if staged:
+            self._label(job, self._screen if screened else None, staged)
+            tally_clusters(job, totals.numpy())
+        else:
+            score_all(job, self._packed, self._prices, totals.numpy())
+        return Assignment(torch.from_numpy(job[4]), torch.from_numpy(job[5]), totals)
+
+    def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        (k, width), (screened, staged) = self.centers.shape, self._path(len(rows))
+        job = self._job(rows, weights, axes, keeps_margins=True)
+        self._label(job, self._rough_screen if screened else None, staged)
+        sums = np.empty((k, width), np.float32), np.empty((k, width), np.float32), np.empty((k, EXTRAS))
+        pull_clusters(job, *sums)
+        return StepTotals(*map(torch.from_numpy, (job[4], job[5], *sums)))
+
+    def _path(self, count: int) -> tuple[bool, bool]:
+        """Return whether `count` rows are screened in int8, and whether they take stages and not one fused loop."""
+        k, width = self.centers.shape
+        routed, large = self.routes is not None, (count + PACKING_ROWS) * k * width >= LARGE_CALL
         # With routes a screen may change a label, so the number of rows must not choose it.
         screened = (routed or large) and screens(k, width)
-        at_once = not (routed or screened or (large and k * (width + EXTRAS) > PRIVATE_CELLS))
-        labels, distances = np.empty(len(points), np.int32), np.empty(len(points), np.float32)
-        margins = NO_MARGINS if at_once else np.empty(len(points), np.float32)
-        job = (
-            points,
-            centers,
+        return screened, routed or screened or (large and k * (width + EXTRAS) > PRIVATE_CELLS)
+
+    def _job(self, rows: Tensor, weights: Tensor | None, axes: Tensor | None, keeps_margins: bool) -> Any:
+        return (
+            rows.float().numpy(),
+            self.centers.numpy(),
             NO_WEIGHTS if weights is None else weights.numpy(),
-            NO_AXES if self.axes is None else self.axes.numpy(),
-            labels,
-            distances,
-            margins,
+            NO_AXES if axes is None else axes.contiguous().numpy(),
+            np.empty(len(rows), np.int32),
+            np.empty(len(rows), np.float32),
+            np.empty(len(rows), np.float32) if keeps_margins else NO_MARGINS,
         )
-        if routed or screened:
-            search = self._screen if screened else self._float_search
-            for span in search.chunks(len(points)):
-                search.label(points[span], labels[span], margins[span])
+
+    def _label(self, job: Any, screen: GroupedCenters | None, staged: bool) -> None:
+        """Fill in the job's labels and margins."""
+        rows, labels, margins = job[0], job[4], job[6]
+        if screen or self.routes:
+            search = screen or self._float_search
+            for span in search.chunks(len(rows)):
+                search.label(rows[span], labels[span], margins[span])
         else:
-            score_all(job, self._packed, totals.numpy() if at_once else np.empty((k, 0, 0)))
-        if not at_once:
-            self._settle(points, labels, margins)
-            tally_clusters(job, totals.numpy())
-        return Assignment(torch.from_numpy(labels), torch.from_numpy(distances), totals)
+            score_all(job, self._packed, self._prices[: 0 if staged else None], np.empty((len(self.centers), 0, 0)))
+        if staged:
+            self._settle(rows, labels, margins)
 
     def _settle(self, rows: np.ndarray, labels: np.ndarray, margins: np.ndarray) -> None:
         """Rank the UNSURE rows again, by differences."""

@@ -30,24 +30,27 @@ from kmeans_lit.kernels.tally import UNSURE, tally_span
 THREAD_WORK = 2**19  # the least rows x K x (D + 4) worth waking a thread for
 
 
-def score_all(job: Any, packed: np.ndarray, totals: np.ndarray) -> None:
-    """Label and total the job's rows. If it keeps margins, fill those instead, and leave close calls UNSURE."""
+def score_all(job: Any, packed: np.ndarray, prices: np.ndarray, totals: np.ndarray) -> None:
+    """Label and total the job's rows. If it keeps margins, fill those instead.
+
+    Close calls are measured in float64, or left UNSURE if `prices` is empty.
+    """
     (count, width), k = job[0].shape, len(totals)
     threads, slack = min(torch.get_num_threads(), count * k * (width + 4) // THREAD_WORK), rounding_slack(width)
     room = (width + BLOCK + 7) * LANES
     if threads <= 1:
         totals.fill(0)
-        _assign(job, packed, slack, totals, np.zeros(room, np.float32), 0, count)
+        _assign(job, packed, prices, slack, totals, np.zeros(room, np.float32), 0, count)
     else:
         private = np.zeros((threads, *totals.shape))
         with pool(threads):
-            _assign_in_parallel(*job, packed, slack, private, np.zeros((threads, room), np.float32))
+            _assign_in_parallel(*job, packed, prices, slack, private, np.zeros((threads, room), np.float32))
         private.sum(0, out=totals)
 
 
 @compiled()
-def pack(centers: np.ndarray) -> np.ndarray:
-    """Lay out -2 x center and then |center|^2 in the order `_rank` reads them. The padding never wins."""
+def pack(centers: np.ndarray, prices: np.ndarray) -> np.ndarray:
+    """Lay out -2 x center and then |center|^2 + price in the order `_rank` reads them. The padding never wins."""
     k, width = centers.shape
     packed = np.empty((-(-k // GROUP), width + 1, GROUP), np.float32)
     for group in range(len(packed)):
@@ -58,25 +61,25 @@ def pack(centers: np.ndarray) -> np.ndarray:
             j, norm = group * GROUP + member, 0.0
             for d in range(width if j < k else 0):
                 norm += np.float64(centers[np.uintp(j), d]) ** 2
-            packed[group, width, member] = norm if j < k else np.inf
+            packed[group, width, member] = norm + prices[j] if j < k else np.inf
     return packed
 
 
 @compiled(parallel=True)
 def _assign_in_parallel(
     rows: Any, centers: Any, weights: Any, axes: Any, labels: Any, distances: Any, margins: Any,
-    packed: np.ndarray, slack: float, totals: np.ndarray, scratch: np.ndarray,
+    packed: np.ndarray, prices: np.ndarray, slack: float, totals: np.ndarray, scratch: np.ndarray,
 ) -> None:  # fmt: skip
     threads = len(totals)
     for thread in numba.prange(threads):
         share = np.int64(thread)
         start, stop = len(rows) * share // threads, len(rows) * (share + 1) // threads
         job = (rows, centers, weights, axes, labels, distances, margins)
-        _assign(job, packed, slack, totals[share], scratch[share], start, stop)
+        _assign(job, packed, prices, slack, totals[share], scratch[share], start, stop)
 
 
 @borrowing
-def _assign(job: Any, packed: Any, slack: float, totals: Any, scratch: Any, start: int, stop: int) -> None:
+def _assign(job: Any, packed: Any, prices: Any, slack: float, totals: Any, scratch: Any, start: int, stop: int) -> None:
     """Label rows `start` to `stop`. Total them too, unless the job keeps its margins for that to be done later."""
     lines = packed.shape[1] + BLOCK
     # Vectors that straddle cache lines load at half the speed.
@@ -97,10 +100,10 @@ def _assign(job: Any, packed: Any, slack: float, totals: Any, scratch: Any, star
             for lane in range(count):
                 label = np.int64(ranks[0, lane])
                 if margins[lane] <= slack * (ranks[3, lane] + packed[label // GROUP, rows.shape[1], label % GROUP]):
-                    if len(kept_margins):
+                    if not len(prices):
                         margins[lane] = UNSURE
                     else:
-                        labels[first + lane], margins[lane] = _rank_exactly(rows, first + lane, centers)
+                        labels[first + lane], margins[lane] = _rank_exactly(rows, first + lane, centers, prices)
         if len(kept_margins):
             for lane in range(count):
                 kept_margins[first + lane] = margins[lane]
@@ -177,12 +180,13 @@ def _challenge(leaders: Any, score: Any, center: int) -> Any:
 
 
 @inlined
-def _rank_exactly(rows: np.ndarray, row: int, centers: np.ndarray) -> tuple[int, float]:
+def _rank_exactly(rows: np.ndarray, row: int, centers: np.ndarray, prices: np.ndarray) -> tuple[int, float]:
     label, best, second = 0, np.inf, np.inf
     for j in range(len(centers)):
         distance = 0.0
         for d in range(rows.shape[1]):
             distance += (np.float64(rows[np.uintp(row), d]) - centers[j, d]) ** 2
+        distance += prices[j]
         if distance < best:
             label, best, second = j, distance, best
         elif distance < second:

@@ -17,28 +17,35 @@ PANEL_SIZE = 2**12  # leaves a key 11 bits of precision, which is finer than int
 FLOAT_PANEL_SIZE = 252  # few, because a row with more close calls than keys measures the whole panel in float64
 LENGTH_CLASSES = 5.0 ** np.arange(1, 20)  # their limits, in multiples of a short center's NORM
 ROUTED_DEPTH = 3  # keys per row and group
+ROUGH_DEPTH = 5  # the most keys per row and panel where labels need not be exact
 ROUTE_BLUR = 0.1  # int8 routes a row if its rounding is under this share of the distance to the first group left out
-LABEL_BLUR = 1 / 400  # likewise, times sqrt(D), for a routed label with no check: errors in the columns mostly cancel
+LABEL_BLUR = 1 / 400  # likewise, times sqrt(D), for a rough label with no check: errors in the columns mostly cancel
 
 
 class GroupedCenters:
-    """Scores centers in groups: those of `routes`, or else all, in panels. A `screen` scores them in int8."""
+    """Scores centers in groups: those of `routes`, or else all, in panels.
 
-    def __init__(self, centers: np.ndarray, routes: Routes | None, screen: bool) -> None:
-        width, self._centers = centers.shape[1], centers
+    A `screen` scores them in int8. Labels are `rough`, and skip most checks, if asked or if there are routes.
+    """
+
+    def __init__(
+        self, centers: np.ndarray, prices: np.ndarray, routes: Routes | None, screen: bool, rough: bool
+    ) -> None:
+        width, self._centers, self._prices = centers.shape[1], centers, prices
+        self._blur = LABEL_BLUR * width**0.5 if rough or routes else 0.0
         self._origin = middle(centers) if screen else None
         self._scored = self._prepare(centers)
         if routes is None:
             self._groups, self._anchors = self._panels(), None
-            self._probes, self._blur = len(self._groups.sizes), 0.0
+            self._probes = len(self._groups.sizes)
             # Wide rows have more close calls, and a key costs only as much as a few of their columns.
-            self._depth = min(max(4, 3 + width // 40), 64)
+            self._depth = min(max(4, 3 + width // 40), ROUGH_DEPTH if rough else 64)
         else:
             count = len(routes.anchors)
             self._groups = Groups.of(routes.members.contiguous().numpy())
             self._anchors = self._prepare(routes.anchors.contiguous().numpy()), Groups.cut([np.arange(count)], count)
-            self._probes, self._blur, self._depth = min(routes.probes, count), LABEL_BLUR * width**0.5, ROUTED_DEPTH
-        self._extents = extents(self._scored.terms, self._groups.members)
+            self._probes, self._depth = min(routes.probes, count), ROUTED_DEPTH
+        self._extents = extents(self._scored.terms, prices, self._groups.members)
 
     def chunks(self, count: int) -> list[slice]:
         """Cut `count` rows into even spans for `label`."""
@@ -50,10 +57,10 @@ class GroupedCenters:
         """Fill in `labels` and `margins`. A screen leaves some margins UNSURE."""
         points = self._prepare(rows, unsigned=True)
         probed, blurred = self._route(points)
-        keys, places = shortlist(points, self._scored, self._groups, probed, self._depth)
+        keys, places = shortlist(points, self._scored, self._prices, self._groups, probed, self._depth)
         spread(
             decide, len(rows), VALUE_WORK * (rows.shape[1] + 8 * self._probes),
-            rows, points.terms, self._centers, self._scored.terms, self._extents, self._blur,
+            rows, points.terms, self._centers, self._prices, self._scored.terms, self._extents, self._blur,
             *self._groups, probed, keys, places, labels, margins,
         )  # fmt: skip
         margins[blurred] = UNSURE
@@ -77,7 +84,8 @@ class GroupedCenters:
         if self._anchors is None or probes == len(self._groups.sizes):
             return np.arange(probes, dtype=np.int32)[None].repeat(count, 0), slice(0)
         anchors, as_one = self._anchors
-        keys, _ = shortlist(rows, anchors, as_one, np.zeros((count, 1), np.int32), probes + screen)
+        free = np.zeros(len(anchors.words))
+        keys, _ = shortlist(rows, anchors, free, as_one, np.zeros((count, 1), np.int32), probes + screen)
         probed = np.bitwise_and(keys[:, :probes].transpose(0, 2, 1), as_one.mask, order="C").reshape(-1, probes)[:count]
         if not screen:
             return probed, slice(0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals
 from kmeans_lit.kernels.sorted_sums import add_by_slot
 
 ROWS = UTILITY  # in whose place priced totals count the rows, whatever their weights
@@ -30,3 +30,6 @@ class PricedAssigner(Assigner):
             add_by_slot(counts := totals.new_zeros(len(totals)), labels.to(totals.device), totals.new_ones(len(rows)))
             totals[:, 0, ROWS] = counts
         return Assignment(labels, distances, totals)
+
+    def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        raise NotImplementedError

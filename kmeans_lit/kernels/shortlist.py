@@ -1,7 +1,7 @@
 """The few nearest members of a group of centers, for each row that probes it.
 
-A key is a squared distance in float32 whose lowest bits are replaced by the member's position. So minima and maxima
-alone keep a sorted list in each lane of a tile.
+A key is a squared distance plus a price, in float32, whose lowest bits are replaced by the member's position. So minima
+and maxima alone keep a sorted list in each lane of a tile.
 """
 
 from typing import Any, NamedTuple
@@ -52,8 +52,10 @@ class Groups(NamedTuple):
         return cls.of(members)
 
 
-def shortlist(rows: Points, centers: Points, groups: Groups, probed: np.ndarray, depth: int) -> tuple[Any, Any]:
-    """Score each row against the groups in its line of `probed`.
+def shortlist(
+    rows: Points, centers: Points, prices: np.ndarray, groups: Groups, probed: np.ndarray, depth: int
+) -> tuple[Any, Any]:
+    """Score each row against the groups in its line of `probed`. No price may be negative.
 
     Returns:
         keys: tiles x `depth` x LANES, int32, ascending in each lane.
@@ -65,7 +67,8 @@ def shortlist(rows: Points, centers: Points, groups: Groups, probed: np.ndarray,
     keys, work = aligned(count, depth, LANES), LANES * groups.members.shape[1] * (rows.words.shape[1] + depth)
     # With None for terms, Numba compiles the float32 product alone.
     sides = (*rows, *centers) if len(centers.terms) else (rows.words, None, centers.words, None)
-    spread(_score_tiles, count, work, *sides, *groups, tiles, owners, keys)
+    bases = (prices + centers.terms[:, NORM] if len(centers.terms) else prices).astype(np.float32)
+    spread(_score_tiles, count, work, *sides, bases, *groups, tiles, owners, keys)
     return keys.view(np.int32), places
 
 
@@ -91,7 +94,7 @@ def _sort_into_tiles(probed: Any, cursors: Any, tiles: Any, owners: Any, places:
 
 @compiled()
 def _score_tiles(
-    rows: Any, row_terms: Any, centers: Any, terms: Any, members: Any, sizes: Any, mask: int,
+    rows: Any, row_terms: Any, centers: Any, terms: Any, bases: Any, members: Any, sizes: Any, mask: int,
     tiles: Any, owners: Any, keys: Any, start: int, stop: int,
 ) -> None:  # fmt: skip
     width, depth, kept = rows.shape[1], keys.shape[1], EMPTY - mask
@@ -113,7 +116,7 @@ def _score_tiles(
                 members[group, j], members[group, min(j + 1, last)], members[group, min(j + 2, last)],
                 members[group, min(j + 3, last)], members[group, min(j + 4, last)], members[group, min(j + 5, last)],
             )  # fmt: skip
-            s0, s1, s2, s3, s4, s5 = _squares(tile, centers, terms, six)
+            s0, s1, s2, s3, s4, s5 = _squares(tile, centers, terms, bases, six)
             s0, s1 = tag(s0, kept, j), tag(s1, kept, j + 1 if j + 1 <= last else EMPTY)
             s2 = tag(s2, kept, j + 2 if j + 2 <= last else EMPTY)
             s3 = tag(s3, kept, j + 3 if j + 3 <= last else EMPTY)
@@ -151,19 +154,16 @@ def _gather(rows: Any, terms: Any, tiles: Any, number: int, tile: Any) -> None:
 
 
 @inlined
-def _squares(tile: Any, centers: Any, terms: Any, six: Any) -> Any:
-    """Return the squared distances from a tile to six centers: between their codes, or else from differences."""
+def _squares(tile: Any, centers: Any, terms: Any, bases: Any, six: Any) -> Any:
+    """Return the squared distances from a tile to six centers: between their codes, or else from differences.
+
+    `bases` are the parts that depend on the center alone.
+    """
     width = centers.shape[1]
     a, b, c = np.uintp(six[0]), np.uintp(six[1]), np.uintp(six[2])
     d, e, f = np.uintp(six[3]), np.uintp(six[4]), np.uintp(six[5])
-    s0, s1, s2, s3, s4, s5 = (
-        _open(terms, a),
-        _open(terms, b),
-        _open(terms, c),
-        _open(terms, d),
-        _open(terms, e),
-        _open(terms, f),
-    )
+    s0, s1, s2 = _open(terms, bases, a), _open(terms, bases, b), _open(terms, bases, c)
+    s3, s4, s5 = _open(terms, bases, d), _open(terms, bases, e), _open(terms, bases, f)
     for word in range(width):
         column = load(tile, word * LANES)
         s0 = _step(terms, s0, column, splat(centers[a, word]))
@@ -174,14 +174,15 @@ def _squares(tile: Any, centers: Any, terms: Any, six: Any) -> Any:
         s5 = _step(terms, s5, column, splat(centers[f, word]))
     if terms is not None:
         row = load(tile, width * LANES), load(tile, (width + 1) * LANES)
-        s0, s1, s2 = _close(terms, a, s0, row), _close(terms, b, s1, row), _close(terms, c, s2, row)
-        s3, s4, s5 = _close(terms, d, s3, row), _close(terms, e, s4, row), _close(terms, f, s5, row)
+        s0, s1 = _close(terms, bases, a, s0, row), _close(terms, bases, b, s1, row)
+        s2, s3 = _close(terms, bases, c, s2, row), _close(terms, bases, d, s3, row)
+        s4, s5 = _close(terms, bases, e, s4, row), _close(terms, bases, f, s5, row)
     return s0, s1, s2, s3, s4, s5
 
 
 @inlined
-def _open(terms: Any, center: int) -> Any:
-    return splat(0) if terms is None else splat(terms[center, OFFSET])
+def _open(terms: Any, bases: Any, center: int) -> Any:
+    return splat(bases[center]) if terms is None else splat(terms[center, OFFSET])
 
 
 @inlined
@@ -192,6 +193,6 @@ def _step(terms: Any, sums: Any, column: Any, word: Any) -> Any:
 
 
 @inlined
-def _close(terms: Any, center: int, dots: Any, row: Any) -> Any:
-    norms = add(row[1], splat(terms[center, NORM]))
+def _close(terms: Any, bases: Any, center: int, dots: Any, row: Any) -> Any:
+    norms = add(row[1], splat(bases[center]))
     return multiply_add(multiply(from_int(dots), row[0]), splat(terms[center, SCALE]), norms)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Assigner, Assignment
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals, totals_device
 from kmeans_lit.kernels.jit import VALUE_WORK, compiled, inlined, spread
 from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.tally import sort_by_label
 
 ROUNDING = 2.0**-51  # that each entry may add to a score, as a share of |row|^2 + |center|^2
 CANCELLED = 1e-5  # a squared distance below this share of the same has lost five of its digits
@@ -22,6 +23,10 @@ exact = compiled(fastmath=False)  # reordering would undo the sums that keep the
 
 def arrays_of(rows: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return rows.csr.data, rows.csr.indices, rows.csr.indptr
+
+
+def _weights(rows: SparseRows, weights: Tensor | None) -> np.ndarray:
+    return np.ones(len(rows)) if weights is None else weights.cpu().contiguous().numpy()
 
 
 class SparseAssigner(Assigner):
@@ -50,11 +55,31 @@ class SparseAssigner(Assigner):
         self, rows: Any, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
         rows = rows if isinstance(rows, SparseRows) else SparseRows.of(rows)
-        labels, squares, margins = np.empty(len(rows), np.int32), np.empty(len(rows)), np.empty(len(rows))
-        spread(_label, *self._job(rows), labels, squares, margins)
+        labels, squares, margins = self._nearest(rows)
         totals = self._totals(rows, weights, labels, squares, margins, self.empty_totals(tally, out))
         found = torch.from_numpy(labels), torch.from_numpy(squares).to(self.centers.dtype)
         return Assignment(found[0].to(self.centers.device), found[1].to(self.centers.device), totals)
+
+    def step_totals(self, rows: Any, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        rows = rows if isinstance(rows, SparseRows) else SparseRows.of(rows)
+        (k, width), device = self.centers.shape, self.centers.device
+        labels, squares, margins = self._nearest(rows)
+        pulls, spreads, extras = np.empty_like(self._centers), np.empty_like(self._centers), np.zeros((k, EXTRAS))
+        spread(
+            _pull_clusters, k, VALUE_WORK * (width + rows.csr.nnz // k),
+            arrays_of(rows), _weights(rows, weights), squares, margins, *sort_by_label(labels, k),
+            self._centers, axes.cpu().numpy(), pulls, spreads, extras,
+        )  # fmt: skip
+        parts = labels, squares.astype(pulls.dtype), pulls, spreads
+        labels_there, distances, pulls_there, spreads_there = (torch.from_numpy(part).to(device) for part in parts)
+        extras_there = torch.from_numpy(extras).to(totals_device(device))
+        return StepTotals(labels_there, distances, pulls_there, spreads_there, extras_there)
+
+    def _nearest(self, rows: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the rows' labels, squared distances and margins."""
+        found = np.empty(len(rows), np.int32), np.empty(len(rows)), np.empty(len(rows))
+        spread(_label, *self._job(rows), self.prices.cpu().double().numpy(), *found)
+        return found
 
     def squares_to(self, rows: SparseRows, labels: Tensor) -> Tensor:
         """Return each row's squared distance to the center of its label, as float64 on the CPU."""
@@ -81,8 +106,7 @@ class SparseAssigner(Assigner):
         if not totals.shape[1]:
             return totals
         here = totals.zero_() if totals.is_cpu else torch.zeros(totals.shape, dtype=totals.dtype)
-        masses = np.ones(len(rows)) if weights is None else weights.cpu().contiguous().numpy()
-        _tally(arrays_of(rows), masses, labels, squares, margins, *self._planes, here.numpy())
+        _tally(arrays_of(rows), _weights(rows, weights), labels, squares, margins, *self._planes, here.numpy())
         return totals.copy_(here)
 
 
@@ -111,10 +135,10 @@ def multiply(csr: Any, row: int, table: np.ndarray, products: np.ndarray) -> flo
 
 @compiled()
 def _label(
-    csr: Any, table: np.ndarray, norms: np.ndarray, labels: np.ndarray, squares: np.ndarray, margins: np.ndarray,
-    start: int, stop: int,
+    csr: Any, table: np.ndarray, norms: np.ndarray, prices: np.ndarray,
+    labels: np.ndarray, squares: np.ndarray, margins: np.ndarray, start: int, stop: int,
 ) -> None:  # fmt: skip
-    products, lengths = np.empty(len(norms)), norms[:, 0].copy()
+    products, lengths, price_range = np.empty(len(norms)), norms[:, 0] + prices, 3 * np.abs(prices).max()
     for row in range(start, stop):
         length = multiply(csr, row, table, products)
         label, best, second = 0, np.inf, np.inf
@@ -126,18 +150,18 @@ def _label(
                     label, best = j, score
         least, margin = _square(csr, row, table[:, label], norms[label]), second - best
         # A center that rivals the best is no longer than the row and their distance together.
-        slack = 8 * ROUNDING * (csr[2][row + 1] - csr[2][row] + 4) * (length + lengths[label])
+        slack = 8 * ROUNDING * (csr[2][row + 1] - csr[2][row] + 4) * (length + lengths[label] + price_range)
         if margin <= slack:
-            second = np.inf
+            least, second = least + prices[label], np.inf
             for j in range(len(norms)):
                 if j != label:
                     square = length + lengths[j] - 2 * products[j]
                     if square <= length + best + 2 * slack:
-                        square = _square(csr, row, table[:, j], norms[j])
+                        square = _square(csr, row, table[:, j], norms[j]) + prices[j]
                     if square < least or (square == least and j < label):
                         label, least, square = j, square, least
                     second = min(second, square)
-            margin = second - least
+            least, margin = _square(csr, row, table[:, label], norms[label]), second - least
         labels[row], squares[row], margins[row] = label, least, margin if len(norms) > 1 else 0.0
 
 
@@ -177,6 +201,40 @@ def _tally(
         total[WEIGHT] += weight
         total[ERROR] += weight * squares[row]
         total[UTILITY] += weight * margins[row]
+
+
+@compiled()
+def _pull_clusters(
+    csr: Any, weights: Any, squares: Any, margins: Any, order: Any, bounds: Any, centers: Any, axes: Any,
+    pulls: Any, spreads: Any, extras: Any, start: int, stop: int,
+) -> None:  # fmt: skip
+    """Sum each cluster's entries in float64, and take its center off at the end."""
+    values, columns, starts = csr
+    sums, stretched = np.zeros(centers.shape[1]), np.zeros(centers.shape[1])
+    for j in range(start, stop):
+        center, axis, length, plane = centers[j], axes[j], 0.0, 0.0
+        for d in range(len(center)):
+            length += np.float64(axis[d]) ** 2
+            plane += np.float64(axis[d]) * center[d]
+        moved = stretches = 0.0
+        for row in order[bounds[j] : bounds[j + 1]]:
+            weight = weights[row]
+            extras[j, WEIGHT] += weight
+            extras[j, ERROR] += weight * squares[row]
+            extras[j, UTILITY] += weight * margins[row]
+            if squares[row] == 0:  # adds exactly nothing
+                continue
+            along = -plane
+            for at in range(starts[row], starts[row + 1]):
+                along += np.float64(values[at]) * axis[columns[at]]
+            stretch = weight * along / np.sqrt(length) if length > 0 else 0.0
+            for at in range(starts[row], starts[row + 1]):
+                sums[columns[at]] += weight * values[at]
+                stretched[columns[at]] += stretch * values[at]
+            moved, stretches = moved + weight, stretches + stretch
+        for d in range(len(center)):
+            pulls[j, d], spreads[j, d] = sums[d] - moved * center[d], stretched[d] - stretches * center[d]
+            sums[d] = stretched[d] = 0
 
 
 @exact

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_lit.kernels.base import EXTRAS
-from kmeans_lit.kernels.jit import VALUE_WORK, borrowing, inlined, spread
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT
+from kmeans_lit.kernels.jit import VALUE_WORK, borrowing, compiled, inlined, spread
 from kmeans_lit.kernels.simd import (
     BLOCK,
     LINE,
@@ -17,6 +17,7 @@ from kmeans_lit.kernels.simd import (
     multiply_add,
     prefetch,
     splat_block,
+    store,
     subtract,
     sum_lanes,
 )
@@ -31,14 +32,21 @@ def tally_clusters(job: Any, totals: np.ndarray) -> None:
     work = VALUE_WORK * (rows.shape[1] + LINE)
     if not totals.shape[1]:
         return spread(_measure, len(rows), work, job, totals)
-    order, bounds = np.empty(len(rows), np.int64), np.zeros(len(totals) + 2, np.int64)
-    _sort_by_label(labels, order, bounds)
+    order, bounds = sort_by_label(labels, len(totals))
     spread(_tally_clusters, len(totals), work * (1 + len(rows) // len(totals)), job, totals, order, bounds)
 
 
-@borrowing
-def _sort_by_label(labels: np.ndarray, order: np.ndarray, bounds: np.ndarray) -> None:
+def pull_clusters(job: Any, pulls: np.ndarray, spreads: np.ndarray, extras: np.ndarray) -> None:
+    """Measure the job's rows and overwrite the sums of a step, a cluster at a time while its own are in cache."""
+    (count, width), k = job[0].shape, len(pulls)
+    work = VALUE_WORK * (width + LINE) * (1 + count // k)
+    spread(_pull_clusters, k, work, job, pulls, spreads, extras, *sort_by_label(job[4], k))
+
+
+@compiled()
+def sort_by_label(labels: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Sort by counting, so that cluster j has the rows order[bounds[j] : bounds[j + 1]]."""
+    order, bounds = np.empty(len(labels), np.int64), np.zeros(k + 2, np.int64)
     for row in range(len(labels)):
         bounds[labels[row] + 2] += 1
     for j in range(2, len(bounds)):
@@ -46,6 +54,49 @@ def _sort_by_label(labels: np.ndarray, order: np.ndarray, bounds: np.ndarray) ->
     for row in range(len(labels)):
         order[bounds[labels[row] + 1]] = row
         bounds[labels[row] + 1] += 1
+    return order, bounds
+
+
+@borrowing
+def _pull_clusters(
+    job: Any, pulls: Any, spreads: Any, extras: Any, order: Any, bounds: Any, start: int, stop: int
+) -> None:
+    rows, centers, weights, axes, _, distances, margins = job
+    width = rows.shape[1]
+    blocked = width - width % BLOCK
+    for j in range(start, stop):
+        length = mass = error = utility = 0.0
+        for d in range(width):
+            pulls[np.uintp(j), d] = spreads[np.uintp(j), d] = 0
+            length += np.float64(axes[np.uintp(j), d]) ** 2
+        inverse = 1 / np.sqrt(length) if length > 0 else 0.0
+        for at in range(bounds[j], bounds[j + 1]):
+            _fetch_ahead(rows, order, at)
+            row = np.uintp(order[np.uintp(at)])
+            at_row, at_center = np.intp(row) * width, j * width
+            distance, along = _measure_row(rows, np.intp(row), centers, j, axes, True, width)
+            weight = weights[row] if len(weights) else 1.0
+            pull, stretch = np.float32(weight), np.float32(weight * inverse * along)
+            for d in range(0, blocked, BLOCK):
+                cell = at_center + d
+                residuals = subtract(load_block(rows, at_row + d), load_block(centers, cell))
+                store(pulls, cell, multiply_add(residuals, splat_block(pull), load_block(pulls, cell)))
+                store(spreads, cell, multiply_add(residuals, splat_block(stretch), load_block(spreads, cell)))
+            for rest in range(width % BLOCK):
+                place = np.uintp(j), np.uintp(blocked + rest)
+                residual = rows[row, place[1]] - centers[place]
+                pulls[place] += pull * residual
+                spreads[place] += stretch * residual
+            distances[row] = distance
+            mass, error, utility = mass + weight, error + weight * distance, utility + weight * margins[row]
+        extras[j, WEIGHT], extras[j, ERROR], extras[j, UTILITY] = mass, error, utility if len(centers) > 1 else 0.0
+
+
+@inlined
+def _fetch_ahead(rows: np.ndarray, order: np.ndarray, at: int) -> None:
+    coming = order[np.uintp(min(at + AHEAD, len(order) - 1))] * rows.shape[1]
+    for value in range(coming, coming + rows.shape[1], LINE):
+        prefetch(rows, value)
 
 
 @borrowing
@@ -56,9 +107,7 @@ def _tally_clusters(job: Any, totals: np.ndarray, order: np.ndarray, bounds: np.
             for d in range(width + EXTRAS):
                 totals[j, side, d] = 0
         for at in range(bounds[j], bounds[j + 1]):
-            coming = order[min(at + AHEAD, len(order) - 1)] * width
-            for value in range(coming, coming + width, LINE):
-                prefetch(rows, value)
+            _fetch_ahead(rows, order, at)
             _tally_row(job, order[at], margins[order[at]], totals, width)
 
 
@@ -85,25 +134,32 @@ def tally_span(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, st
 
 
 @inlined
-def _tally_row(job: Any, number: int, margin: float, totals: np.ndarray, width: int) -> None:
-    rows, centers, weights, axes, labels, distances, _ = job
-    sides, blocked, row = totals.shape[1], width - width % BLOCK, np.uintp(number)
-    label, distance, along = np.uintp(labels[row]), np.float32(0), np.float32(0)
-    at_row, at_center = number * width, np.intp(label) * width
+def _measure_row(rows: Any, row: int, centers: Any, label: int, axes: Any, has_axes: bool, width: int) -> Any:
+    """Return |row - center|^2, and (row - center) . axis."""
+    blocked, distance, along = width - width % BLOCK, np.float32(0), np.float32(0)
     if blocked:
         squares = alongs = splat_block(0)
         for d in range(0, blocked, BLOCK):
-            residuals = subtract(load_block(rows, at_row + d), load_block(centers, at_center + d))
+            residuals = subtract(load_block(rows, row * width + d), load_block(centers, label * width + d))
             squares = multiply_add(residuals, residuals, squares)
-            if sides == 2:
-                alongs = multiply_add(residuals, load_block(axes, at_center + d), alongs)
+            if has_axes:
+                alongs = multiply_add(residuals, load_block(axes, label * width + d), alongs)
         distance, along = sum_lanes(squares), sum_lanes(alongs)
     for rest in range(width % BLOCK):
         column = np.uintp(blocked + rest)
-        residual = rows[row, column] - centers[label, column]
+        residual = rows[np.uintp(row), column] - centers[np.uintp(label), column]
         distance += residual * residual
-        if sides == 2:
-            along += residual * axes[label, column]
+        if has_axes:
+            along += residual * axes[np.uintp(label), column]
+    return distance, along
+
+
+@inlined
+def _tally_row(job: Any, number: int, margin: float, totals: np.ndarray, width: int) -> None:
+    rows, centers, weights, axes, labels, distances, _ = job
+    sides, blocked, row = totals.shape[1], width - width % BLOCK, np.uintp(number)
+    label, at_row = np.intp(labels[row]), number * width
+    distance, along = _measure_row(rows, number, centers, label, axes, sides == 2, width)
     distances[row] = distance
     if sides:
         # Arithmetic in place of a branch, which would be mispredicted for every other row.

@@ -1,14 +1,15 @@
 """The kernel in plain torch, for any device."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, rounding_slack, totals_device
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, rounding_slack, totals_device
 from kmeans_lit.kernels.sorted_sums import add_by_slot
 from kmeans_lit.kernels.tiled_routes import PAIRS_PER_TILE, best_of, nearest_routed
-from kmeans_lit.kernels.tiled_screen import SHORTLIST, Screen, by_differences, kept_bits
+from kmeans_lit.kernels.tiled_screen import SHORTLIST, Screen, kept_bits
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
 GPU_TILE_CELLS = 2**25  # a tile's work outlasts its launches
@@ -21,16 +22,56 @@ class TiledAssigner(Assigner):
 
     @cached_property
     def _screen(self) -> Screen:
-        return Screen(self.centers if self.routes is None else self.routes.anchors)
+        if self.routes is None:
+            return Screen(self.centers, self.prices)
+        return Screen(self.routes.anchors, self.prices.new_zeros(len(self.routes.anchors)))
+
+    @property
+    def _cells(self) -> int:
+        return CPU_TILE_CELLS if self.centers.is_cpu else GPU_TILE_CELLS
 
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
-        (k, width), device = self.centers.shape, totals_device(rows.device)
-        labels = rows.new_empty(len(rows), dtype=torch.int32)
-        distances = rows.new_empty(len(rows), dtype=self.centers.dtype)
-        totals = self.empty_totals(tally, out).zero_()
-        cells = CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS
+        labels, margins = self._label(rows, may_wait=not tally)
+        distances, totals = torch.empty_like(margins), self.empty_totals(tally, out).zero_()
+        for span, residuals in self._residuals(rows, labels):
+            distances[span] = residuals.square().sum(1)
+            if tally:
+                slots = labels[span]
+                if self.axes is not None:
+                    slots = 2 * slots + ((residuals * self.axes.index_select(0, slots)).sum(1) > 0)
+                terms = [rows[span], torch.ones_like(margins[span]), distances[span], margins[span]]
+                _add_weighted(totals.flatten(0, 1), slots, terms, None if weights is None else weights[span])
+        return Assignment(labels.int(), distances, totals)
+
+    def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        labels, margins = self._label(rows, may_wait=False)
+        distances, directions = torch.empty_like(margins), _directions(axes)
+        pulls, spreads = torch.zeros_like(self.centers), torch.zeros_like(self.centers)
+        for span, residuals in self._residuals(rows, labels):
+            distances[span] = residuals.square().sum(1)
+            along = (residuals * directions.index_select(0, labels[span])).sum(1, keepdim=True)
+            if weights is not None:
+                residuals *= weights[span, None].to(residuals.dtype).to(residuals.device)
+            add_by_slot(pulls, labels[span], residuals)
+            add_by_slot(spreads, labels[span], residuals.mul_(along))
+        extras = torch.zeros(len(pulls), EXTRAS, dtype=torch.float64, device=totals_device(rows.device))
+        _add_weighted(extras, labels, [torch.ones_like(margins), distances, margins], weights)
+        return StepTotals(labels.int(), distances, pulls, spreads, extras)
+
+    def _residuals(self, rows: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield row - center in parts. Totalling a part touches all K totals, so it has at least K rows."""
+        k, width = self.centers.shape
+        step = max(k, self._cells // (2 * (width + EXTRAS)))
+        for start in range(0, len(rows), step):
+            span = slice(start, start + step)
+            yield span, rows[span] - self.centers.index_select(0, labels[span])
+
+    def _label(self, rows: Tensor, may_wait: bool) -> tuple[Tensor, Tensor]:
+        """Return each row's nearest center, and its margin unless the host `may_wait` for exact labels instead."""
+        (k, width), cells = self.centers.shape, self._cells
+        labels, margins = rows.new_empty(len(rows), dtype=torch.int64), self.prices.new_empty(len(rows))
         float32 = self.centers.dtype == torch.float32
         # `_nearest` would make the host wait to count its unsure rows, and relies on products that are not rounded.
         screened = self.centers.is_cuda or (float32 and kept_bits(rows.device) is not None)
@@ -45,36 +86,41 @@ class TiledAssigner(Assigner):
                 tile = rows[span].to(self.centers.dtype)
                 if self.routes is not None:
                     anchors = self._screen if screened or (float32 and rows.is_cpu) else None
-                    nearest, margins = nearest_routed(tile, self.centers, self.routes, anchors, cells)
+                    found = nearest_routed(tile, self.centers, self.prices, self.routes, anchors, cells)
+                    labels[span], margins[span] = found
                 elif not screened:
-                    nearest, margins = self._nearest(tile)
-                elif tally:
-                    nearest, margins = best_of(*self._screen.shortlist(tile))
+                    labels[span], margins[span] = self._nearest(tile)
+                elif may_wait:
+                    labels[span] = self._screen.exact(tile, cells)
                 else:
-                    nearest = self._screen.exact(tile, cells)
-                residuals = tile - self.centers.index_select(0, nearest)
-                errors = residuals.square().sum(1)
-                labels[span], distances[span] = nearest, errors
-                if tally:
-                    slots = nearest
-                    if self.axes is not None:
-                        slots = 2 * nearest + ((residuals * self.axes.index_select(0, nearest)).sum(1) > 0)
-                    terms = torch.column_stack([tile, torch.ones_like(errors), errors, margins]).to(device).double()
-                    weighted = terms if weights is None else terms * weights[span, None]
-                    add_by_slot(totals.flatten(0, 1), slots.to(device), weighted)
-        return Assignment(labels, distances, totals)
+                    labels[span], margins[span] = best_of(*self._screen.shortlist(tile))
+        return labels, margins
 
     def _nearest(self, tile: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, and how much farther (squared) the second-nearest is."""
-        nearest, margins = _best_two(torch.addmm(self._norms, tile, self.centers.T, alpha=-2))
-        slack = rounding_slack(tile.shape[1], tile.dtype) * (tile.square().sum(1) + self._norms[nearest])
+        nearest, margins = _best_two(torch.addmm(self._norms + self.prices, tile, self.centers.T, alpha=-2))
+        magnitudes = tile.square().sum(1) + self._norms[nearest] + 2 * self.prices.abs().max()
         if len(self.centers) == 1:
             margins.zero_()
-        elif len(unsure := (margins <= slack).nonzero()[:, 0]):
-            left, right = (points.to(totals_device(tile.device)).double() for points in (tile[unsure], self.centers))
-            closest, gaps = _best_two(by_differences(left, right))
+        elif len(unsure := (margins <= rounding_slack(tile.shape[1], tile.dtype) * magnitudes).nonzero()[:, 0]):
+            parts = tile[unsure], self.centers, self.prices
+            points, centers, prices = (part.to(totals_device(tile.device)).double() for part in parts)
+            parts_of_rows = points.split(1 + self._cells // centers.numel())
+            squares = torch.cat([(part[:, None] - centers).square_().sum(2) for part in parts_of_rows])
+            closest, gaps = _best_two(squares + prices)
             nearest[unsure], margins[unsure] = closest.to(tile.device), gaps.to(tile.dtype).to(tile.device)
         return nearest, margins
+
+
+def _directions(axes: Tensor) -> Tensor:
+    """Return the axes at length 1, or 0. They are scaled first, since their squares may be out of range."""
+    peaks = axes.abs().amax(1, keepdim=True).clamp_min(torch.finfo(axes.dtype).tiny)
+    return torch.nn.functional.normalize(axes / peaks)
+
+
+def _add_weighted(totals: Tensor, labels: Tensor, columns: list[Tensor], weights: Tensor | None) -> None:
+    terms = torch.column_stack(columns).to(totals.device).double()
+    add_by_slot(totals, labels.to(totals.device), terms if weights is None else terms.mul_(weights[:, None]))
 
 
 def _best_two(scores: Tensor) -> tuple[Tensor, Tensor]:

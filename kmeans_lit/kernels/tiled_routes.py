@@ -10,7 +10,7 @@ PAIRS_PER_TILE = 64
 
 
 def nearest_routed(
-    rows: Tensor, centers: Tensor, routes: Routes, anchors: Screen | None, cells: int
+    rows: Tensor, centers: Tensor, prices: Tensor, routes: Routes, anchors: Screen | None, cells: int
 ) -> tuple[Tensor, Tensor]:
     """Return the nearest center that each row is routed to, and its margin. Scores come about `cells` at a time.
 
@@ -26,8 +26,8 @@ def nearest_routed(
     pairs, owners, places = sort_into_tiles(groups.flatten(), count, PAIRS_PER_TILE)
     step = max(1, cells // (size * width + PAIRS_PER_TILE * (size + width)))
     found = [
-        _two_nearest(rows[some_pairs // probes], centers, routes.members[some_owners].long(), anchors is not None)
-        for some_pairs, some_owners in zip(pairs.split(step), owners.split(step), strict=True)
+        _two_nearest(rows[some_pairs // probes], centers, prices, routes.members[owner].long(), anchors is not None)
+        for some_pairs, owner in zip(pairs.split(step), owners.split(step), strict=True)
     ]
     return best_of(*(torch.cat(part).flatten(0, 1)[places].view(len(rows), -1) for part in zip(*found, strict=True)))
 
@@ -54,16 +54,18 @@ def sort_into_tiles(groups: Tensor, count: int, size: int) -> tuple[Tensor, Tens
     return pairs, groups[pairs[:, 0]], torch.empty_like(order).scatter_(0, order, places)
 
 
-def _two_nearest(tiles: Tensor, centers: Tensor, members: Tensor, by_product: bool) -> tuple[Tensor, Tensor]:
-    """Return the two best members for each row of each tile, and their squared distances from differences."""
+def _two_nearest(
+    tiles: Tensor, centers: Tensor, prices: Tensor, members: Tensor, by_product: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the two best members for each row of each tile, and their squared distances with prices."""
     points = centers[members]
     if by_product:  # a group is small beside its distance from the origin, so one of its members serves as that
         rows, points = tiles - points[:, :1], points - points[:, :1]
-        scores = torch.baddbmm(points.square().sum(2)[:, None], *factors(rows, points), alpha=-2)
+        scores = torch.baddbmm((points.square().sum(2) + prices[members])[:, None], *factors(rows, points), alpha=-2)
     else:
-        scores = by_differences(tiles, points)
+        scores = by_differences(tiles, points) + prices[members][:, None]
     places = least(scores.masked_fill_(members[:, None] < 0, torch.inf), 2)
     labels = members.gather(1, places.flatten(1)).view_as(places).clamp_min(0)
-    squares = (tiles[:, :, None] - centers[labels]).square().sum(3)
+    squares = (tiles[:, :, None] - centers[labels]).square().sum(3) + prices[labels]
     squares[..., 1].masked_fill_(places[..., 0] == places[..., 1], torch.inf)  # a group of one
     return labels, squares

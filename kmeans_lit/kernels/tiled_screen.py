@@ -61,14 +61,14 @@ def least(scores: Tensor, count: int) -> Tensor:
 
 
 class Screen:
-    def __init__(self, centers: Tensor) -> None:
-        self.centers, self.origin, k = centers, middle(centers), len(centers)
+    def __init__(self, centers: Tensor, prices: Tensor) -> None:
+        self.centers, self.prices, self.origin, k = centers, prices, middle(centers), len(centers)
         chosen = torch.arange(min(k, LANDMARKS, 1 + TABLE_CELLS // k), device=centers.device) * SCATTER % k
         self.shifted, self.landmarks = centers - self.origin, centers.index_select(0, chosen)
         self.shifted_landmarks = self.landmarks - self.origin
         self.norms = self.shifted_landmarks.square().sum(1)
         parts = self.landmarks.split(max(1, LAUNCH_CELLS // k))
-        self.table = torch.cat([by_differences(part, centers) for part in parts])
+        self.table = torch.cat([by_differences(part, centers) for part in parts]).add_(prices)
 
     def scores(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the squared distances less a constant per row, and each row's gap to its landmark."""
@@ -77,20 +77,21 @@ class Screen:
         return self.table.index_select(0, near).addmm_(*factors(gaps, self.shifted), alpha=-2), gaps
 
     def shortlist(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the few best centers of each row, and their squared distances."""
+        """Return the few best centers of each row, and their squared distances with prices."""
         labels = least(self.scores(rows)[0], min(SHORTLIST, len(self.centers)))
-        return labels, (rows[:, None] - self.centers[labels]).square_().sum(2)
+        return labels, (rows[:, None] - self.centers[labels]).square_().sum(2) + self.prices[labels]
 
     def exact(self, rows: Tensor, cells: int) -> Tensor:
         """Return the labels of float64 brute force. The host waits once, to count the centers in doubt."""
         (scores, gaps), width, limits = self.scores(rows), rows.shape[1], torch.finfo(rows.dtype)
-        # The nearest center is within one gap of the row, and two of the landmark. Both scores may be off.
+        # The nearest center is within `far` of the row, and twice that of the landmark. Both scores may be off.
         gap, length = gaps.norm(dim=1), (rows - self.origin).norm(dim=1)
-        reach = scores.amin(1) + 4 * (width + 16) * limits.eps * gap * (length + 4 * gap) + 100 * limits.tiny
+        far = gap.hypot((2 * self.prices.abs().amax()).sqrt())
+        reach = scores.amin(1) + 4 * (width + 16) * limits.eps * (gap * length + 4 * far * far) + 100 * limits.tiny
         row, center = (scores > reach[:, None]).logical_not_().nonzero().unbind(1)
         step = 1 + cells // (4 * width)  # a few float64 copies take the room of one tile
         parts = zip(row.split(step), center.split(step), strict=True)
-        squares = torch.cat([(rows[i].double() - self.centers[j]).square_().sum(1) for i, j in parts])
+        squares = torch.cat([(rows[i].double() - self.centers[j]).square_().sum(1) + self.prices[j] for i, j in parts])
         best = squares.new_full([len(rows)], torch.inf).scatter_reduce_(0, row, squares, "amin")
         center = center.masked_fill(squares > best[row], len(self.centers) - 1)
         return row.new_full([len(rows)], len(self.centers) - 1).scatter_reduce_(0, row, center, "amin")

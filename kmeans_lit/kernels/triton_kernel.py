@@ -5,27 +5,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes
+from kmeans_lit.kernels.base import EXTRAS, Assignment, Routes
 from kmeans_lit.kernels.sorted_sums import sort_into_runs, sum_between
+from kmeans_lit.kernels.tiled import TiledAssigner
 from kmeans_lit.kernels.triton_launch import REGISTERS, column_block, row_block
 from kmeans_lit.kernels.triton_nearest import Search
 
 
-class TritonAssigner(Assigner):
+class TritonAssigner(TiledAssigner):
     exact = True
     # The least K x (D + 128) at which routes are followed. Below it, tensor cores score every center in less time
     # than sorting the rows into groups takes. Estimated from the cards' data sheets.
     least_routed_work = 2**21
 
-    def __init__(self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None) -> None:
+    def __init__(
+        self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None, prices: Tensor | None = None
+    ) -> None:
         pays = len(centers) * (centers.shape[1] + 128) >= self.least_routed_work
-        super().__init__(centers, None if axes is None else axes.contiguous(), routes if pays else None)
+        super().__init__(centers, None if axes is None else axes.contiguous(), routes if pays else None, prices)
+        self._priced = prices is not None
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
             self._search = Search(centers, self.routes, self.exact)
 
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
     ) -> Assignment:
+        if self._priced:
+            return super().assign(rows, weights, tally, out)
         (k, width), sides = self.centers.shape, self.sides(tally)
         with torch.cuda.device_of(rows):
             labels, margins = self._search.nearest(rows)

@@ -17,6 +17,7 @@ class Case(NamedTuple):
     axes: Tensor | None = None
     tally: bool = True
     routes: Routes | None = None
+    prices: Tensor | None = None
 
     def to(self, device):
         return self.map(lambda part: part.to(device))
@@ -25,11 +26,23 @@ class Case(NamedTuple):
         def changed(parts):
             return [change(part) if isinstance(part, Tensor) else part for part in parts]
 
-        return Case(*changed(self[:-1]), self.routes and Routes(*changed(self.routes)))
+        return Case(*changed(self))._replace(routes=self.routes and Routes(*changed(self.routes)))
 
 
-def assign(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None):
-    return assigner(centers, axes, routes).assign(rows, weights, tally)
+def assign(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None, prices=None):
+    return assigner(centers, axes, routes, prices).assign(rows, weights, tally)
+
+
+def step(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None, prices=None):
+    axes = torch.zeros_like(centers) if axes is None else axes
+    return assigner(centers, None, routes, prices).step_totals(rows, weights, axes)
+
+
+def priced(case, scale=1.0):
+    """Give the centers prices of both signs, of about `scale` times a row's squared distance to its nearest."""
+    size = squared_distances(case).amin(1).mean().nan_to_num()
+    draws = torch.randn(len(case.centers), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return case._replace(prices=(scale * size * draws).to(case.centers.dtype))
 
 
 def gaussian(count, width, k, dtype=torch.float32, weights=False, axes=False, tally=True, scale=1.0, offset=0.0):
@@ -66,6 +79,11 @@ def rows_of_zeros():
     return case
 
 
+def axes_of_any_length():
+    case = gaussian(100, 11, 4, axes=True)
+    return case._replace(axes=case.axes * torch.tensor([[0], [1e-30], [1], [1e30]]))
+
+
 CASES = {
     "one column": gaussian(300, 1, 9, weights=True),
     "one center": gaussian(300, 3, 1, axes=True),
@@ -84,12 +102,15 @@ CASES = {
     "repeated centers": repeated_centers(),
     "one cluster has most rows": one_cluster_has_most_rows(),
     "rows of zeros": rows_of_zeros(),
+    "axes of any length": axes_of_any_length(),
 }
 
 
 def squared_distances(case):
-    """Return N x K, with infinity for the centers that a row is not routed to."""
+    """Return N x K, with any prices added, and infinity for the centers that a row is not routed to."""
     squares = torch.cdist(case.rows.double(), case.centers.double(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+    if case.prices is not None:
+        squares += case.prices
     if case.routes:
         anchors, members, probes = case.routes
         scored = members[squared_distances(Case(case.rows, anchors)).argsort(1)[:, :probes]].flatten(1).long()
@@ -125,7 +146,14 @@ ROUTED_CASES = {
     "tight clusters far out": routed(CASES["tight clusters far out"], 3, 1),
     "repeated centers": routed(CASES["repeated centers"], 10, 2),
 }
+CASES |= {
+    f"{name}, with prices": priced(CASES[name], 0.2)
+    for name in ["one center", "no rows", "partial last tiles", "bfloat16", "offset", "tight clusters far out"]
+}
+CASES["prices far above the distances"] = priced(gaussian(300, 40, 70, axes=True), 1000)
+ROUTED_CASES |= {f"{name}, with prices": priced(ROUTED_CASES[name], 0.2) for name in ["partial last tiles", "offset"]}
 FLOAT64_CASES = {
+    "prices": priced(timestamps(3), 3),
     "one column": timestamps(1),
     "five columns": timestamps(5),
     "one center": timestamps(2)._replace(centers=torch.ones(1, 2, dtype=torch.float64), axes=None),
@@ -164,6 +192,7 @@ HOSTILE = [*GROUPED, "lattice", "repeats", "far rows"]
 def assert_labels_are_exact(kernel, case, device="cpu"):
     labels, squares = kernel(*case.to(device)).labels.cpu().long(), squared_distances(case)
     nearest = squares.argmin(1)
+    squares -= 0 if case.prices is None else case.prices.min()  # so that no sum is near 0 by cancelling
     # The order of a float64 sum may break a tie either way, but not one between equal centers or whole numbers.
     torch.testing.assert_close(*squares.gather(1, torch.stack([labels, nearest], 1)).T, rtol=1e-14, atol=0)
     must_agree = (case.centers[labels] == case.centers[nearest]).all(1) | torch.equal(
@@ -187,7 +216,8 @@ def assert_matches_float64(case, assignment, margin_error=0.0):
     ranked = squares.sort(1).values
     assert labels.dtype == torch.int32
     assert labels.tolist() == nearest.tolist()
-    torch.testing.assert_close(distances, ranked[:, 0].to(case.centers.dtype), rtol=1e-5, atol=0)
+    errors = (rows - case.centers[nearest]).square().sum(1)
+    torch.testing.assert_close(distances, errors.to(case.centers.dtype), rtol=1e-5, atol=0)
     if not case.tally:
         assert totals.shape == (k, 0, width + EXTRAS)
         return
@@ -199,13 +229,41 @@ def assert_matches_float64(case, assignment, margin_error=0.0):
     members = (slots == torch.arange(k * sides).view(k, sides, 1)) * weights
     torch.testing.assert_close(totals[..., :WEIGHT], members @ rows, rtol=1e-10, atol=0)
     torch.testing.assert_close(totals[..., WEIGHT], members.sum(2), rtol=1e-12, atol=0)
-    torch.testing.assert_close(totals[..., ERROR], members @ ranked[:, 0], rtol=1e-5, atol=0)
+    torch.testing.assert_close(totals[..., ERROR], members @ errors, rtol=1e-5, atol=0)
+    _assert_utility(case, totals[..., UTILITY], members, ranked, nearest, margin_error)
+
+
+def _assert_utility(case, utility, members, ranked, nearest, margin_error):
+    (k, width), rows = case.centers.shape, case.rows.double()
     margins = (ranked[:, min(1, k - 1)] - ranked[:, 0]).nan_to_num(posinf=0)
-    slack = (
-        2 * rounding_slack(width, case.centers.dtype) * (rows.square().sum(1) + case.centers[nearest].square().sum(1))
-    )
-    allowed = members @ (torch.minimum(slack, margins) + 1e-5 * margins + margin_error * (ranked[:, 0] + margins))
-    assert ((totals[..., UTILITY] - members @ margins).abs() <= allowed).all()
+    lift = 0 if case.prices is None else 2 * case.prices.abs().max()
+    magnitudes = rows.square().sum(1) + case.centers[nearest].square().sum(1) + lift
+    slack = torch.minimum(2 * rounding_slack(width, case.centers.dtype) * magnitudes, margins)
+    allowed = members @ (slack + 1e-5 * margins + margin_error * (ranked[:, 0] + lift + margins))
+    assert ((utility - members @ margins).abs() <= allowed).all()
+
+
+def assert_step_matches_float64(case, found, margin_error=0.0, label_error=0.0):
+    """A label may be farther than the nearest by `label_error`, as a share. The sums must be those of the labels."""
+    labels, distances, pulls, spreads, extras = (part.cpu() for part in found)
+    assert (labels.dtype, extras.dtype) == (torch.int32, torch.float64)
+    assert distances.dtype == pulls.dtype == spreads.dtype == case.centers.dtype
+    squares, labels = squared_distances(case), labels.long()
+    residuals = case.rows.double() - case.centers[labels]
+    errors = residuals.square().sum(1)
+    assert (squares.gather(1, labels[:, None])[:, 0] - squares.amin(1) <= label_error * errors).all()
+    torch.testing.assert_close(distances.double(), errors, rtol=1e-5, atol=0)
+
+    weights = torch.ones(len(labels), dtype=torch.float64) if case.weights is None else case.weights
+    members = (labels == torch.arange(len(case.centers))[:, None]) * weights
+    axes = torch.zeros_like(case.centers) if case.axes is None else case.axes
+    along = (residuals * torch.nn.functional.normalize(axes.double(), eps=1e-300)[labels]).sum(1, keepdim=True)
+    assert ((pulls - members @ residuals).abs() <= 1e-5 * members @ residuals.abs()).all()
+    assert ((spreads - members @ (along * residuals)).abs() <= 1e-5 * members @ errors[:, None]).all()
+    assert not spreads[~axes.any(1)].any()
+    torch.testing.assert_close(extras[:, WEIGHT], members.sum(1), rtol=1e-12, atol=0)
+    torch.testing.assert_close(extras[:, ERROR], members @ errors, rtol=1e-5, atol=0)
+    _assert_utility(case, extras[:, UTILITY], members, squares.sort(1).values, labels, margin_error)
 
 
 def assert_bad_rows_stay_apart(kernel, device="cpu", case=None):

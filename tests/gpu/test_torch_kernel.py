@@ -18,11 +18,14 @@ from tests.gpu.cases import (
     assert_labels_are_exact,
     assert_loses_only_rounding,
     assert_matches_float64,
+    assert_step_matches_float64,
     assign,
     gaussian,
     hostile,
+    priced,
     routed,
     squared_distances,
+    step,
 )
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
@@ -36,8 +39,8 @@ def tiled_kernel(*case):
     return assign(TiledAssigner, *case)
 
 
-def cuda_branch(rows, centers, *rest):
-    return tiled_kernel(rows.as_subclass(ClaimsCuda), centers.as_subclass(ClaimsCuda), *rest)
+def cuda_branch(rows, centers, *rest, method=assign):
+    return method(TiledAssigner, rows.as_subclass(ClaimsCuda), centers.as_subclass(ClaimsCuda), *rest)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -48,6 +51,7 @@ def test_cuda_branch_matches_float64(name, monkeypatch):
     )
     monkeypatch.setattr(torch.Tensor, "index_add_", None)  # which is atomic on CUDA
     assert_matches_float64(CASES[name], cuda_branch(*CASES[name]))
+    assert_step_matches_float64(CASES[name], cuda_branch(*CASES[name], method=step), label_error=1e-6)
 
 
 @pytest.mark.parametrize("tally", [False, True])
@@ -60,6 +64,7 @@ def test_cuda_branch_keeps_bad_rows_apart(tally):
 def test_cuda_branch_labels_hostile_points_exactly(kind, landmarks, monkeypatch):
     monkeypatch.setattr(tiled_screen, "LANDMARKS", landmarks)
     assert_labels_are_exact(cuda_branch, hostile(kind)._replace(tally=False))
+    assert_labels_are_exact(cuda_branch, priced(hostile(kind))._replace(tally=False))
 
 
 @given(st.sampled_from(HOSTILE), st.integers(1, 140), st.integers(1, 150), st.integers(0, 1000))
@@ -126,6 +131,7 @@ def test_the_newer_settings_are_seen_too(owner):
 def test_routes_match_float64(name, cells, monkeypatch):
     monkeypatch.setattr(tiled, "CPU_TILE_CELLS", cells)
     assert_matches_float64(ROUTED_CASES[name], tiled_kernel(*ROUTED_CASES[name]))
+    assert_step_matches_float64(ROUTED_CASES[name], step(TiledAssigner, *ROUTED_CASES[name]), label_error=1e-6)
 
 
 def test_routes_keep_bad_rows_apart():
@@ -186,14 +192,14 @@ def test_pieces_stay_short_when_one_slot_has_every_row():
     "case",
     [
         *(CASES[name] for name in ["one center", "no rows", "wide", "bfloat16", "repeated centers"]),
-        ROUTED_CASES["partial last tiles"],
+        ROUTED_CASES["partial last tiles, with prices"],
         *FLOAT64_CASES.values(),
     ],
 )
 def test_training_stays_on_the_device_and_never_waits(case, matmul_precision):
     with fake_cuda() as device, Watch():
         case = case.map(lambda part: torch.empty_like(part, device=device))._replace(tally=True)
-        assert {part.device for part in tiled_kernel(*case)} == {device}
+        assert {part.device for part in (*tiled_kernel(*case), *step(TiledAssigner, *case))} == {device}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,18 @@ from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.tiled import TiledAssigner
-from tests.gpu.cases import CASES, ROUTED_CASES, assign
+from tests.gpu.cases import (
+    CASES,
+    HOSTILE,
+    ROUTED_CASES,
+    assert_labels_are_exact,
+    assert_matches_float64,
+    assert_step_matches_float64,
+    assign,
+    hostile,
+    priced,
+    step,
+)
 
 tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, NumbaAssigner)
 both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
@@ -48,6 +59,20 @@ def test_agrees_with_float64_brute_force(kernel, count, width, k, weighted, spli
     rows, centers, axes = (torch.randn(n, width, generator=draw) for n in (count, k, k))
     weights = torch.rand(count, generator=draw, dtype=torch.float64) if weighted else None
     check(kernel, rows.to(dtype), centers, weights, axes if split else None)
+
+
+@pytest.mark.parametrize("assigner", [TiledAssigner, NumbaAssigner])
+@pytest.mark.parametrize("name", CASES)
+def test_awkward_cases_match_float64_in_a_pass_and_in_a_step(assigner, name, monkeypatch):
+    monkeypatch.setattr(cpu, "screens", lambda k, width: False)
+    assert_matches_float64(CASES[name], assign(assigner, *CASES[name]))
+    assert_step_matches_float64(CASES[name], step(assigner, *CASES[name]))
+
+
+@both
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_labels_are_exact_with_prices(kernel, kind):
+    assert_labels_are_exact(kernel, priced(hostile(kind, 7, 50)))
 
 
 @both

@@ -44,7 +44,7 @@ def test_runs_with_nowhere_to_cache(tmp_path):
     script = """
 import numpy as np
 from kmeans_lit.kernels import cpu, fused
-assert fused.pack(np.ones((1, 2), np.float32))[0, :, 0].tolist() == [-2, -2, 2]
+assert fused.pack(np.ones((1, 2), np.float32), np.zeros(2))[0, :, 0].tolist() == [-2, -2, 2]
 assert fused.pack.stats.cache_path is None
 """
     run(script, tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))

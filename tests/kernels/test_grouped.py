@@ -20,11 +20,14 @@ from tests.gpu.cases import (
     assert_bad_rows_stay_apart,
     assert_labels_are_exact,
     assert_matches_float64,
+    assert_step_matches_float64,
     assign,
     gaussian,
     hostile,
+    priced,
     routed,
     squared_distances,
+    step,
 )
 
 kernel = partial(assign, NumbaAssigner)
@@ -57,6 +60,29 @@ def test_matches_float64(screened, name):
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_labels_are_exact_on_hostile_points(screened, kind):
     assert_labels_are_exact(kernel, hostile(kind))
+
+
+@pytest.mark.parametrize("scale", [0.1, 1e6])
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_labels_are_exact_with_prices(screened, kind, scale):
+    case = priced(hostile(kind), 0.1)
+    case.prices[0] = -scale * case.prices.abs().max()
+    assert_labels_are_exact(kernel, case)
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), *ROUTED_CASES.values()])
+def test_a_step_matches_float64(screened, case):
+    if screened and case.routes:  # rounding may swap the last group that a row probes for the next
+        case = case._replace(routes=case.routes._replace(probes=len(case.routes.anchors)))
+    errors = (INT8_ERROR, 0.02) if screened else (KEY_ERROR, 0)
+    assert_step_matches_float64(case, step(NumbaAssigner, *case), *errors)
+
+
+def test_a_step_keeps_tight_clusters_apart_beside_a_large_discount(screened):
+    case = hostile("far groups")
+    case.centers[0] = 1e6
+    case = case._replace(prices=torch.zeros(300).index_fill(0, torch.tensor(0), -1e9))
+    assert_step_matches_float64(case, step(NumbaAssigner, *case), INT8_ERROR, 0.02)
 
 
 @settings(max_examples=60)
@@ -117,18 +143,18 @@ def test_a_row_on_a_scored_center_gets_it(screened, kind):
 @pytest.mark.parametrize("probes", [None, 2])
 def test_neither_threads_nor_other_rows_change_a_result(screened, probes, monkeypatch):
     monkeypatch.setattr(jit, "SPAN_WORK", 1)
-    case = hostile("heavy tails")._replace(axes=torch.ones(300, 48))
+    case = priced(hostile("heavy tails"), 1e-3)._replace(axes=torch.ones(300, 48))
     case, before, results = routed(case, 20, probes) if probes else case, torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(kernel(*case))
+            results.append((*kernel(*case), *step(NumbaAssigner, *case)))
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
     some = kernel(*case._replace(rows=case.rows[5::7].contiguous()))
-    assert torch.equal(some.labels, results[0].labels[5::7]) and torch.equal(some.distances, results[0].distances[5::7])
+    assert torch.equal(some.labels, results[0][0][5::7]) and torch.equal(some.distances, results[0][1][5::7])
 
 
 def test_an_error_in_a_thread_is_raised(monkeypatch):

@@ -118,6 +118,13 @@ def test_the_kernel_breaks_ties_and_totals_as_the_dense_one_does(seed):
     ours = SparseAssigner(centers, axes).assign(SparseRows.of(sp.csr_array(rows)), weights)
     torch.testing.assert_close(ours, TiledAssigner(centers, axes).assign(torch.tensor(rows), weights))
     np.testing.assert_array_equal(ours.labels, brute_force(rows, centers)[0])
+    prices = torch.tensor(rng.integers(-3, 4, len(centers)) * 1.0)
+    ours = SparseAssigner(centers, prices=prices).step_totals(SparseRows.of(sp.csr_array(rows)), weights, axes)
+    np.testing.assert_array_equal(
+        ours.labels, (((rows[:, None] - centers.numpy()) ** 2).sum(2) + prices.numpy()).argmin(1)
+    )
+    dense = TiledAssigner(centers, prices=prices).step_totals(torch.tensor(rows), weights, axes)
+    torch.testing.assert_close(ours, dense)
 
 
 @pytest.mark.parametrize("options", [{}, {"distance": "cosine"}, {"sample_size": 300}, {"n_clusters": 130}], ids=str)
