@@ -1,8 +1,12 @@
 """The typed options of the two commands. Hydra composes them; docs/options.md explains them."""
 
+import os
+import re
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
+URL_SCHEME = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 LEDGER = ".kmeans-lit/written"  # in `out`: a line of checksum and name for each file that a command put there
 
 
@@ -90,3 +94,16 @@ class PredictConfig:
     data: DataConfig = field(default_factory=DataConfig)
     results: ResultsConfig = field(default_factory=ResultsConfig)
     trainer: dict[str, Any] = field(default_factory=dict)
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and bool(URL_SCHEME.match(value))
+
+
+def is_side_file(option: Any) -> bool:
+    named = isinstance(option, str) and option.lower().endswith(".npy")
+    return named or is_url(option) or isinstance(option, os.PathLike)
+
+
+def names_a_column(option: Any) -> bool:
+    return isinstance(option, str | Integral) and not is_side_file(option)

@@ -19,7 +19,7 @@ TRAIN, PREDICT = (ROOT / "scripts" / name for name in ("train.py", "predict.py")
 PATIENCE = 300  # seconds
 
 server = multiprocessing.get_context("forkserver")
-server.set_forkserver_preload(["kmeans_lit.runs.jobs", "kmeans_lit.cli.commands", "kmeans_lit.report.sweep_files"])
+server.set_forkserver_preload(["kmeans_lit.runs.jobs", "kmeans_lit.cli.commands", "kmeans_lit.report.page"])
 
 
 class Process:

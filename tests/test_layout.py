@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT
 
-BASE = {"errors", "config", "progress", "gpus", "parallel"}
+BASE = {"errors", "config", "progress", "wording", "gpus", "parallel"}
 FITTING = {"kernels", "core", "variants", "export"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, frozenset({"errors"})),
@@ -16,8 +16,8 @@ MAY_IMPORT = {
     "core": {"errors", "config", "parallel", "kernels", "variants"},
     "variants": {"errors", "parallel", "kernels", "core"},
     "export": {"errors", "kernels", "core", "variants"},
-    "io": {"errors", "config", "progress", "tabular"},
-    "tabular": {"errors", "config", "progress", "io"},
+    "io": {"errors", "config", "progress", "wording", "tabular"},
+    "tabular": {"errors", "config", "progress", "wording"},
     "data": BASE | FITTING | {"io", "tabular"},
     "checkpoint": BASE | FITTING | {"tabular", "io", "data", "report"},
     "lightning": BASE | FITTING | {"tabular", "data", "checkpoint"},

@@ -12,20 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.config import DataConfig, names_a_column
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.io.changes import Snapshot as FileStamps
-from kmeans_lit.io.fingerprint import content_digest, digest
+from kmeans_lit.io.changes import FileStamps, content_digest, digest
 from kmeans_lit.io.formats import format_of
 from kmeans_lit.io.matrix import Matrix, in_blocks
+from kmeans_lit.io.paths import side_files, value_files
 from kmeans_lit.io.source import Source
-from kmeans_lit.report.columns import Column
-from kmeans_lit.report.descriptions import amount_trait, describe, table_traits
-from kmeans_lit.report.outliers import small_clusters
-from kmeans_lit.report.profiles import Profiles
+from kmeans_lit.report.notes import small_clusters
+from kmeans_lit.report.profiles import ColumnProfile, Profiles, amount_trait, describe, divided, table_traits
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.view import divided
-from kmeans_lit.tabular.roles import assign_roles, names_a_column, side_files, value_files
+from kmeans_lit.tabular.roles import assign_roles
 
 MISSING_OPTIONS = ("model.min_size", "model.max_size", "data.categories", "data.log")  # they count as unset
 UNPUBLISHED_SUMMARY = ".partial/summary.json"  # where the summary lay until all other results were in place
@@ -110,7 +107,7 @@ def load_snapshot(folder: Path, summary: dict[str, Any]) -> Snapshot | None:
     shares, unfilled = np.take(summary["sizes"], clusters) / summary["rows"], np.zeros(len(clusters), bool)
     parts = stored["columns"].tolist(), stored["centers"].T, stored["representatives"].T, stored["offsets"].T
     columns = [
-        Column(
+        ColumnProfile(
             name=name,
             means=centers,
             overall=np.array(np.average(centers, weights=shares)),

@@ -14,14 +14,12 @@ from pathlib import Path
 from hydra.core.utils import env_override
 from hydra.types import RunMode
 
-from kmeans_lit.cli import ranks
-from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, to_options
-from kmeans_lit.cli.multirun import run_sweep
-from kmeans_lit.cli.quoting import quote, quote_override
-from kmeans_lit.cli.startup import importing_for_good
+from kmeans_lit.cli.composition import hydra_for, quote, quote_override, refuse_sweeps, to_options
+from kmeans_lit.cli.multirun import importing_for_good, run_sweep
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, redacted, require_choice
-from kmeans_lit.io.remote.urls import in_full, locate
+from kmeans_lit.io.remote import in_full, locate
+from kmeans_lit.parallel import ranks
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
 from kmeans_lit.runs.folder.lock import owning

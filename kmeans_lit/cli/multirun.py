@@ -4,6 +4,7 @@ Hydra hands back only what its sweepers expect, a score, and joblib runs the job
 leaves its outcome in a scratch folder, which also takes the folders and files that Hydra insists on making.
 """
 
+import gc
 import hashlib
 import json
 import math
@@ -11,6 +12,8 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,17 +24,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
-from kmeans_lit.cli import ranks
-from kmeans_lit.cli.composition import to_options
-from kmeans_lit.cli.quoting import quote
-from kmeans_lit.cli.startup import importing_for_good
+from kmeans_lit.cli.composition import quote, to_options
 from kmeans_lit.config import TrainConfig
 from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
-from kmeans_lit.io.remote.urls import in_full, locate
-from kmeans_lit.report.ranking import Job, Ranking, grouped
+from kmeans_lit.io.remote import in_full, locate
+from kmeans_lit.parallel import lifeline, ranks
+from kmeans_lit.report.ranking import JobResult, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
-from kmeans_lit.runs.folder.local import Folder
-from kmeans_lit.runs.folder.scratch import scratch_folder
+from kmeans_lit.runs.folder import Folder
+from kmeans_lit.runs.folder.bucket import scratch_folder
 from kmeans_lit.runs.sweep import publish_sweep, sweep_folder
 
 _SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
@@ -64,7 +65,7 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
         # A swept `inf` becomes text, since sweep.json is strict JSON.
         outcomes = [json.loads(path.read_text(), parse_constant=str) for path in scratch.glob("*.json")]
     if ranks.is_main():
-        jobs = sorted((Job(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
+        jobs = sorted((JobResult(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
         _conclude(folder, jobs, options.score, {locate(file) for outcome in outcomes for file in outcome["inputs"]})
 
 
@@ -82,7 +83,7 @@ class _Task:
 
     def __call__(self, config: DictConfig) -> float:
         if os.getpid() != self.sweeper:  # a worker of joblib's would go on writing to a folder that nobody owns
-            ranks.follow(self.sweeper)
+            lifeline.follow(self.sweeper)
         given = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
         values = {override.key_or_group: override.value() for override in given}
         values = {"k": config.k} | {key: _shown(values[key]) for key in self.swept}
@@ -91,7 +92,7 @@ class _Task:
         if not outcome.exists():  # an optimizing sweeper may ask for the same job again
             summary, error = self._train(config, name)
             others = {key: value for key, value in values.items() if key not in ("k", "seed")}
-            job = Job(name, config.k, config.seed, others, summary, error)
+            job = JobResult(name, config.k, config.seed, others, summary, error)
             outcome.write_text(json.dumps({"job": asdict(job), "inputs": [] if error else self._inputs(name)}))
         score = json.loads(outcome.read_text())["job"]["summary"].get(config.score)
         return math.nan if score is None else score
@@ -169,7 +170,7 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 
-def _conclude(folder: Folder, jobs: list[Job], score: str, inputs: set[Path]) -> None:
+def _conclude(folder: Folder, jobs: list[JobResult], score: str, inputs: set[Path]) -> None:
     failed = [job for job in jobs if job.error]
     if len(failed) < len(jobs):
         ranking = Ranking(jobs, score)
@@ -181,3 +182,16 @@ def _conclude(folder: Folder, jobs: list[Job], score: str, inputs: set[Path]) ->
             for alike in grouped(failed, lambda job: job.error)
         ]
         raise UserError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *causes]))
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Keep the collector from walking the objects of torch and Lightning, as they load and again at exit."""
+    first = "lightning" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()

@@ -15,13 +15,12 @@ from kmeans_lit.core.sizes import row_cells
 from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.errors import UserError, require_choice, require_whole
-from kmeans_lit.io import open_files, open_memory
-from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io import open_builtin, open_files, open_memory
 from kmeans_lit.io.matrix import Matrix, nonzeros_of, positions
 from kmeans_lit.io.source import Source
 from kmeans_lit.kernels.sparse_rows import SparseRows, as_csr, is_sparse
+from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.preparation import Preparation
-from kmeans_lit.tabular.readings import Expected
 
 PREPARED_CELLS = 3  # a prepared value is float64, and is held beside what it is made from
 

@@ -16,7 +16,7 @@ from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.model import Model
 from kmeans_lit.data.preparing import open_dataset
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.remote.urls import locate
+from kmeans_lit.io.remote import locate
 from kmeans_lit.kernels.sparse_rows import dense
 
 

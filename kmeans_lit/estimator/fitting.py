@@ -41,7 +41,7 @@ class Fit(NamedTuple):
 def _as_matrix(rows: np.ndarray) -> Matrix:
     if not isinstance(rows, SparseRows):
         return ArrayMatrix(rows)
-    from kmeans_lit.io.sparse import SparseMatrix
+    from kmeans_lit.io.formats.sparse import SparseMatrix
 
     return SparseMatrix(rows.csr)
 

@@ -9,25 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.config import DataConfig, is_side_file, names_a_column
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot, reporting_os_errors
+from kmeans_lit.io.changes import FileStamps, reporting_os_errors
+from kmeans_lit.io.formats import Member
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
-from kmeans_lit.io.formats.members import Member
 from kmeans_lit.io.formats.npz import SparseArchive
-from kmeans_lit.io.matrix import (
-    ArrayMatrix,
-    DerivedMatrix,
-    Matrix,
-    StackedMatrix,
-    check_width,
-    loaded_if_small,
-    nonzeros_of,
-)
-from kmeans_lit.io.remote.urls import is_streamed, locate
+from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, Matrix, StackedMatrix, loaded_if_small, nonzeros_of
+from kmeans_lit.io.paths import side_files
+from kmeans_lit.io.remote import is_streamed, locate
 from kmeans_lit.io.source import OwnColumns, Source, locate_in_array
-from kmeans_lit.tabular.classes import class_name, encode_labels
-from kmeans_lit.tabular.roles import assign_roles, column_name, is_side_file, names_a_column, side_files
+from kmeans_lit.progress import progress_bar
+from kmeans_lit.tabular.columns import ClassCoder, check_class_count, class_name
+from kmeans_lit.tabular.roles import assign_roles, check_width, column_name
+
+CELLS_PER_READ = 1 << 20
 
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
@@ -45,8 +41,7 @@ def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, prog
                 "Give data.path only shards of one width."
             )
     if sparse:
-        from kmeans_lit.io.formats.sparse_npz import sparse_members
-        from kmeans_lit.io.sparse import StackedSparseMatrix
+        from kmeans_lit.io.formats.sparse import StackedSparseMatrix, sparse_members
 
         shards = sparse_members(shards, config, progress)
     matrices = [shard.matrix for shard in shards]
@@ -64,7 +59,7 @@ def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, prog
 
 def memory_array(name: str, data: Any) -> Source:
     if hasattr(data, "tocsr"):
-        from kmeans_lit.io.sparse import SparseMatrix
+        from kmeans_lit.io.formats.sparse import SparseMatrix
 
         return Source(SparseMatrix(data.tocsr()))
     array = _to_numpy(name, data)
@@ -92,9 +87,9 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
         return whole
     check_width(name, len(roles.features or range(width)))
     if not whole.seekable:
-        from kmeans_lit.io.cache.unpacking import unpacked
+        from kmeans_lit.io.cache.decoded import unpacked
 
-        whole = unpacked(whole, Snapshot(*whole.files), config, progress)
+        whole = unpacked(whole, FileStamps(*whole.files), config, progress)
     matrix = whole.features
     if roles.features is None and not roles.reserved:
         return whole
@@ -187,3 +182,24 @@ def _locate_in_shards(files: list[Path], edges: np.ndarray, row: int, column: in
 
 def _locate_feature(locate: Callable[..., str], features: list[int], row: int, feature: int | None) -> str:
     return locate(row, None if feature is None else features[feature])
+
+
+def encode_labels(labels: Matrix, stored_width: int, progress: bool) -> tuple[Matrix, list[str]]:
+    """Return the codes and the classes of one column, which is stored in rows of `stored_width` cells."""
+    if labels.dtype.kind not in "biufSU":
+        raise UserError(f"data.label holds {labels.dtype.name} values. Give numbers or strings.")
+    rows, step = labels.shape[0], max(1, CELLS_PER_READ // stored_width)
+    values = np.empty(0, labels.dtype)
+    with progress_bar("Reading labels", rows, progress) as bar:
+        for start in range(0, rows, step):
+            block = labels.read(np.array([start]), np.array([min(rows, start + step)]))
+            values = np.union1d(values, block)
+            check_class_count(len(values))
+            bar.update(len(block))
+    coder = ClassCoder()
+    look_up = partial(_look_up, values, coder.encode(values))
+    return DerivedMatrix(labels, look_up, labels.shape, np.dtype(np.int32)), list(coder.codes)
+
+
+def _look_up(sorted_values: np.ndarray, codes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return codes[np.searchsorted(sorted_values, labels)]

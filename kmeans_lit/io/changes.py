@@ -1,11 +1,18 @@
-"""Make sure that every read of a file sees what the first one saw."""
+"""Notice that files have changed: by their stamps while they are read, and by a sample of their bytes between runs."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from kmeans_lit.errors import StoreError, UserError
-from kmeans_lit.io.remote.urls import CHANGED, Url
+from kmeans_lit.io.remote import CHANGED, Url, is_streamed
+from kmeans_lit.io.remote.store import AT_ONCE, several_at_a_time
+
+SAMPLE_BYTES = 16 << 20
+PIECE_BYTES = 64 << 10
 
 
 def stamp(file: Path) -> tuple:
@@ -28,12 +35,12 @@ def _store_error_behind(error: BaseException | None) -> StoreError | None:
     return error if error is None or isinstance(error, StoreError) else _store_error_behind(error.__context__)
 
 
-class Snapshot:
+class FileStamps:
     """The state of some files at one moment."""
 
     def __init__(self, *files: Path) -> None:
         self.files = [file.absolute() for file in files]
-        self.stamps = [stamp(file) for file in files]
+        self.values = [stamp(file) for file in files]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -49,7 +56,37 @@ class Snapshot:
             self._check()
 
     def _check(self) -> None:
-        for file, before in zip(self.files, self.stamps, strict=True):
+        for file, before in zip(self.files, self.values, strict=True):
             # A copy of a remote file never changes, and a read from the store checks for itself.
             if not isinstance(file, Url) and (not file.exists() or stamp(file) != before):
                 raise UserError(CHANGED.format(file))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    """Hash the sizes and evenly spread pieces of the files, which is all of a small input."""
+    pieces = max(3, SAMPLE_BYTES // PIECE_BYTES // len(files))
+    content, at_once = hashlib.sha256(), AT_ONCE if is_streamed(files[0]) else 1
+    places = [(file, start) for file in files for start in _starts(file.stat().st_size, pieces)]
+    for first in range(0, len(places), AT_ONCE):
+        for piece in several_at_a_time(_piece, places[first : first + AT_ONCE], at_once):
+            content.update(piece)
+    return content.hexdigest()
+
+
+def _starts(size: int, pieces: int) -> list[int | None]:
+    """None stands for the size itself."""
+    starts = np.linspace(0, max(0, size - PIECE_BYTES), min(pieces, size // PIECE_BYTES + 1), dtype=np.int64)
+    return [None, *starts.tolist()]
+
+
+def _piece(place: tuple[Path, int | None]) -> bytes:
+    file, start = place
+    if start is None:
+        return file.stat().st_size.to_bytes(8)
+    with file.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(PIECE_BYTES)

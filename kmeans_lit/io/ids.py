@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.formats.text_file import TextFile
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats.text import TextFile
 from kmeans_lit.io.matrix import Matrix
 from kmeans_lit.io.source import OwnColumns
-from kmeans_lit.io.tables.batches import side_by_side
+from kmeans_lit.tabular.table import side_by_side
 
 NAME = "id"
 ROWS_PER_BLOCK = 1 << 16
@@ -36,13 +36,13 @@ def array_ids(vector: Matrix) -> Ids:
 
 
 def text_ids(path: Path, encoding: str, rows: int) -> Ids:
-    file, snapshot, lines, filled = TextFile(path, encoding), Snapshot(path), 0, 0
-    with snapshot.reading(), file.text() as text:
+    file, stamps, lines, filled = TextFile(path, encoding), FileStamps(path), 0, 0
+    with stamps.reading(), file.text() as text:
         for lines, line in enumerate(text, 1):
             filled = filled if line == "\n" else lines
     if not filled <= rows <= lines:  # empty lines at the end are no ids
         raise UserError(f"data.ids: {path} has {filled:,} lines. Give one per row, with no header: {rows:,}.")
-    return partial(_text_blocks, file, snapshot, rows)
+    return partial(_text_blocks, file, stamps, rows)
 
 
 def with_ids(own: OwnColumns | None, ids: Ids) -> OwnColumns:
@@ -76,9 +76,9 @@ def _array_blocks(vector: Matrix, kind: pa.DataType | None) -> Iterator[pa.Array
         yield pa.array(values.tolist() if kind == pa.string() else values, kind)  # or Arrow keeps the padding
 
 
-def _text_blocks(file: TextFile, snapshot: Snapshot, rows: int) -> Iterator[pa.Array]:
-    with snapshot.reading(), file.text() as text:
+def _text_blocks(file: TextFile, stamps: FileStamps, rows: int) -> Iterator[pa.Array]:
+    with stamps.reading(), file.text() as text:
         for start in range(0, rows, ROWS_PER_BLOCK):
-            with snapshot.reading():
+            with stamps.reading():
                 ids = [line.removesuffix("\n") for line in islice(text, min(ROWS_PER_BLOCK, rows - start))]
             yield pa.array(ids, pa.string())

@@ -9,11 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.remote import Url
 from kmeans_lit.io.remote.store import several_at_a_time
-from kmeans_lit.io.remote.urls import Url
 
-MAX_COLUMNS = 65_536
 LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row
 STREAMED_AT_ONCE = 16  # shards
 SMALL_BYTES = 2**28  # binary files of this size in all are read once, on opening
@@ -39,14 +38,6 @@ class Matrix(Protocol):
 def nonzeros_of(matrix: Matrix) -> int | None:
     """Return the entries that a sparse matrix stores, or None for a dense one. Sparse rows are read as CSR arrays."""
     return getattr(matrix, "nonzeros", None)
-
-
-def check_width(name: str, width: int) -> None:
-    if width > MAX_COLUMNS:
-        raise UserError(
-            f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. "
-            "Transpose it if the columns are the points, or else reduce its dimensions first."
-        )
 
 
 def positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -84,7 +75,7 @@ class FileMatrix:
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, offset: int = 0) -> None:
         self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
-        self.snapshot = Snapshot(path)
+        self.stamps = FileStamps(path)
 
     def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         row_bytes = self.shape[1] * self.dtype.itemsize
@@ -94,7 +85,7 @@ class FileMatrix:
         if isinstance(self.path, Url) and self.path.copy is None:
             self.path.read_ranges(firsts, lengths, unfilled)
             return rows
-        with self.snapshot.reading(), self.path.open("rb", buffering=0) as file:
+        with self.stamps.reading(), self.path.open("rb", buffering=0) as file:
             for first, length in zip(firsts, lengths, strict=True):
                 while length:  # one call moves at most 2 GB
                     if not (got := os.preadv(file.fileno(), [unfilled[:length]], first)):

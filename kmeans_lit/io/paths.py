@@ -1,31 +1,40 @@
-"""From `data.path` to the files it means."""
+"""From `data.path` to the files that it means, also in the folders that Spark, Hive and Hugging Face lay out."""
 
+import fnmatch
 import glob
+import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from kmeans_lit.config import LEDGER
+from kmeans_lit.config import LEDGER, DataConfig, is_side_file
 from kmeans_lit.errors import StoreRefusal, UserError
+from kmeans_lit.io.changes import reporting_os_errors, stamp
 from kmeans_lit.io.formats import BY_SUFFIX
-from kmeans_lit.io.layouts import check_splits, hub_data, is_partition, refuse_delta, saved_dataset
+from kmeans_lit.io.remote import Url, locate
 from kmeans_lit.io.remote.store import AT_ONCE, several_at_a_time
-from kmeans_lit.io.remote.urls import Url, locate
+from kmeans_lit.wording import listing
 
 # The markers of Spark and Hadoop, the lock files of Office, documentation, and what Hugging Face's `map` leaves.
 NOT_A_SHARD = re.compile(
     r"(_|~\$).*|(readme|licen[cs]e)(\.txt)?|.*\.(md|rst)|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow", re.IGNORECASE
 )
 
+# As the Hugging Face Hub has them: train-00000-of-00004.parquet, perhaps with a checksum before the suffix.
+_SPLIT_SHARD = re.compile(r"(?P<split>.+?)-\d{5}-of-(?P<count>\d{5})(-[0-9a-f]+)?\..+")
+_USUAL_SPLIT = re.compile(r"(^|[-_.])(train|test|valid(ation)?|val|dev|eval)($|[-_.])")
+_PARTITION = re.compile(r"[^._].*=")  # a folder as Spark and Hive write them
 
-def find_shards(path: str, side_files: Collection[Path]) -> tuple[list[Path], list[str]]:
+
+def find_shards(path: str, beside: Collection[Path]) -> tuple[list[Path], list[str]]:
     """Return the files that `path` means, in natural order, and notes that name what else is there."""
     root = locate(path)
     with suppress(FileNotFoundError):
@@ -46,8 +55,8 @@ def find_shards(path: str, side_files: Collection[Path]) -> tuple[list[Path], li
         if not entries:
             raise UserError(f"No such file or folder: {root}. Check data.path.")
 
-    side_files = {file.resolve() for file in side_files}
-    entries = sorted((entry for entry in entries if entry.resolve() not in side_files), key=_natural_order)
+    beside = {file.resolve() for file in beside}
+    entries = sorted((entry for entry in entries if entry.resolve() not in beside), key=_natural_order)
     files = [entry for entry in entries if _may_be_shard(entry, entry.relative_to(base), pattern)]
     if pattern.name.startswith("*"):
         near = {folder for file in files for folder in file.parents[:3]}
@@ -67,10 +76,6 @@ def find_shards(path: str, side_files: Collection[Path]) -> tuple[list[Path], li
             advice = "It is a web page, perhaps a preview or a login. Give data.path the address of the raw file."
         raise UserError(" ".join([f"{root} holds no data files.", *notes, advice]))
     return files, notes + check_splits(root, files, chosen=not is_folder)
-
-
-def listing(names: list[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 class _FileSystem(LocalFileSystem):
@@ -142,3 +147,94 @@ def _results_in(folder: Path) -> set[Path]:
 def _natural_order(path: Path) -> tuple[list[int | str], str]:
     parts = re.split(r"(\d+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+
+def side_files(config: DataConfig) -> list[Path]:
+    return value_files(config) + ([locate(config.ids)] if isinstance(config.ids, str | os.PathLike) else [])
+
+
+def value_files(config: DataConfig) -> list[Path]:
+    """Return the side files that a fit depends on."""
+    return [locate(option) for option in (config.label, config.weight) if is_side_file(option)]
+
+
+def is_partition(folder: Path) -> bool:
+    return bool(_PARTITION.match(folder.name))
+
+
+def saved_dataset(folder: Path, entries: list[Path]) -> list[Path] | None:
+    """Return the files of a folder from Hugging Face's `save_to_disk`, in order. It may hold cached results too."""
+    by_name = {entry.name: entry for entry in entries}
+    if splits := _listed(by_name.get("dataset_dict.json"), "splits"):
+        if len(splits) > 1:
+            raise _which_split(folder, splits, f"{folder}/{splits[0]}")
+        return saved_dataset(folder / splits[0], list((folder / splits[0]).iterdir()))
+    if not (names := [file["filename"] for file in _listed(by_name.get("state.json"), "_data_files")]):
+        # The cache of `load_dataset` has its splits side by side, as name-train.arrow and name-test.arrow.
+        splits = _listed(by_name.get("dataset_info.json"), "splits")
+        if len(splits := [split for split in splits if fnmatch.filter(by_name, f"*-{split}*.arrow")]) > 1:
+            raise _which_split(folder, splits, f"'{folder}/*-{splits[0]}*.arrow'")
+        return None
+    if lost := [name for name in names if name not in by_name]:
+        raise UserError(f"{folder} lacks {lost[0]}, which its state.json lists. Copy or save the data set again.")
+    return [by_name[name] for name in names]
+
+
+def hub_data(entries: list[Path]) -> list[Path]:
+    """Return what is in the data/ of a data set from the Hub."""
+    inside = [file for entry in entries if entry.name == "data" and entry.is_dir() for file in entry.iterdir()]
+    return inside if any(_SPLIT_SHARD.fullmatch(file.name) for file in inside) else []
+
+
+def check_splits(folder: Path, files: list[Path], chosen: bool) -> list[str]:
+    """Refuse to mix splits that the user has not `chosen` by a glob. Return a note on each that is incomplete."""
+    splits = defaultdict(list)
+    for file in files:
+        if named := _SPLIT_SHARD.fullmatch(file.name):
+            splits[named["split"], int(named["count"])].append(file)
+    names = sorted({name for name, _ in splits}, key=lambda name: (name != "train", name))
+    if not chosen and len(names) > 1 and (files[0].parent.name == "data" or any(map(_USUAL_SPLIT.search, names))):
+        raise _which_split(folder, names, f"'{files[0].parent}/{names[0]}-*'")
+    return [
+        f"Only {len(found):,} of the {count:,} shards of {name} are read."
+        for (name, count), found in splits.items()
+        if len(found) < count
+    ]
+
+
+def refuse_delta(base: Path, files: list[Path]) -> None:
+    """Only its log tells which of a Delta table's rows are live. `base` may be a partition, or hold tables."""
+    tables = {base, *(next(filterfalse(is_partition, file.parents)) for file in files)}
+    for table, is_delta in zip(tables, several_at_a_time(_has_delta_log, tables), strict=True):
+        if is_delta:
+            raise UserError(
+                f"{table} is a Delta table, whose files also hold rows that were deleted or replaced. Export its live "
+                "rows as plain Parquet, as with pyarrow.dataset.write_dataset(deltalake.DeltaTable(TABLE)"
+                ".to_pyarrow_dataset(), FOLDER, format='parquet'), and give data.path that folder."
+            )
+
+
+def _has_delta_log(folder: Path) -> bool:
+    with suppress(PermissionError, StoreRefusal):
+        return (folder / "_delta_log").is_dir()
+    return False
+
+
+def _listed(file: Path | None, key: str) -> list:
+    try:
+        content = json.loads(file.read_bytes()) if file else {}
+    except (json.JSONDecodeError, UnicodeError):
+        raise UserError(f"{file} is damaged. Copy or save the data set again, or give data.path a glob.") from None
+    return (content.get(key) or []) if isinstance(content, dict) else []
+
+
+def _which_split(folder: Path, splits: list[str], example: str) -> UserError:
+    return UserError(f"{folder} holds the splits {', '.join(splits)}. Choose one, as in data.path={example}.")
+
+
+def input_stamps(config: DataConfig) -> list[tuple]:
+    if not config.path:
+        return []
+    with reporting_os_errors():
+        beside = side_files(config)
+        return [stamp(file) for file in (*find_shards(config.path, beside)[0], *beside)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kmeans_lit.io.matrix import Matrix
-from kmeans_lit.tabular.readings import Reading
+from kmeans_lit.tabular.columns import ColumnReading
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,7 +47,7 @@ class Source:
     # Those of them that data.scale=auto would use.
     preparable: list[str] = field(default_factory=list)
     # How each feature of a table was read, unless all are plain numbers and nothing is to be prepared.
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[ColumnReading] = field(default_factory=list)
     # Whether the features are one column of vectors.
     embedded: bool = False
     # What else the reader decided and the user should hear, such as a skipped title.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.lightning.lockstep import begin_voting_on_sigterm, end_voting_on_sigterm
+from kmeans_lit.lightning.processes import begin_voting_on_sigterm, end_voting_on_sigterm
 from kmeans_lit.lightning.trainer import check_trainer
 from kmeans_lit.parallel.distributed import object_group
 

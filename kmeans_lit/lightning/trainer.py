@@ -24,8 +24,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.gpus import require_gpu, require_kernels_for
-from kmeans_lit.lightning.cluster import Srun, cluster_environment, setup_distributed
-from kmeans_lit.lightning.lockstep import VotingTimer
+from kmeans_lit.lightning.processes import Srun, VotingTimer, cluster_environment, setup_distributed
 from kmeans_lit.parallel.distributed import PATIENCE
 from kmeans_lit.progress import on_terminal
 

@@ -3,11 +3,16 @@
 Left to itself, one that works alone learns of it only when it next talks, and one inside NCCL may never.
 """
 
+import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
+
+from kmeans_lit.parallel import ranks
 
 LOST = "Error: another process of this run has ended or cannot be reached. Go on with resume=true."
 BEAT_SECONDS = 1
@@ -30,6 +35,26 @@ def let_go(wait: bool = False) -> None:
     _leaving.set()
     while wait and _threads:
         _threads.pop().join()
+
+
+def leave() -> None:
+    """Stop Gloo's threads. One that lets go of a tensor while Python exits would abort the process."""
+    if ranks.joined():
+        let_go(wait=True)
+        gc.collect()  # DDP holds on to the group
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+@cache
+def follow(parent: int) -> None:
+    """End this process when its parent dies. Lightning and joblib watch only the other way."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _beat(group: Any) -> None:

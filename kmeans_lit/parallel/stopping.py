@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from kmeans_lit.parallel import slurm
+from kmeans_lit.parallel import ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 REQUEUE_SECONDS = 30  # that the other processes leave the first one, since `srun` kills it as soon as they fail
@@ -21,7 +21,7 @@ requeues = True  # whether this is the process that requeues the job
 
 def wants_requeue() -> bool:
     """`scancel` sends SIGTERM, and a requeue would bring its job back."""
-    return received == {signal.SIGUSR1} and slurm.job() is not None
+    return received == {signal.SIGUSR1} and ranks.slurm_job() is not None
 
 
 def call_on_signals(act: Callable[[], None]) -> None:

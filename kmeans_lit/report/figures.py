@@ -1,18 +1,187 @@
-"""What all pictures share: colors, fonts for users' text, and encoding. Nothing here touches pyplot."""
+"""The pictures: a run's clusters, and a sweep's scores against K. Nothing here touches pyplot."""
 
 import io
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, font_manager
-from matplotlib.colors import hsv_to_rgb
+from matplotlib.axes import Axes
+from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from kmeans_lit.report.profiles import RunView
+from kmeans_lit.report.ranking import SCORES, Group, Ranking
+from kmeans_lit.report.snapshot import Snapshot
+from kmeans_lit.wording import counted, printable
+
+_MAX_NUMBERED = 50
+_MAX_NAMED = 12
+_THUMBNAIL_POINTS = 2_000  # more only add bytes
+_CENTER: dict[str, Any] = {"marker": "X", "color": "black", "markeredgecolor": "white", "linestyle": ""}
+_REPRESENTATIVE: dict[str, Any] = {"marker": "o", "color": "black", "markerfacecolor": "none", "linestyle": ""}
+_NUMBER: dict[str, Any] = {
+    "textcoords": "offset points",
+    "fontsize": 9,
+    "fontweight": "bold",
+    "bbox": {"boxstyle": "round,pad=0.1", "facecolor": "white", "alpha": 0.8, "linewidth": 0},
+}
+
+MAX_GROUPS = 8
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.9  # inches
+_MAX_TICKS = 10
+_DASHES = ["-", "--", "-.", ":"]  # variants often reach the same optimum, and would hide each other
 
 _BASE_FONT = "DejaVu Sans"  # ships with matplotlib
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> dict[str, Any]:
+    """Write clusters.png, and the snapshot that a sweep's report is made from. Return the profiles' summary."""
+    snapshot = Snapshot.of(view, summary["sizes"])
+    snapshot.save(out)
+    (out / "clusters.png").write_bytes(png(clusters_figure(snapshot, summary)))
+    return snapshot.profiles.entries(summary)
+
+
+def clusters_figure(snapshot: Snapshot, summary: dict[str, Any], legend: bool = True) -> Figure:
+    figure = Figure(figsize=(7.5, 5.4) if legend else (5.4, 4.6))
+    # Fixed, because a layout engine would double the time.
+    axes = figure.add_axes((0.12, 0.13, 0.66, 0.8) if legend else (0.16, 0.15, 0.82, 0.77))
+    _draw(axes, snapshot, scale=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=6)
+    axes.ticklabel_format(useOffset=False)
+    across, up = snapshot.axis_names
+    axes.set_xlabel(across, fontsize=9, **literal(across))
+    axes.set_ylabel(up, fontsize=9, **literal(up))
+    if not up:
+        axes.set_yticks([])  # the height is only jitter
+    axes.set_title(_title(snapshot, summary), fontsize=10, y=1.02)
+    if legend:
+        _add_legend(axes, snapshot, summary)
+    return figure
+
+
+def _add_legend(axes: Axes, snapshot: Snapshot, summary: dict[str, Any]) -> None:
+    entries = {"center": Line2D([], [], markersize=8, **_CENTER), "representative": Line2D([], [], **_REPRESENTATIVE)}
+    if summary.get("cluster_names") and summary["k"] <= _MAX_NAMED:
+        for cluster, color in zip(snapshot.clusters, colors(snapshot.clusters), strict=True):
+            name = printable(summary["cluster_names"][cluster], 16)
+            entries[f"{cluster}: {name}"] = Line2D([], [], marker="o", color=color, linestyle="")
+    legend = axes.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    for text in legend.get_texts():
+        text.set(**literal(entries))
+
+
+def thumbnail(snapshot: Snapshot) -> Figure:
+    figure = Figure(figsize=(3.2, 2.8))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    some = slice(_THUMBNAIL_POINTS)  # the sample is in random order
+    _draw(axes, replace(snapshot, points=snapshot.points[some], point_labels=snapshot.point_labels[some]), scale=0.6)
+    return figure
+
+
+def _draw(axes: Axes, snapshot: Snapshot, scale: float) -> None:
+    """Markers shrink as they multiply, so that they never bury the points."""
+    dot = scale * np.clip(200 / len(snapshot.points) ** 0.5, 2.5, 5.5)
+    x, y = snapshot.points.T
+    axes.scatter(x, y, s=dot**2, c=colors(snapshot.point_labels), alpha=0.75, linewidths=0)
+    mark = scale * np.clip(45 / len(snapshot.clusters) ** 0.5, 3, 10)
+    axes.plot(
+        *snapshot.representative_points.T, markersize=1.3 * mark, markeredgewidth=mark**2 / 120, **_REPRESENTATIVE
+    )
+    axes.plot(*snapshot.center_points.T, markersize=mark, markeredgewidth=mark**2 / 150, **_CENTER)
+    if len(snapshot.clusters) <= _MAX_NUMBERED * scale**2:
+        for cluster, point in zip(snapshot.clusters, snapshot.center_points, strict=True):
+            axes.annotate(str(cluster), point, (0.7 * mark, 0.5 * mark), **_NUMBER)
+
+
+def _title(snapshot: Snapshot, summary: dict[str, Any]) -> str:
+    title = f"{counted(summary['k'], 'cluster')} of {counted(summary['rows'], 'row')}"
+    if len(snapshot.points) < summary["rows"]:
+        title += f", {len(snapshot.points):,} shown"
+    if len(snapshot.clusters) < np.count_nonzero(summary["sizes"]):
+        title += f"; the {len(snapshot.clusters):,} largest marked"
+    return title
+
+
+def curves_figure(ranking: Ranking) -> Figure:
+    """Return all scores in one figure."""
+    groups = ranking.groups[:MAX_GROUPS]
+    across = 2 if len(ranking.scores) == 4 else min(3, len(ranking.scores))
+    down = -(-len(ranking.scores) // across)
+    heights = [_PANEL_HEIGHT * down + 0.4 + 0.2 * len(variant_colors(group)) for group in groups]
+    figure = Figure(figsize=(_PANEL_WIDTH * across, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(groups), squeeze=False, height_ratios=heights)
+    for group, part in zip(groups, parts.flat, strict=True):
+        for position, score in enumerate(ranking.scores, 1):
+            _draw_curve(part.add_subplot(down, across, position), group, score, ranking.score)
+        title = printable(group.verdict(ranking.score), 45 * across)
+        part.suptitle(title, **literal(title))
+        if len(variants := variant_colors(group)) > 1:
+            handles = [Line2D([], [], marker="o", color=color) for color in variants.values()]
+            names = [printable(variant, 50 * across) for variant in variants]
+            for text in part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
+                text.set(**literal(names))
+    return figure
+
+
+def curve_figure(group: Group, score: str, ranked_by: str) -> Figure:
+    """Return one score on its own, for a page that arranges the panels to suit the screen."""
+    figure = Figure(figsize=(_PANEL_WIDTH, _PANEL_HEIGHT))
+    _draw_curve(figure.add_axes((0.17, 0.15, 0.8, 0.73)), group, score, ranked_by)
+    return figure
+
+
+def variant_colors(group: Group) -> dict[str, str]:
+    variants = sorted({setting.variant for setting in group.settings})
+    return dict(zip(variants, map(to_hex, colors(np.arange(len(variants)))), strict=True))
+
+
+def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
+    for position, (variant, color) in enumerate(variant_colors(group).items()):
+        settings = [setting for setting in group.settings if setting.variant == variant]
+        points = [(setting.k, *spread.values()) for setting in settings if (spread := setting.spread(score))]
+        ks, low, middle, high = np.reshape(points, (-1, 4)).T
+        dashes = _DASHES[position % len(_DASHES)]
+        axes.plot(ks, middle, color=color, linestyle=dashes, marker="o", markersize=4 if len(ks) < 40 else 2)
+        axes.vlines(ks, low, high, color=color, alpha=0.4, linewidth=4)
+    if score != "inertia" and (favorite := group.best(score)) and (spread := favorite.spread(score)):
+        axes.plot(favorite.k, spread["median"], "ko", markersize=10, markerfacecolor="none")
+    if chosen := group.best(ranked_by):
+        axes.axvline(chosen.k, color="0.5", linestyle=":", zorder=0)
+
+    title, sign = SCORES[score]
+    hint = "look for an elbow" if score == "inertia" else f"{'higher' if sign > 0 else 'lower'} is better"
+    axes.set_title(f"{title} ({hint})", fontsize=10, y=1, loc="right")  # the axis' multiplier sits on the left
+    axes.set_xlabel("K")
+    axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=6)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.yaxis.get_offset_text().set_fontsize(8)
+    axes.spines[["top", "right"]].set_visible(False)
+    _mark_ks(axes, sorted({setting.k for setting in group.settings}))
+
+
+def _mark_ks(axes: Axes, ks: list[int]) -> None:
+    # Ranges such as 2, 10, 100, 1000 would pile up at the left of a linear axis.
+    if ks[-1] > 4 * np.median(ks):
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    elif len(ks) > _MAX_TICKS:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return
+    ticks = ks[:: -(-len(ks) // _MAX_TICKS)]
+    axes.set_xticks(ticks, map(str, ticks))
 
 
 def colors(indices: np.ndarray) -> np.ndarray:

@@ -3,30 +3,130 @@
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from kmeans_lit.report.changes import change_table
-from kmeans_lit.report.clusters import clusters_figure, thumbnail
-from kmeans_lit.report.curves import MAX_GROUPS, curve_figure, variant_colors
-from kmeans_lit.report.figures import png
-from kmeans_lit.report.formats import percent
-from kmeans_lit.report.outliers import outlier_notes
-from kmeans_lit.report.profile_table import segments
-from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED
-from kmeans_lit.report.ranking import SCORES, Group, Job, Ranking, Setting
-from kmeans_lit.report.scoreboard import scoreboard
+from kmeans_lit.report.figures import MAX_GROUPS, clusters_figure, colors, curve_figure, png, thumbnail, variant_colors
+from kmeans_lit.report.notes import change_table, outlier_notes
+from kmeans_lit.report.profiles import (
+    CATEGORY,
+    MAX_COLUMNS,
+    MAX_SUMMARIZED,
+    MISSING,
+    NOTABLE,
+    ColumnProfile,
+    Profiles,
+    value_format,
+)
+from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, scoreboard
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.wording import counted, number, printable
+from kmeans_lit.wording import counted, number, percent, printable
+
+SHADES = 6  # categories that have a color. The rarer ones and the missing share grey.
+_NAMED_SHARE, _MOST_NAMED = 0.05, 3  # of a mix, in words
+_LONGEST = 24
 
 _MAX_THUMBNAILS, _MAX_PROFILES = 40, 200
 _FEATURED_CELLS, _OTHER_CELLS = 50_000, 20_000  # clusters x columns, which those profiles share
 _FEWEST_CLUSTERS = 3
 
 
-def render_page(ranking: Ranking, snapshot_of: Callable[[Job], Snapshot | None]) -> str:
+class Share(NamedTuple):
+    name: str
+    share: float
+    shade: int
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    below: str = ""
+    tint: str = ""  # up1 to up3, or down1 to down3
+    bar: tuple[Share, ...] = ()
+    named: tuple[Share, ...] = ()
+
+
+@dataclass(frozen=True)
+class Segment:
+    number: int
+    color: str
+    name: str | None
+    size: int
+    share: str
+    outlier: bool
+    description: str
+    representative: str
+    means: list[Cell]
+    values: list[tuple[str, bool]]  # the representative's, and whether each was filled in
+
+
+def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[list[Cell], list[Segment]]:
+    """Return the cells of all rows together, and the `most` largest clusters, the largest first."""
+    places = profiles.largest(summary["sizes"], most)
+    columns, clusters = [column.of(places) for column in profiles.columns], profiles.clusters[places]
+    overall, *means = zip(*(_mix(one) if one.kind == CATEGORY else _amounts(one) for one in columns), strict=True)
+    values = list(zip(*map(_representatives, columns), strict=True))
+    names, ids, outliers = summary.get("cluster_names"), summary.get("representative_ids"), set(summary["outliers"])
+    return list(overall), [
+        Segment(
+            number=cluster,
+            color=to_hex(color),
+            name=names[cluster] if names else None,
+            size=summary["sizes"][cluster],
+            share=percent(summary["sizes"][cluster] / summary["rows"], 1),
+            outlier=cluster in outliers,
+            description=profiles.descriptions[places[i]],
+            representative=printable(ids[cluster] or "-", 40) if ids else number(summary["representatives"][cluster]),
+            means=list(means[i]),
+            values=list(values[i]),
+        )
+        for i, (cluster, color) in enumerate(zip(clusters.tolist(), colors(clusters), strict=True))
+    ]
+
+
+def _amounts(column: ColumnProfile) -> list[Cell]:
+    typical = column.centers.tolist() if column.compressed else []
+    write = value_format(column.kind, [], [float(column.overall), *column.means, *typical], column.deviation)
+    return [Cell(write(float(column.overall)))] + [
+        Cell(write(mean), f"typical {write(center)}" if column.compressed else "", _tint(offset))
+        for mean, center, offset in zip(column.means, column.centers, column.offsets, strict=True)
+    ]
+
+
+def _mix(column: ColumnProfile) -> list[Cell]:
+    order = sorted(enumerate(column.categories), key=lambda each: (each[1] == MISSING, -column.overall[each[0]]))
+    cells = []
+    for shares in np.nan_to_num([column.overall, *column.means]).tolist():
+        parts = [
+            Share(printable(name, _LONGEST), shares[at], SHADES if name == MISSING else min(rank, SHADES))
+            for rank, (at, name) in enumerate(order)
+            if shares[at]
+        ]
+        bar, rest = [part for part in parts if part.shade < SHADES], [part for part in parts if part.shade == SHADES]
+        bar += [Share("the rest", sum(part.share for part in rest), SHADES)] if len(rest) > 1 else rest
+        named = sorted(parts, key=lambda part: -part.share)[:_MOST_NAMED]
+        named = named[:1] + [part for part in named[1:] if part.share >= _NAMED_SHARE]
+        cells.append(Cell(bar=tuple(bar), named=tuple(named)))
+    return cells
+
+
+def _representatives(column: ColumnProfile) -> list[tuple[str, bool]]:
+    """A filled-in mean has no say in the decimals."""
+    values = column.representatives
+    write = value_format(column.kind, column.categories, values[~column.filled], column.deviation, digits=5)
+    return [(printable(write(value), _LONGEST), filled) for value, filled in zip(values, column.filled, strict=True)]
+
+
+def _tint(offset: float) -> str:
+    level = np.searchsorted([NOTABLE, 1, 2], abs(offset), side="right")
+    return f"{'up' if offset > 0 else 'down'}{level}" if level else ""
+
+
+def render_page(ranking: Ranking, snapshot_of: Callable[[JobResult], Snapshot | None]) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -50,7 +150,7 @@ def render_page(ranking: Ranking, snapshot_of: Callable[[Job], Snapshot | None])
         thumbnails=thumbnails,
         profiles=profiles,
         featured=sorted(leaders, key=lambda profile: featured.index(profile["setting"])),
-        separating=_separating(profiles),
+        separating=_most_separating(profiles),
     )
 
 
@@ -87,7 +187,7 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
     }
 
 
-def _separating(profiles: list[dict[str, Any]]) -> list[str]:
+def _most_separating(profiles: list[dict[str, Any]]) -> list[str]:
     """Return the columns that separate the clusters most, over all the profiles."""
     totals: Counter = Counter()
     for profile in profiles:

@@ -1,16 +1,135 @@
-"""What each cluster is like, in the input's terms: bounded in columns and in K."""
+"""What each cluster is like, in the input's own terms, for a bounded number of columns and clusters."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from kmeans_lit.report.columns import CATEGORY, Column
-from kmeans_lit.report.descriptions import MOST_TRAITS, Trait, amount_trait, describe, table_traits
-from kmeans_lit.report.view import RunView, divided, largest
+from kmeans_lit.tabular.preparation import OTHER
+from kmeans_lit.wording import Formatter, column_format, printable
+
+NUMBER, DATE, CATEGORY = "number", "date", "category"
+MISSING = "(missing)"
+_TIMED_WITHIN = 2  # days. Dates that deviate less are shown with their time.
 
 MAX_COLUMNS = 24
 MAX_SUMMARIZED = 100
+
+NOTABLE, CLEAR, EXTREME = 0.25, 0.5, 1.5  # in standard deviations from the mean of all rows
+TRAITS, MOST_TRAITS = 4, 6
+MOSTLY, OFTEN = 0.6, 0.25  # shares of a cluster
+_LONGEST_NAME = 40
+_SIDES = {NUMBER: ("low", "high"), DATE: ("early", "recent")}
+_ANSWERS = {"true", "false", "yes", "no", "none", "other", "unknown", "missing", "low", "medium", "high"}
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    """Of C clusters. Values are in the input's units: a date is days since 1970, and a category one of G positions."""
+
+    name: str
+    means: np.ndarray  # C, or C x G shares; NaN where a cluster has no value
+    overall: np.ndarray  # the same of all fitted rows
+    deviation: float  # likewise; 0 for a category
+    centers: np.ndarray  # C
+    representatives: np.ndarray  # C
+    filled: np.ndarray  # C: whether the representative had no value
+    # These two are measured as the clustering saw the column.
+    offsets: np.ndarray  # C: standard deviations from the mean of all rows; 0 for a category
+    separation: float  # the share of its variance that lies between the clusters
+    kind: str = NUMBER
+    sign: str = ""  # a currency's, or %
+    compressed: bool = False  # the center is then a typical value, and not the mean
+    categories: list[str] = field(default_factory=list)
+
+    def of(self, clusters: np.ndarray) -> Self:
+        names = "means", "centers", "representatives", "filled", "offsets"
+        return replace(self, **{name: getattr(self, name)[clusters] for name in names})
+
+    def plain(self, values: np.ndarray) -> list[Any]:
+        return plain_values(self.kind, self.categories, values, self.deviation)
+
+
+def value_format(
+    kind: str, categories: Sequence[str], values: Iterable[float], spread: float | None = None, digits: int = 3
+) -> Formatter:
+    """Return what writes any of `values`, all alike. `spread` is the deviation of the column's rows."""
+    write: Formatter = _time if spread and spread < _TIMED_WITHIN else _day
+    if kind == NUMBER:
+        write = column_format(values, digits, spread=spread)
+    return lambda value: "-" if np.isnan(value) else categories[int(value)] if kind == CATEGORY else write(value)
+
+
+def plain_values(kind: str, categories: Sequence[str], values: np.ndarray, spread: float) -> list[Any]:
+    """Return `values` for JSON or CSV: numbers in full, and dates and categories as text."""
+    write = float if kind == NUMBER else value_format(kind, categories, values, spread)
+    return [write(value) if np.isfinite(value) else None for value in values]
+
+
+def _day(days: float) -> str:
+    return _time(days)[:-9]
+
+
+def _time(days: float) -> str:
+    return str(np.datetime64(round(days * 86_400), "s")).replace("T", " ")
+
+
+@dataclass(frozen=True)
+class RunView:
+    """Rows and centers are float64, in the input's units. Those of a prepared table are its D features."""
+
+    columns: list[str] | None
+    sample: Any  # M x D, dense or SciPy's: at most 10,000 fitted rows, the same ones for every job of a sweep
+    sample_labels: np.ndarray  # M
+    centers: np.ndarray  # K x D
+    representatives: np.ndarray  # K x D: the row nearest each center; NaN for an empty cluster
+    mean: np.ndarray  # D, over the fitted rows
+    deviation: np.ndarray  # D, likewise; 0 for a constant column
+    standardized: bool  # distances were measured after (row - mean) / deviation
+    cosine: bool  # and then between unit vectors
+    means: np.ndarray | None = None  # K x D, of each cluster's rows or, under cosine, directions; else the centers
+    weights: np.ndarray | None = None  # K, of those rows. Without them the sizes stand in.
+    filled: np.ndarray | None = None  # K x D: where the representatives had no value
+    table: list[ColumnProfile] | None = None  # the input's columns for all K clusters, where a pass has measured them
+    owners: np.ndarray | None = None  # D: which of those each feature was made from
+
+    @property
+    def width(self) -> int:
+        """The number of the input's columns."""
+        return len(self.mean if self.table is None else self.table)
+
+    def name(self, column: int) -> str:
+        if self.table is not None:
+            return self.table[column].name
+        return self.columns[column] if self.columns else f"column {column}"
+
+    def by_column(self, values: np.ndarray) -> np.ndarray:
+        """Add up a value per feature to one per column of the input."""
+        return values if self.owners is None else np.bincount(self.owners, values, self.width)
+
+    def as_measured(self, rows: Any) -> Any:
+        """Move rows to the space in which the run measured distances."""
+        if self.standardized:
+            rows = divided(rows - self.mean, self.deviation)
+        return divided(rows, np.sqrt((rows * rows).sum(axis=1))[:, None]) if self.cosine else rows
+
+
+def divided(values: Any, scale: np.ndarray) -> Any:
+    return values / np.where(scale > 0, scale, np.inf)
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of the `count` largest values, the largest first."""
+    return np.argsort(-values, kind="stable")[:count]
+
+
+class Trait(NamedTuple):
+    strength: float  # in standard deviations
+    kind: str
+    text: str
+    separation: float = 1.0  # of its column
 
 
 @dataclass(frozen=True)
@@ -19,7 +138,7 @@ class Profiles:
 
     clusters: np.ndarray  # C numbers, ascending
     descriptions: list[str]  # C
-    columns: list[Column]  # those that separate the clusters most, in the input's order
+    columns: list[ColumnProfile]  # those that separate the clusters most, in the input's order
 
     @classmethod
     def of(cls, view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray) -> Self:
@@ -33,7 +152,7 @@ class Profiles:
         return cls(clusters, describe(traits), columns)
 
     @property
-    def by_separation(self) -> list[Column]:
+    def by_separation(self) -> list[ColumnProfile]:
         return sorted(self.columns, key=lambda column: -column.separation)
 
     def largest(self, sizes: list[int], count: int) -> np.ndarray:
@@ -68,7 +187,7 @@ def is_embedding(summary: dict[str, Any]) -> bool:
 
 def _of_numbers(
     view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray
-) -> tuple[list[Column], list[list[Trait]]]:
+) -> tuple[list[ColumnProfile], list[list[Trait]]]:
     """The scores have the clusters' means already, so any number of columns takes no further look at the rows."""
     means = view.centers if view.means is None else view.means
     overall = view.mean if view.means is None else weights @ means / weights.sum()
@@ -82,7 +201,7 @@ def _of_numbers(
     separation = divided(np.einsum("k,kd,kd->d", weights / weights.sum(), gaps, gaps), deviation**2).clip(0, 1)
     offsets = divided(gaps[clusters], deviation)
     columns = [
-        Column(
+        ColumnProfile(
             view.name(at), means[clusters, at], np.array(overall[at]), float(spread[at]),
             view.centers[clusters, at], view.representatives[clusters, at],
             np.zeros(len(clusters), bool) if view.filled is None else view.filled[clusters, at],
@@ -98,10 +217,79 @@ def _of_numbers(
     return columns, traits
 
 
-def _means(column: Column) -> list[Any]:
+def _means(column: ColumnProfile) -> list[Any]:
     if column.kind != CATEGORY:
         return column.plain(column.means)
     return [
         {name: share for name, share in zip(column.categories, shares.tolist(), strict=True) if share > 0}
         for shares in column.means
     ]
+
+
+def describe(clusters: Sequence[Sequence[Trait]]) -> list[str]:
+    """Name each cluster's clearest traits, and weaker ones where two clusters would read the same."""
+    lines = [_line(traits, CLEAR, TRAITS) or _line(traits, NOTABLE, TRAITS // 2) for traits in clusters]
+    uses = Counter(lines)
+    return [
+        (line if uses[line] == 1 else _line(traits, NOTABLE, MOST_TRAITS)) or "near the average"
+        for line, traits in zip(lines, clusters, strict=True)
+    ]
+
+
+def amount_trait(name: str, offset: float, kind: str = NUMBER, separation: float = 1.0) -> Trait:
+    degree = "very " if abs(offset) >= EXTREME else "" if abs(offset) >= CLEAR else "slightly "
+    text = f"{degree}{_SIDES[kind][int(offset > 0)]} {printable(name, _LONGEST_NAME)}"
+    return Trait(abs(offset), kind, text, separation)
+
+
+def table_traits(columns: Sequence[ColumnProfile], count: int) -> list[list[Trait]]:
+    """Return a trait in each column for each of `count` clusters."""
+    uses = Counter(category.casefold() for column in columns for category in column.categories)
+    traits = [
+        _category_traits(column, uses)
+        if column.kind == CATEGORY
+        else [amount_trait(column.name, offset, column.kind, column.separation) for offset in column.offsets]
+        for column in columns
+    ]
+    return [[each[cluster] for each in traits] for cluster in range(count)]
+
+
+def _line(traits: Sequence[Trait], least: float, most: int) -> str:
+    """Columns that separate all clusters get in first. The chosen keep their order, which makes lines comparable."""
+    strongest = sorted(traits, key=lambda trait: -trait.strength * trait.separation**0.5)[:most]
+    chosen = [trait for trait in traits if trait in strongest and trait.strength >= least]
+    chosen.sort(key=lambda trait: (NUMBER, DATE, CATEGORY).index(trait.kind))
+    return ", ".join(trait.text for trait in chosen)
+
+
+def _category_traits(column: ColumnProfile, uses: Counter) -> list[Trait]:
+    """Name the category that a cluster has most in excess of all rows, or else the one that it lacks."""
+    shares, overall = np.nan_to_num(column.means), column.overall
+    excess = (shares - overall) / np.sqrt(overall * (1 - overall)).clip(1e-6)
+    own_names = [name for name in column.categories if name not in (OTHER, MISSING)]
+    telling = all(uses[name.casefold()] == 1 and _speaks_for_itself(name) for name in own_names)
+    names = [
+        f"{printable(column.name, _LONGEST_NAME)} " * (not telling or name in (OTHER, MISSING))
+        + printable(name, _LONGEST_NAME)
+        for name in column.categories
+    ]
+    if truth := own_names == ["false", "true"]:
+        names[:2] = f"not {printable(column.name, _LONGEST_NAME)}", printable(column.name, _LONGEST_NAME)
+    traits = []
+    for own, gaps in zip(shares, excess, strict=True):
+        best, lacking = int(np.where(own >= OFTEN, gaps, -np.inf).argmax()), int(gaps.argmin())
+        strength = gaps[best] if own[best] >= OFTEN else 0.0
+        if own[best] < MOSTLY and own[lacking] < overall[lacking] / 5 and -gaps[lacking] > strength:
+            strength, text = -gaps[lacking], f"{'rarely' if own[lacking] else 'never'} {names[lacking]}"
+        elif truth and own[0] > 1 - 1e-12:
+            text = f"never {names[1]}"
+        else:
+            word = "all" if own[best] > 1 - 1e-12 else "mostly" if own[best] >= MOSTLY else "often"
+            text = f"{word} {names[best]}"
+        traits.append(Trait(strength, CATEGORY, text, column.separation))
+    return traits
+
+
+def _speaks_for_itself(category: str) -> bool:
+    """Pro does, while true, B or 3 needs the name of its column."""
+    return category.casefold() not in _ANSWERS and sum(map(str.isalpha, category)) > (2 if category.isascii() else 1)

@@ -1,13 +1,12 @@
-"""From a sweep's jobs to the chosen K, and the doubts that go with it."""
+"""From a sweep's jobs to the chosen K, the doubts that go with it, and the table of its scores."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from kmeans_lit.report.formats import Format, column_format
-from kmeans_lit.report.outliers import outlier_notes
-from kmeans_lit.report.wording import listed, printable
+from kmeans_lit.report.notes import outlier_notes
+from kmeans_lit.wording import Formatter, column_format, counted, listed, printable
 
 T = TypeVar("T")
 
@@ -31,12 +30,12 @@ _TIE_SHARE, _TIE_GAP = 0.02, 0.01  # of the best score where that has a unit or 
 MOST_TIES = 3
 
 
-def score_format(score: str, values: Iterable[float]) -> Format:
+def score_format(score: str, values: Iterable[float]) -> Formatter:
     return column_format(values, digits=5, grouped=True) if score in _UNBOUNDED else "{:z.3f}".format
 
 
 @dataclass(frozen=True)
-class Job:
+class JobResult:
     """One job of a sweep. It has a summary if it finished, and an error if not."""
 
     name: str  # of its folder, inside the sweep's
@@ -55,7 +54,7 @@ class Job:
 class Setting:
     """Finished jobs that differ in nothing but their seeds."""
 
-    jobs: list[Job]
+    jobs: list[JobResult]
 
     @property
     def k(self) -> int:
@@ -69,7 +68,7 @@ class Setting:
     def label(self) -> str:
         return f"K={self.k} {self.variant}".strip()
 
-    def scored(self, score: str) -> list[Job]:
+    def scored(self, score: str) -> list[JobResult]:
         return [job for job in self.jobs if job.summary.get(score) is not None]
 
     def spread(self, score: str) -> dict[str, float] | None:
@@ -79,7 +78,7 @@ class Setting:
     def median(self, score: str) -> float:
         return median(job.summary[score] for job in self.scored(score))
 
-    def best_job(self, score: str) -> Job:
+    def best_job(self, score: str) -> JobResult:
         return max(self.scored(score), key=lambda job: SCORES[score].sign * job.summary[score], default=self.jobs[0])
 
 
@@ -148,7 +147,7 @@ class Group:
 class Ranking:
     """A sweep's jobs, of which at least one finished, ranked by `score` wherever they can be compared."""
 
-    def __init__(self, jobs: list[Job], score: str) -> None:
+    def __init__(self, jobs: list[JobResult], score: str) -> None:
         self.score = score
         self.jobs = sorted(jobs, key=lambda job: (job.k, job.variant, job.seed))
         self.failed = [job for job in self.jobs if job.error]
@@ -199,3 +198,52 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    chosen: bool = False
+    tied: bool = False
+
+
+class Scoreboard(NamedTuple):
+    header: list[str]
+    rows: list[Row]
+    caption: str
+
+
+def scoreboard(ranking: Ranking) -> Scoreboard:
+    """Give each setting a row of medians and, if it has several seeds, a row of ranges below."""
+    options = list(ranking.finished[0].options)
+    titles = [SCORES[score].title for score in ranking.scores]
+    formats: dict[str, Formatter] = {
+        score: score_format(score, [value for one in ranking.settings for value in (one.spread(score) or {}).values()])
+        for score in ranking.scores
+    }
+    formats["seconds"] = "{:.2f}".format
+    rows = []
+    for setting in ranking.settings:
+        medians, ranges = zip(*(_score_cells(setting, score, write) for score, write in formats.items()), strict=True)
+        values = [str(setting.jobs[0].options[key]) for key in options]
+        rows.append(Row([str(setting.k), *values, *medians], setting in ranking.winners, setting in ranking.ties))
+        if len(setting.jobs) > 1:
+            rows.append(Row(["", *("" for _ in options), *ranges]))
+    return Scoreboard(["K", *options, *titles, "Seconds"], rows, _caption(ranking))
+
+
+def _score_cells(setting: Setting, score: str, write: Formatter) -> tuple[str, str]:
+    spread = setting.spread(score)
+    if spread is None:
+        return "-", ""
+    low, middle, high = map(write, spread.values())
+    return middle, "" if score == "seconds" else f"{low} to {high}" if low != high else "no spread"
+
+
+def _caption(ranking: Ranking) -> str:
+    sentences = ["Medians over seeds, with their ranges below."] if ranking.has_seeds else []
+    summaries = [job.summary for job in ranking.finished]
+    if sizes := sorted({summary["silhouette_rows"] for summary in summaries if summary["silhouette"] is not None}):
+        sentences.append(f"Silhouette is measured on {' or '.join(counted(size, 'row') for size in sizes)}.")
+    if "accuracy" in ranking.scores and all(summary["rows_held_out"] for summary in summaries):
+        sentences.append("Accuracy and adjusted Rand are measured on the held-out rows.")
+    return " ".join(sentences)

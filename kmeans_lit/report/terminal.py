@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kmeans_lit.report.changes import change_table
-from kmeans_lit.report.formats import percent
-from kmeans_lit.report.outliers import outlier_notes
-from kmeans_lit.report.ranking import MOST_TIES, SCORES, Ranking, score_format
-from kmeans_lit.report.scoreboard import scoreboard
-from kmeans_lit.report.wording import counted, listed, number, printable
+from kmeans_lit.report.notes import change_table, outlier_notes
+from kmeans_lit.report.ranking import MOST_TIES, SCORES, Ranking, score_format, scoreboard
+from kmeans_lit.wording import counted, listed, number, percent, printable
 
 _MAX_CLUSTERS = 20
 _MAX_COLUMNS = 12

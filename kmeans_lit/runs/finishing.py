@@ -14,13 +14,12 @@ from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import shows_progress
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.checkpointer import Checkpointer
-from kmeans_lit.runs.folder.local import Folder, writing_to
+from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.labelling import label_and_score
-from kmeans_lit.runs.results.outputs import SUMMARY, Results, Stage
+from kmeans_lit.runs.results.outputs import SUMMARY, Results, RowIds, Stage
 from kmeans_lit.runs.results.plan import omitted_for, optional_results_in, view_size
-from kmeans_lit.runs.results.row_ids import RowIds
 from kmeans_lit.runs.summary import CodeScores, Scores
+from kmeans_lit.runs.training import Checkpointer
 from kmeans_lit.variants.codebooks.model import Codebooks, books_of
 
 

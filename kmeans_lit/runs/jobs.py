@@ -14,26 +14,24 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.remote.urls import locate
+from kmeans_lit.io.paths import input_stamps
+from kmeans_lit.io.remote import locate
 from kmeans_lit.io.source import Source
-from kmeans_lit.io.stamps import input_stamps
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.origin import check_data_options
-from kmeans_lit.lightning.signals import Signals, stopping_on_signals
+from kmeans_lit.lightning.processes import Signals, stopping_on_signals
 from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
-from kmeans_lit.report.inputs import describe_input, dominance_notes, unused_notes
-from kmeans_lit.report.wording import printable
+from kmeans_lit.report.notes import describe_input, dominance_notes, unused_notes
 from kmeans_lit.runs import resuming
-from kmeans_lit.runs.checkpointer import Checkpointer
 from kmeans_lit.runs.finishing import finish, finish_prediction
-from kmeans_lit.runs.fitting import fitting_trainer, limit_reached, tidy_logs
+from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.folder.bucket import folder_at
-from kmeans_lit.runs.folder.checkpoint_files import read_checkpoint
-from kmeans_lit.runs.folder.local import Folder
 from kmeans_lit.runs.results.plan import check_results, plan_results
 from kmeans_lit.runs.summary import check_classes
+from kmeans_lit.runs.training import Checkpointer, fitting_trainer, limit_reached, read_checkpoint, tidy_logs
+from kmeans_lit.wording import printable
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "timeout", "enable_progress_bar")
 BYTES_PER_CELL = 190  # of K x D: a command's peak, which comes as it writes the checkpoint and the picture

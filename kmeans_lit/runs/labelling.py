@@ -10,8 +10,8 @@ from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.progress import tracked
 from kmeans_lit.runs.results.column_totals import ColumnTotals, needs_totals
-from kmeans_lit.runs.results.movement import changes_since
 from kmeans_lit.runs.results.outputs import Results, Stage
+from kmeans_lit.runs.results.profiling import changes_since
 from kmeans_lit.runs.summary import CodeScores, Scores
 from kmeans_lit.variants.codebooks.model import Codebooks
 

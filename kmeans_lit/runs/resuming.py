@@ -10,16 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from kmeans_lit.checkpoint import format_1
-from kmeans_lit.config import TrainConfig
+from kmeans_lit.config import TrainConfig, is_url
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import StoreError, UserError, redacted
-from kmeans_lit.io.remote.urls import is_url
-from kmeans_lit.runs.fitting import Limits
-from kmeans_lit.runs.folder.checkpoint_files import CHECKPOINT, read_checkpoint, saved_in
-from kmeans_lit.runs.folder.local import Folder
+from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results.outputs import SUMMARY
 from kmeans_lit.runs.results.plan import MODEL
+from kmeans_lit.runs.training import CHECKPOINT, Limits, read_checkpoint, saved_in
 
 # These change where and how fast the rows are found, and not what comes out.
 FREE_OPTIONS = ("data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel")

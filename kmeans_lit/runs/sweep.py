@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.remote.urls import Url
-from kmeans_lit.report.ranking import Group, Job, Ranking
+from kmeans_lit.io.remote import Url
+from kmeans_lit.report.ranking import Group, JobResult, Ranking
 from kmeans_lit.report.snapshot import Snapshot
+from kmeans_lit.runs.folder import JOB_FOLDERS, Folder, writing_to
 from kmeans_lit.runs.folder.bucket import folder_at
-from kmeans_lit.runs.folder.local import JOB_FOLDERS, Folder, writing_to
 
 SWEEP = "sweep.json"
 SWEEP_FILES = ("sweep.csv", "sweep.png", "report.html", SWEEP)
@@ -47,8 +47,7 @@ def write_sweep(out: Path, ranking: Ranking, staging: Path) -> None:
     import pyarrow as pa
 
     from kmeans_lit.report.csv_files import write_table_csv
-    from kmeans_lit.report.curves import curves_figure
-    from kmeans_lit.report.figures import png
+    from kmeans_lit.report.figures import curves_figure, png
     from kmeans_lit.report.page import render_page
 
     write_table_csv(staging / "sweep.csv", [pa.Table.from_pylist(_text_rows(ranking))])
@@ -57,7 +56,7 @@ def write_sweep(out: Path, ranking: Ranking, staging: Path) -> None:
     (staging / "sweep.json").write_bytes(_encoded(_document(out, ranking)))
 
 
-def _snapshot(out: Path, job: Job) -> Snapshot | None:
+def _snapshot(out: Path, job: JobResult) -> Snapshot | None:
     if snapshot := Snapshot.load(out / job.name):
         return snapshot
     from kmeans_lit.checkpoint import format_1  # imports torch, which a parallel sweep's own process does without
@@ -70,7 +69,7 @@ def _encoded(value: object) -> bytes:
     return str(value).encode(errors="backslashreplace")
 
 
-def _record(ranking: Ranking, job: Job) -> dict[str, Any]:
+def _record(ranking: Ranking, job: JobResult) -> dict[str, Any]:
     figures = {name: job.summary.get(name) for name in [*ranking.scores, "silhouette_rows", "epochs", "seconds"]}
     return {"k": job.k, "seed": job.seed, **job.options, **figures, "folder": job.name, "error": job.error}
 

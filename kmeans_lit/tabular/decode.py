@@ -9,13 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.amounts import read_amounts, sign_among
-from kmeans_lit.tabular.cells import BadCell, is_number_like, to_floats
-from kmeans_lit.tabular.classes import ClassCoder
-from kmeans_lit.tabular.column_choice import ColumnChoice
-from kmeans_lit.tabular.column_kinds import read_categories, read_truths
+from kmeans_lit.tabular.cells import BadCell, is_number_like, read_amounts, sign_among, to_floats
+from kmeans_lit.tabular.choice import ColumnChoice
+from kmeans_lit.tabular.columns import (
+    AMOUNT,
+    CATEGORY,
+    DATE,
+    MOST_CATEGORIES,
+    NUMBER,
+    TRUTH,
+    CategoryCoder,
+    ClassCoder,
+    ColumnReading,
+)
 from kmeans_lit.tabular.dates import ORDERS, read_dates
-from kmeans_lit.tabular.readings import AMOUNT, CATEGORY, DATE, MOST_CATEGORIES, NUMBER, TRUTH, CategoryCoder, Reading
+from kmeans_lit.tabular.kinds import read_categories, read_truths
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.tabular.vectors import vectors
 
@@ -65,7 +73,7 @@ class Decoder:
         known = {} if numbers is None else dict(zip(choice.summable.features, numbers.T, strict=True))
         by_column, texts = np.empty((len(columns), len(block)), dtype), []
         for index, column in enumerate(columns):
-            reading, is_text = self.readings.get(column, Reading()), table.types[column] == pa.string()
+            reading, is_text = self.readings.get(column, ColumnReading()), table.types[column] == pa.string()
             if column in known:
                 by_column[index] = known[column]
             elif reading.kind in (DATE, CATEGORY) or (is_text and reading.kind != NUMBER):
@@ -80,14 +88,14 @@ class Decoder:
 
     def numbers_leniently(self, table: Table, block: CellBlock) -> np.ndarray:
         """Return features that are all numbers or amounts in text, with NaN for any other cell."""
-        readings = [(block.columns[at], self.readings.get(at, Reading())) for at in self.choice.features]
+        readings = [(block.columns[at], self.readings.get(at, ColumnReading())) for at in self.choice.features]
         columns = [
             read_amounts(cells, one.sign, one.form)[0] if one.kind == AMOUNT else table.notation.parse_leniently(cells)
             for cells, one in readings
         ]
         return np.stack(columns, 1)
 
-    def _read(self, table: Table, block: CellBlock, column: int, reading: Reading) -> np.ndarray:
+    def _read(self, table: Table, block: CellBlock, column: int, reading: ColumnReading) -> np.ndarray:
         cells = block.columns[column]
         if reading.kind == CATEGORY:
             codes = read_categories(cells, self.coders[column])
@@ -133,7 +141,7 @@ def _not_a_number(place: str, cell: str, by_model: bool) -> UserError:
     return UserError(f"{place}: {cell[:40]!r} is not a number. {mend}{'' if by_model else options}.")
 
 
-def _misread(place: str, cell: str, reading: Reading, by_model: bool) -> UserError:
+def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> UserError:
     fault, mend, options = "is neither true nor false", MEND, LEAVE_OUT
     if reading.kind == DATE:
         fault = f"is not a date{f' in the order {ORDERS[reading.form]}' if reading.form else ''}"

@@ -1,18 +1,17 @@
 """Which columns the options name as features, label and weight."""
 
-import os
 import unicodedata
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.config import DataConfig, names_a_column
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.paths import listing
-from kmeans_lit.io.remote.urls import is_url, locate
-from kmeans_lit.tabular.readings import Expected
+from kmeans_lit.tabular.columns import Expected
+from kmeans_lit.wording import listing
+
+MAX_COLUMNS = 65_536
 
 
 @dataclass(frozen=True)
@@ -26,24 +25,6 @@ class Roles:  # checkpoint/format_1.py hashes its repr, so its names must stay
         """The columns that can never be features, with the reason."""
         reasons = [(self.weight, "the weight"), (self.label, "the label")]
         return {column: reason for column, reason in reasons if column is not None}
-
-
-def is_side_file(option: Any) -> bool:
-    named = isinstance(option, str) and option.lower().endswith(".npy")
-    return named or is_url(option) or isinstance(option, os.PathLike)
-
-
-def side_files(config: DataConfig) -> list[Path]:
-    return value_files(config) + ([locate(config.ids)] if isinstance(config.ids, str | os.PathLike) else [])
-
-
-def value_files(config: DataConfig) -> list[Path]:
-    """Return the side files that a fit depends on."""
-    return [locate(option) for option in (config.label, config.weight) if is_side_file(option)]
-
-
-def names_a_column(option: Any) -> bool:
-    return isinstance(option, str | int | np.integer) and not is_side_file(option)
 
 
 def column_name(names: list[str] | None, column: int) -> str:
@@ -135,3 +116,11 @@ def _match_model(finder: _Finder, expected: list[str], chosen: list[int] | None)
             "If they were renamed, list all features in the model's order in data.columns."
         )
     return found
+
+
+def check_width(name: str, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Transpose it if the columns are the points, or else reduce its dimensions first."
+        )

@@ -1,20 +1,20 @@
-"""What text files, sheets, Parquet files and data frames have in common: columns, in blocks of rows."""
+"""What text files, sheets, Parquet files and data frames have in common: typed columns, in blocks of rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.matrix import check_width
 from kmeans_lit.tabular.cells import Notation
-from kmeans_lit.tabular.roles import column_name
+from kmeans_lit.tabular.roles import check_width, column_name
 
 MEMORY_BYTES = 256 << 20  # for all the row groups that are being decoded
 SPARK_VECTOR = ["type", "size", "indices", "values"]
@@ -55,7 +55,7 @@ class Table:
 
     name: str
     path: Path
-    snapshot = Snapshot()  # of its file
+    unchanged: Callable[[], AbstractContextManager] = nullcontext  # raises if its file has changed since opening
     names: list[str] | None  # the empty string for a column without one
     stored_names: list[str]
     stored_types: list[pa.DataType]
@@ -170,3 +170,59 @@ def as_typed(cells: pa.Array) -> list[str]:
         return pc.fill_null(cells.cast(pa.string()), "").to_pylist()
     except pa.ArrowException:  # bytes, or a type that Arrow cannot print
         return ["" if cell is None else str(cell) for cell in cells.to_pylist()]
+
+
+def side_by_side(streams: Iterable[Iterator[Any]]) -> Iterator[list[Any]]:
+    """Yield a piece of each stream, all of one length."""
+    filled = [filter(len, stream) for stream in streams]
+    waiting = [next(stream, None) for stream in filled]
+    while all(batch is not None for batch in waiting):
+        batches: list[Any] = waiting
+        rows = min(map(len, batches))
+        yield [batch if len(batch) == rows else batch[:rows] for batch in batches]
+        waiting = [b[rows:] if len(b) > rows else next(s, None) for b, s in zip(batches, filled, strict=True)]
+
+
+def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """Return the type that holds the values of all, which is text where nothing else does."""
+    kinds = list(dict.fromkeys(kinds))
+    if pa.uint64() in kinds and all(map(pa.types.is_integer, kinds)) and any(map(pa.types.is_signed_integer, kinds)):
+        return pa.decimal128(20)
+    for candidates in (kinds, map(plain_type, kinds)):
+        with suppress(pa.ArrowException):
+            schemas = [pa.schema({"": kind}) for kind in candidates]
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    return pa.string()
+
+
+def with_types(kind: pa.DataType, changes: dict[pa.DataType, pa.DataType]) -> pa.DataType:
+    """Return the type with `changes` made, however deep inside it."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(with_types(field.type, changes))
+
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, with_types(kind.value_type, changes), kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct(map(changed, kind))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(changed(kind.value_field))
+    return next((new for old, new in changes.items() if kind == old), kind)  # extension types have no hash
+
+
+def as_type(table: Table, column: int, cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    if cells.type == kind:
+        return cells
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), kind)
+    with suppress(pa.ArrowException):
+        return cells.cast(kind)
+    if kind == pa.string():
+        return pa.array(as_typed(cells), kind, mask=cells.is_null().to_numpy(zero_copy_only=False))
+    try:
+        return as_plain(cells).cast(kind)
+    except pa.ArrowException as error:
+        raise UserError(
+            f"Column '{table.column_name(column)}' of {table.name} holds {cells.type}, which does not fit the {kind} "
+            "of other shards. Save all with one type, or leave the column out of results.columns."
+        ) from error

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import BadCell, Notation, to_floats
-from kmeans_lit.tabular.classes import MISSING
+from kmeans_lit.tabular.columns import MISSING
 from kmeans_lit.tabular.table import CellBlock, Table, as_plain
 
 # JSON, and what NumPy, torch and Python print.

@@ -18,7 +18,7 @@ from scipy.spatial.distance import cdist
 from workloads import exact_inertia
 
 from kmeans_lit.config import DataConfig, TrainConfig
-from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io import open_builtin
 from kmeans_lit.runs.jobs import train
 
 # The lowest inertia that scikit-learn with restarts or Breathing k-means reached.

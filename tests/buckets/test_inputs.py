@@ -18,13 +18,11 @@ from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.config import DataConfig
 from kmeans_lit.data import loader
 from kmeans_lit.errors import StoreError, UserError
-from kmeans_lit.io import matrix, open_files
+from kmeans_lit.io import matrix, open_files, tables
 from kmeans_lit.io.cache import fetching
 from kmeans_lit.io.formats.parquet import ParquetTable
 from kmeans_lit.io.paths import find_shards
-from kmeans_lit.io.remote import ranges
-from kmeans_lit.io.remote.urls import locate
-from kmeans_lit.io.tables import storage
+from kmeans_lit.io.remote import locate, store
 from tests.io.test_formats import WRITERS, X
 from tests.support import blobs, stock_trainer
 
@@ -52,7 +50,7 @@ def range_lengths(s3):
 def nothing_is_small(monkeypatch):
     monkeypatch.setattr(loader, "KEPT_BYTES", 0)
     monkeypatch.setattr(matrix, "SMALL_BYTES", 0)
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
 
 
 def test_a_listing_of_over_a_thousand_shards(s3):
@@ -231,8 +229,8 @@ def test_ranges_are_merged_and_split_without_losing_a_byte(cuts):
     lengths = [end - first for first, end in zip(firsts, ends, strict=True)]
     out = memoryview(bytearray(sum(lengths)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranges, "PIECE_BYTES", 500), patch.setattr(ranges, "GAP_BYTES", 50)
-        ranges.read_ranges(lambda a, b: asked.append(b - a) or CONTENT[a:b], firsts, lengths, out, 4)
+        patch.setattr(store, "PIECE_BYTES", 500), patch.setattr(store, "GAP_BYTES", 50)
+        store.read_ranges(lambda a, b: asked.append(b - a) or CONTENT[a:b], firsts, lengths, out, 4)
     assert out == b"".join(CONTENT[first:end] for first, end in zip(firsts, ends, strict=True))
     assert max(asked, default=0) <= 500 and sum(asked) <= len(out) + 50 * len(firsts)
 
@@ -242,10 +240,10 @@ def test_a_stream_reads_as_a_file_does(moves):
     def fill(firsts, lengths, out):
         out[:] = CONTENT[firsts[0] : firsts[0] + lengths[0]]
 
-    stream, file = ranges.RangeStream(len(CONTENT), fill), io.BytesIO(CONTENT)
+    stream, file = store.RangeStream(len(CONTENT), fill), io.BytesIO(CONTENT)
     with pytest.MonkeyPatch.context() as patch:
         for name, size in {"FIRST_BYTES": 16, "AHEAD_BYTES": 256, "HELD_BYTES": 512}.items():
-            patch.setattr(ranges, name, size)
+            patch.setattr(store, name, size)
         for place, length in moves:
             assert place is None or stream.seek(place) == file.seek(place)
             assert stream.read(length) == file.read(length) and stream.tell() == file.tell()

@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 
 from kmeans_lit.errors import UserError, redacted
-from kmeans_lit.io.remote import store
-from kmeans_lit.io.remote.urls import in_full, locate
-from kmeans_lit.io.tables import storage
+from kmeans_lit.io import tables
+from kmeans_lit.io.remote import in_full, locate, store
 from tests.support import blobs, brute_force
 
 ROWS, CLASSES = blobs(300, 3, 3)
@@ -53,7 +52,7 @@ def host(tmp_path):
 
 
 def test_no_credential_is_printed_or_written(host, command, monkeypatch):
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)  # so that the decoded rows are cached too
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)  # so that the decoded rows are cached too
     np.savetxt("www/private.csv", ROWS, delimiter=",", header="a,b,c", comments="")
     arrays = {"data.label": CLASSES, "data.ids": np.arange(300), "model.init": ROWS[::100]}
     for name, array in arrays.items():

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.remote.urls import locate
-from kmeans_lit.runs.folder import bucket_lock
-from kmeans_lit.runs.folder.bucket import folder_at
+from kmeans_lit.io.remote import locate
+from kmeans_lit.runs.folder import lock
+from kmeans_lit.runs.folder.bucket import folder_at, scratch_folder
 from kmeans_lit.runs.folder.lock import owning
-from kmeans_lit.runs.folder.scratch import scratch_folder
 from kmeans_lit.runs.results import profiling
 from tests.processes import PREDICT, TRAIN, finish
 from tests.support import blobs, brute_force
@@ -150,7 +149,7 @@ def test_what_we_did_not_write_is_never_replaced(s3, rows, command, no_pictures)
 
 
 def test_one_command_at_a_time(s3, monkeypatch):
-    monkeypatch.setattr(bucket_lock, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
     out = locate(f"{s3.bucket}/sweep")
     for first, second in [((out, False), (out, False)), ((out, True), (out / "k-2", False))]:
         for held, wanted in {(first, second), (second, first)}:
@@ -158,7 +157,7 @@ def test_one_command_at_a_time(s3, monkeypatch):
                 pass
     assert s3.names(s3.bucket) == []
 
-    monkeypatch.setattr(bucket_lock, "STALE_SECONDS", 0.3)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 0.3)
     s3.put(f"{out}/.kmeans-lit/lock", json.dumps({"machine": "another", "process": 1, "token": "old"}).encode())
     began = time.monotonic()
     with owning(out, False):
@@ -175,7 +174,7 @@ def test_a_command_that_has_lost_its_folder_writes_no_more(s3):
 
 
 def test_the_lock_and_the_results_take_few_requests(s3, monkeypatch):
-    monkeypatch.setattr(bucket_lock, "RENEW_SECONDS", 3600)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 3600)
     folder, names = folder_at(out := locate(f"{s3.bucket}/run")), ["a", "b", "c"]
     with owning(out, False), folder.staging():
         assert len(s3.requests) <= 4
@@ -198,7 +197,7 @@ def test_the_next_command_removes_a_killed_ones_scratch_folder_and_no_other(star
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     program = f"""
 import os, tempfile
-from kmeans_lit.runs.folder.scratch import scratch_folder
+from kmeans_lit.runs.folder.bucket import scratch_folder
 tempfile.tempdir = {str(tmp_path)!r}
 with scratch_folder():
     os.kill(os.getpid(), 9)

@@ -42,7 +42,7 @@ def recorded(monkeypatch, failures):
         Path(options.out).mkdir(parents=True, exist_ok=True)
         Path(options.out, "summary.json").touch()
         summary = {"k": options.k, "rows": options.k, "sizes": [1] * options.k, "seconds": 1.0, "basis": {}}
-        return summary | {"calinski_harabasz": 10.0 * options.k, "silhouette": None}
+        return summary | {"outliers": [], "calinski_harabasz": 10.0 * options.k, "silhouette": None}
 
     monkeypatch.setitem(sys.modules, "kmeans_lit.runs.jobs", SimpleNamespace(train=train, predict=None))
     return calls

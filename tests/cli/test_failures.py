@@ -4,14 +4,14 @@ import signal
 
 import pytest
 
-from kmeans_lit.cli import app, ranks
 from kmeans_lit.errors import Interrupted, UserError
+from kmeans_lit.parallel import ranks
 
 
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(app, "_give_way", seconds.append)
+    monkeypatch.setattr("kmeans_lit.cli._give_way", seconds.append)
     return seconds
 
 
@@ -33,7 +33,7 @@ def test_only_a_lost_peer_gets_one_line(words, lost, cli, recorded, failures, mo
         raise SystemExit(status)
 
     monkeypatch.setattr(ranks, "joined", lambda: True)
-    monkeypatch.setattr(app.os, "_exit", exit_now)
+    monkeypatch.setattr("os._exit", exit_now)
     failures[4] = RuntimeError(words)
     with pytest.raises(SystemExit, match="1"):
         cli("train", "out=a")

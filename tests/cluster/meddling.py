@@ -12,7 +12,8 @@ from itertools import count
 
 import torch.distributed as dist
 
-from kmeans_lit.cli import app, main
+from kmeans_lit import cli
+from kmeans_lit.cli import main
 from kmeans_lit.parallel import lifeline, stopping
 
 
@@ -28,7 +29,7 @@ def meddle(place, code):
 
 
 if __name__ == "__main__":
-    app._GRACE_SECONDS = app._INTERRUPTED_GRACE_SECONDS = 1
+    cli._GRACE_SECONDS = cli._INTERRUPTED_GRACE_SECONDS = 1
     stopping.REQUEUE_SECONDS, lifeline.BEAT_SECONDS = 3, 0.1
     meddle(*sys.argv[1:3])
     sys.exit(main(sys.argv[3:]))

@@ -11,7 +11,7 @@ import pytest
 
 from kmeans_lit import KMeans
 from kmeans_lit.cli import main
-from kmeans_lit.parallel import slurm
+from kmeans_lit.parallel import ranks
 from tests.processes import ROOT, TRAIN, finish, wait_for
 
 MEDDLE = ROOT / "tests/cluster/meddling.py"
@@ -110,7 +110,7 @@ def test_a_job_that_is_not_requeued_still_saves(start, job, monkeypatch, code, a
 
 def test_a_requeue_that_kills_scontrol_with_the_job_is_no_failure(job, monkeypatch):
     monkeypatch.setenv("SCONTROL_IS_KILLED", "1")
-    slurm.requeue()
+    ranks.requeue()
     assert job() == ["requeue 77"]
 
 
@@ -178,7 +178,7 @@ def test_a_peer_that_dies_before_the_start_is_a_message(srun, meeting):
 def test_a_peer_that_has_given_its_address_and_then_ended_is_a_message(srun):
     code = f"""if os.environ['SLURM_PROCID'] == '1': {TO_ANOTHER_THREAD}
 else:  # Gloo may wait five times the timeout, so this meeting gets a short one
- import datetime, kmeans_lit.lightning.signals as signals
+ import datetime, kmeans_lit.lightning.processes as signals
  signals.patient_group = lambda _, group=signals.patient_group, short=datetime.timedelta(seconds=1): group(short)
  while not os.path.exists('gone'): time.sleep(0.05)"""
     leader, peer = srun(2, MEDDLE, MEETINGS[1], code, *RUN)
@@ -196,7 +196,7 @@ def test_a_warning_to_a_follower_alone_before_the_job_saves_and_requeues(srun, j
 
 def test_a_signal_ends_the_wait_for_another_process_to_fill_the_cache(start):
     Path("rows.csv").write_text("a,b\n" + "1,2\n3,4\n5,7\n" * 9)
-    cached = "import kmeans_lit.io.tables.storage as storage; storage.SMALL_FILE_BYTES = 0"
+    cached = "import kmeans_lit.io.tables as storage; storage.SMALL_FILE_BYTES = 0"
     arguments = "train", "k=2", "data.path=rows.csv", "data.cache_dir=cache"
     finish(start(MEDDLE, OPENING, cached, *arguments))
     with next(Path("cache").glob("*/writer")).open() as writer:

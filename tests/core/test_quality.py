@@ -6,7 +6,7 @@ import torch
 from kmeans_lit import KMeans
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.init.seeding import draw, greedy_kmeans_plus_plus, random_rows
-from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io import open_builtin
 from tests.support import blobs, brute_force, inertia, shared
 
 SIPU = {"s1": 8.91762e12, "s3": 1.68898e13, "a1": 1.21463e10, "a3": 2.89384e10, "unbalance": 2.14492e11, "r15": 108.619}

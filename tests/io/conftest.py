@@ -60,7 +60,7 @@ def any_size(request, monkeypatch):
     """Treat a small input as one of each size. Gives the options to open it with."""
     if request.param != "small":
         monkeypatch.setattr("kmeans_lit.io.matrix.SMALL_BYTES", 0)
-        monkeypatch.setattr("kmeans_lit.io.tables.storage.SMALL_FILE_BYTES", 0)
+        monkeypatch.setattr("kmeans_lit.io.tables.SMALL_FILE_BYTES", 0)
     return {"cache_gb": 0} if request.param == "uncached" else {}
 
 

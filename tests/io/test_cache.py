@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kmeans_lit.checkpoint.format_1 import fingerprint
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.tables import storage
+from kmeans_lit.io import tables
 
 X = np.random.default_rng(0).integers(100, 999, (300, 2))
 TEXT = "a,b,kind\n" + "".join(f"{a},{b},k{a % 3}\n" for a, b in X)
@@ -21,9 +21,9 @@ ROOM_FOR_TWO = 2.5 * X.size * 8 / 1e9
 @pytest.fixture
 def scans(monkeypatch, small_blocks):
     """Treat every table as large, and list the times that one is decoded."""
-    calls, scan = [], storage.scan
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(storage, "scan", lambda *args: calls.append(args[0]) or scan(*args))
+    calls, scan = [], tables.scan
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(tables, "scan", lambda *args: calls.append(args[0]) or scan(*args))
     return calls
 
 
@@ -40,7 +40,7 @@ def test_a_small_table_leaves_no_cache(files, load, cache):
 
 
 def test_a_small_file_of_many_rows_goes_to_the_cache(files, load, rows, cache, monkeypatch):
-    monkeypatch.setattr(storage, "SMALL_DECODED_BYTES", 100)
+    monkeypatch.setattr(tables, "SMALL_DECODED_BYTES", 100)
     assert rows(load(files[0]).features).tolist() == X.tolist() and cache.exists()
 
 
@@ -124,7 +124,7 @@ def test_eviction_spares_what_is_in_use(files, load, rows, scans, cache):
 def test_without_a_cache_rows_are_decoded_as_read(obstacle, files, load, rows, scans, cache, monkeypatch):
     cached = load(files[0], label="kind", weight="b", cache_dir=str(cache.parent / "other"))
     if obstacle == "space":
-        monkeypatch.setattr("kmeans_lit.io.cache.folder.SPARE_DISK_BYTES", 1 << 60)
+        monkeypatch.setattr("kmeans_lit.io.cache.SPARE_DISK_BYTES", 1 << 60)
     options = {"cap": {"cache_gb": 1e-6}, "folder": {"cache_dir": str(files[1] / "below a file")}, "space": {}}
     source = pickle.loads(pickle.dumps(load(files[0], label="kind", weight="b", **options[obstacle])))
     assert not source.seekable and "data.cache_dir" in source.notes[0] and not list(cache.rglob("*.bin"))

@@ -154,6 +154,6 @@ def test_repeated_names_are_told_apart(load_text):
 
 
 def test_too_many_classes_are_refused(load_text, monkeypatch):
-    monkeypatch.setattr("kmeans_lit.tabular.classes.MAX_CLASSES", 3)
+    monkeypatch.setattr("kmeans_lit.tabular.columns.MAX_CLASSES", 3)
     with pytest.raises(UserError, match="over 3 different values"):
         load_text(TABLE, label="name", columns=["a"])

@@ -199,7 +199,7 @@ def test_arff_keeps_its_names_and_nominal_attributes_are_no_numbers(load_as, row
 
 @pytest.mark.parametrize("block", [1, 1 << 20])
 def test_json_keys_may_come_late_and_change_type(block, tmp_path, load, rows, any_size, monkeypatch):
-    monkeypatch.setattr("kmeans_lit.io.formats.text_file.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("kmeans_lit.io.formats.text.BLOCK_CHARACTERS", block)
     records = [
         {"id": 2**64 - 1, "v": [1, 2], "day": "2024-01-02", "tag": 1},
         {"v": [0.5, 3], "id": 2**53 + 1, "tag": "b"},

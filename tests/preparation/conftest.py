@@ -24,5 +24,5 @@ def any_size(request, monkeypatch):
     """Treat a small table as one of each size, in many blocks. Gives the options to open it with."""
     monkeypatch.setattr("kmeans_lit.io.formats.delimited.BLOCK_BYTES", 2048)
     if request.param != "small":
-        monkeypatch.setattr("kmeans_lit.io.tables.storage.SMALL_FILE_BYTES", 0)
+        monkeypatch.setattr("kmeans_lit.io.tables.SMALL_FILE_BYTES", 0)
     return {"cache_gb": 0} if request.param == "uncached" else {}

@@ -6,8 +6,8 @@ import pytest
 
 from kmeans_lit import KMeansDataModule
 from kmeans_lit.errors import UserError
-from kmeans_lit.report.inputs import dominance_notes
-from kmeans_lit.tabular.preparation import OTHER, Column, Kind, Preparation
+from kmeans_lit.report.notes import dominance_notes
+from kmeans_lit.tabular.preparation import OTHER, Kind, Preparation, PreparedColumn
 from scripts.benchmarks.segments import customers
 from tests.support import train
 
@@ -94,7 +94,7 @@ def test_an_array_takes_positions(opened):
 
 
 def test_true_and_false_are_restored_as_shares():
-    truth = Preparation((Column("a", Kind.TRUTH, ("false", "true")),))
+    truth = Preparation((PreparedColumn("a", Kind.TRUTH, ("false", "true")),))
     assert truth.restore([[0.25]])[0].tolist() == [[0.75, 0.25]]
 
 

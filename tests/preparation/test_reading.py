@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.amounts import read_amounts
+from kmeans_lit.tabular.cells import read_amounts
 from kmeans_lit.tabular.dates import read_dates
 from kmeans_lit.tabular.identifiers import SHARED_CODE
 from kmeans_lit.tabular.preparation import OTHER, Kind

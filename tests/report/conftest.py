@@ -3,11 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kmeans_lit.report.outliers import small_clusters
+from kmeans_lit.report.notes import small_clusters
 from kmeans_lit.report.page import render_page
-from kmeans_lit.report.ranking import Job, Ranking
+from kmeans_lit.report.profiles import RunView
+from kmeans_lit.report.ranking import JobResult, Ranking
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.report.view import RunView
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def make_job(make_run):
 
     def make(k, seed=0, options=None, **scores):
         name = "_".join(map(str, [f"k-{k}", seed, *(options or {}).values()]))
-        return Job(name, k, seed, options or {}, make_run(k=k, **scores)[1])
+        return JobResult(name, k, seed, options or {}, make_run(k=k, **scores)[1])
 
     return make
 
@@ -75,7 +75,7 @@ def make_job(make_run):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """They are most of a small job's time."""
-    for module in ("clusters", "page", "figures"):
+    for module in ("page", "figures"):
         monkeypatch.setattr(f"kmeans_lit.report.{module}.png", lambda figure: b"")
 
 
@@ -90,7 +90,7 @@ def page_of():
     """Return a function that makes the page of a sweep whose one job is in the folder `out`."""
 
     def page(summary):
-        ranking = Ranking([Job("out", summary["k"], 0, {}, summary)], "calinski_harabasz")
+        ranking = Ranking([JobResult("out", summary["k"], 0, {}, summary)], "calinski_harabasz")
         return render_page(ranking, lambda job: Snapshot.load(Path(job.name)))
 
     return page

@@ -8,8 +8,7 @@ from matplotlib import font_manager, image
 from scipy import sparse
 from scipy.spatial.distance import pdist
 
-from kmeans_lit.report.clusters import clusters_figure, write_clusters
-from kmeans_lit.report.figures import png
+from kmeans_lit.report.figures import clusters_figure, png, write_clusters
 from kmeans_lit.report.snapshot import FILE_NAME, Snapshot
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from kmeans_lit.config import DataConfig, PredictConfig, TrainConfig
-from kmeans_lit.report.changes import change_table
 from kmeans_lit.report.figures import png
+from kmeans_lit.report.notes import change_table
 from kmeans_lit.report.terminal import run_text
 from kmeans_lit.runs import jobs
 from tests.processes import TRAIN, finish
@@ -112,7 +112,7 @@ def test_compressed_amounts_keep_their_centers_in_the_inputs_units():
 
 
 def test_users_text_stays_text(page_of, monkeypatch):
-    monkeypatch.setattr("kmeans_lit.report.clusters.png", png)  # a formula would be an error
+    monkeypatch.setattr("kmeans_lit.report.figures.png", png)  # a formula would be an error
     names = ["<b>", "=1+1", "$a$"]
     table, _ = customers(150, plans=names)
     table = table.rename(columns={"plan": "<i>", "spend": r"$\x$", "visits": "=2+2"})

@@ -11,8 +11,8 @@ from scipy import sparse
 from sklearn.metrics import silhouette_score
 
 from kmeans_lit.config import ResultsConfig
+from kmeans_lit.io import tables
 from kmeans_lit.io.formats.delimited import TextTable
-from kmeans_lit.io.tables import storage
 from kmeans_lit.report.terminal import run_text
 from tests.support import blobs, brute_force, train
 
@@ -95,7 +95,7 @@ def test_representatives_go_by_the_column_that_names_a_row_best(columns, chosen)
 def test_representatives_have_their_ids_and_filled_values_are_marked(result, monkeypatch, page_of):
     reads, blocks = [], TextTable.blocks
     monkeypatch.setattr(TextTable, "blocks", lambda *arguments: reads.append(1) or blocks(*arguments))
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
     ids = ["a1", "<b>", "a2", "b1", "=1+1", "b2"]
     table = pd.DataFrame({"kind": [*"uuuvvv"], "id": ids, "x": [0, 1, 2, 20, 21, 22], "y": [1, None, 3, 1, 2, 3]})
     summary, labels = run(table, k=2, missing="mean", label="kind", results={"table": result})

@@ -1,6 +1,6 @@
 import pytest
 
-from kmeans_lit.report.ranking import Job, Ranking
+from kmeans_lit.report.ranking import JobResult, Ranking
 
 
 def test_best_k_has_the_best_median_and_its_best_seed_is_the_model(make_job):
@@ -26,7 +26,7 @@ def test_a_best_k_at_the_edge_is_noted(make_job, best, note):
 
 
 def test_failed_and_unscored_jobs_are_not_ranked(make_job):
-    jobs = [make_job(1, calinski_harabasz=None), make_job(2), Job("k-9", 9, 0, {}, {}, "too few rows")]
+    jobs = [make_job(1, calinski_harabasz=None), make_job(2), JobResult("k-9", 9, 0, {}, {}, "too few rows")]
     assert Ranking(jobs, "calinski_harabasz").best.k == 2
     unlabelled = Ranking(jobs, "accuracy")
     assert unlabelled.best is None

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kmeans_lit.checkpoint.format_1 import load_snapshot, upgrade_summary
-from kmeans_lit.report.ranking import Job, Ranking
+from kmeans_lit.report.ranking import JobResult, Ranking
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.report.terminal import run_text, sweep_text
 from kmeans_lit.runs.sweep import write_sweep
@@ -25,7 +25,7 @@ def finished(make_run, tmp_path):
         folder = tmp_path / f"job-{len(list(tmp_path.iterdir()))}"
         folder.mkdir()
         (snapshot := Snapshot.of(view, summary["sizes"])).save(folder)
-        return Job(folder.name, k, 0, options or {}, summary | snapshot.profiles.entries(summary))
+        return JobResult(folder.name, k, 0, options or {}, summary | snapshot.profiles.entries(summary))
 
     return make
 
@@ -34,7 +34,9 @@ def test_users_text_stays_text_and_the_page_stands_alone(finished, tmp_path):
     names = ["<b>x</b>", "身高", r"$\a$"]
     options = {"data.label": r"=1+1 <b> $\a$"}
     job = finished(3, options, width=3, columns=names, cluster_names=names, left_out={"<b>": "text"}, notes=["<b>"])
-    write_sweep(tmp_path, Ranking([job, Job("k-9", 9, 0, options, {}, "@<b>x</b>")], "calinski_harabasz"), tmp_path)
+    write_sweep(
+        tmp_path, Ranking([job, JobResult("k-9", 9, 0, options, {}, "@<b>x</b>")], "calinski_harabasz"), tmp_path
+    )
 
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<th>&lt;b&gt;x&lt;/b&gt;</th><th>身高</th>" in page
@@ -47,7 +49,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(finished, tmp_path):
 
 
 def test_a_semicolon_or_a_stray_byte_in_an_error_stays_in_its_cell(finished, tmp_path):
-    jobs = [finished(3), Job("k-9", 9, 0, {}, {}, "\udcff.csv;=1+1")]
+    jobs = [finished(3), JobResult("k-9", 9, 0, {}, {}, "\udcff.csv;=1+1")]
     write_sweep(tmp_path, Ranking(jobs, "calinski_harabasz"), tmp_path)
     assert (tmp_path / "sweep.csv").read_text(encoding="utf-8-sig").endswith(',k-9,"\\udcff.csv;=1+1"\n')
 
@@ -89,7 +91,7 @@ def test_a_near_tie_is_said_and_both_are_profiled_ahead_of_the_other_k(finished,
 
 def test_the_page_of_many_jobs_stays_small(finished, tmp_path, no_pictures):
     first = finished(100, width=30, rows=1000)
-    jobs = [Job(first.name, k, 0, {}, first.summary | {"silhouette": float(k == 9)}) for k in range(2, 102)]
+    jobs = [JobResult(first.name, k, 0, {}, first.summary | {"silhouette": float(k == 9)}) for k in range(2, 102)]
     write_sweep(tmp_path, Ranking(jobs, "silhouette"), tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<summary>") == 99 and page.count("<img") < 50 and len(page) < 2_000_000
@@ -99,7 +101,7 @@ def test_a_job_of_format_1_is_reported_whole(tmp_path, no_pictures):
     """Three clusters of the standardized iris flowers."""
     shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "k-3")
     summary = upgrade_summary(tmp_path / "k-3", json.loads((tmp_path / "k-3/summary.json").read_bytes()))
-    ranking = Ranking([Job("k-3", 3, 0, {}, summary)], "calinski_harabasz")
+    ranking = Ranking([JobResult("k-3", 3, 0, {}, summary)], "calinski_harabasz")
     write_sweep(tmp_path, ranking, tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<li>") == 3 and '<td class="down2">5.01</td>' in page  # the sepals of setosa

@@ -4,7 +4,7 @@ import pytest
 
 from kmeans_lit.report.ranking import Ranking
 from kmeans_lit.report.terminal import run_text, sweep_text
-from kmeans_lit.report.wording import number
+from kmeans_lit.wording import number
 
 
 def test_wide_and_combining_characters_keep_the_columns_aligned(make_run):

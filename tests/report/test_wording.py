@@ -5,10 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kmeans_lit.report.columns import CATEGORY, DATE, NUMBER, Column, value_format
-from kmeans_lit.report.descriptions import amount_trait, describe, table_traits
-from kmeans_lit.report.formats import column_format, percent
-from kmeans_lit.report.outliers import small_clusters
+from kmeans_lit.report.notes import small_clusters
+from kmeans_lit.report.profiles import (
+    CATEGORY,
+    DATE,
+    NUMBER,
+    ColumnProfile,
+    amount_trait,
+    describe,
+    table_traits,
+    value_format,
+)
+from kmeans_lit.wording import column_format, percent
 
 
 @pytest.mark.parametrize(
@@ -49,7 +57,9 @@ def test_only_none_and_all_are_0_and_100_percent():
 def column(name, kind, values, categories=()):
     values, blank = np.array(values, float), np.zeros(len(values))
     offsets = blank if kind == CATEGORY else values
-    return Column(name, values, values.mean(0), 1, blank, blank, blank > 0, offsets, 0, kind, "", False, [*categories])
+    return ColumnProfile(
+        name, values, values.mean(0), 1, blank, blank, blank > 0, offsets, 0, kind, "", False, [*categories]
+    )
 
 
 def test_a_line_has_amounts_then_dates_then_categories():

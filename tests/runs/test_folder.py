@@ -13,7 +13,7 @@ import pytest
 from kmeans_lit import KMeansModule
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.runs.folder import local as folder
+from kmeans_lit.runs import folder
 from kmeans_lit.runs.jobs import predict
 from kmeans_lit.runs.results import plan as results
 from tests.support import blobs, train

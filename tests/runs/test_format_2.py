@@ -9,7 +9,7 @@ import pytest
 from kmeans_lit import KMeansModule
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.runs import jobs
-from kmeans_lit.runs.folder.checkpoint_files import read_checkpoint
+from kmeans_lit.runs.training import read_checkpoint
 from tests.support import ROOT, train
 
 STORED = ROOT / "tests/fixtures/v2/mixed"

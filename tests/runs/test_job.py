@@ -13,7 +13,7 @@ from kmeans_lit import KMeansDataModule
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.data import batch_plan
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.builtin import open_builtin
+from kmeans_lit.io import open_builtin
 from kmeans_lit.runs.jobs import predict
 from tests.support import blobs, brute_force, shared, train
 

@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from kmeans_lit.data import batch_plan, loader
-from kmeans_lit.io import matrix
+from kmeans_lit.io import matrix, tables
 from kmeans_lit.io.formats.delimited import TextTable
-from kmeans_lit.io.tables import storage
 from kmeans_lit.runs.results import plan as results
 from tests.support import blobs, train
 
@@ -52,6 +51,6 @@ def test_a_large_array_is_read_once_an_epoch_and_three_times_more(tmp_path, read
 
 
 def test_a_large_table_is_parsed_for_the_cache_and_for_labels_csv(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
     run(tmp_path, "csv")
     assert reads == [1, 1]

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from kmeans_lit.data import first_read, loader
-from kmeans_lit.io.tables import storage
-from kmeans_lit.runs.folder.checkpoint_files import read_checkpoint
+from kmeans_lit.io import tables
+from kmeans_lit.runs.training import read_checkpoint
 from tests.processes import TRAIN, finish
 from tests.support import blobs, train
 
@@ -20,7 +20,7 @@ ROWS = blobs(24_000, 8, 40, spread=2)[0]
 @pytest.fixture(autouse=True)
 def _large_shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(storage, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(loader, "KEPT_BYTES", 0)
     monkeypatch.setattr(first_read, "REMEMBERED_ROWS", 400)
     Path("rows").mkdir()
@@ -46,7 +46,7 @@ def test_the_fit_is_as_good_as_a_cached_one_and_resumes_to_the_same_bits():
 
 def test_two_processes_give_the_same_fit(start):
     patches = (
-        "import kmeans_lit.io.tables.storage as s, kmeans_lit.data.first_read as f\n"
+        "import kmeans_lit.io.tables as s, kmeans_lit.data.first_read as f\n"
         "s.SMALL_FILE_BYTES, f.REMEMBERED_ROWS = 0, 400\n"
     )
     Path("large.py").write_text(patches + Path(TRAIN).read_text())

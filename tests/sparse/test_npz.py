@@ -14,7 +14,7 @@ from kmeans_lit import KMeansDataModule
 from kmeans_lit.config import DataConfig, ResultsConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import matrix, open_files
-from kmeans_lit.io.formats import sparse_npz
+from kmeans_lit.io.formats import sparse
 from tests.processes import PREDICT, TRAIN, finish
 from tests.support import brute_force, topics, train
 
@@ -106,7 +106,7 @@ def test_a_damaged_matrix_is_refused(monkeypatch, small_bytes, damage):
 
 
 def test_other_refusals(monkeypatch):
-    monkeypatch.setattr(sparse_npz, "MOST_LOADED_BYTES", 1000)
+    monkeypatch.setattr(sparse, "MOST_LOADED_BYTES", 1000)
     with pytest.raises(UserError, match=r"CSC layout.*x\.tocsr"):
         open_files(DataConfig(path="shards"))
     np.savez("shards/3.npz", DENSE)

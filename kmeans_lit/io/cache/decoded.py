@@ -1,4 +1,4 @@
-"""Decoded rows on disk, shared between runs and between the processes of one run.
+"""Decoded tables and unpacked arrays on disk, shared between runs and between the processes of one run.
 
 An entry is a folder of raw matrices and a manifest, which is written last.
 """
@@ -7,35 +7,41 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
-from kmeans_lit.io.cache.folder import MANIFEST, TURNED_OFF, Lease, Origin, locked, make_room, open_private
+from kmeans_lit.config import DataConfig
+from kmeans_lit.io.cache import MANIFEST, TURNED_OFF, InputRecord, Lease, cache_folder, locked, make_room, open_private
+from kmeans_lit.io.changes import FileStamps, content_digest, digest
 from kmeans_lit.io.matrix import FileMatrix, Matrix
-from kmeans_lit.io.tables.scan import Scan, Sink
-from kmeans_lit.tabular.column_choice import ColumnChoice
-from kmeans_lit.tabular.readings import Reading
+from kmeans_lit.io.source import Source
+from kmeans_lit.progress import tracked
+from kmeans_lit.tabular.choice import ColumnChoice
+from kmeans_lit.tabular.columns import ColumnReading
+from kmeans_lit.tabular.scan import RowStore, Scan
 from kmeans_lit.tabular.table import CellBlock
 
 ROOM_STEP_BYTES = 64 << 20
 
+BLOCK_BYTES = 64 << 20
 
-class Entry(Sink):
+
+class CacheEntry(RowStore):
     """One input's place in the cache, which is safe from eviction for as long as this object lives.
 
     When it cannot take the rows, it lets the scan go on and keeps the reason in `failure`.
     """
 
-    def __init__(self, root: Path, key: str, origin: Origin, cap: float) -> None:
+    def __init__(self, root: Path, key: str, origin: InputRecord, cap: float) -> None:
         self.root, self.cap, self.room, self.failure = root, cap, 0.0, "" if cap else TURNED_OFF
         if cap:
             with self._giving_up():
                 self.lease = Lease(root, key, origin)
                 self.folder = self.lease.folder
 
-    def fill(self, scan_into: Callable[[Sink], Scan]) -> tuple[Scan, dict[str, Matrix] | None]:
+    def fill(self, scan_into: Callable[[RowStore], Scan]) -> tuple[Scan, dict[str, Matrix] | None]:
         """Return the entry's content. Of the processes that ask at once, one decodes it and the others wait."""
         if self.failure:
             return scan_into(self), None
@@ -87,7 +93,7 @@ class Entry(Sink):
         """Return the entry's content if it is whole."""
         with suppress(OSError, ValueError, TypeError, KeyError):
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            readings = [Reading(*fields) for fields in manifest["choice"].pop("readings")]
+            readings = [ColumnReading(*fields) for fields in manifest["choice"].pop("readings")]
             scan = Scan(**manifest | {"choice": ColumnChoice(**manifest["choice"], readings=readings)})
             matrices: dict[str, Matrix] = {}
             for part, (_, width, dtype) in scan.choice.parts.items():
@@ -117,3 +123,40 @@ class _LeasedMatrix(FileMatrix):
     def __init__(self, lease: Lease, path: Path, shape: tuple[int, int], dtype: np.dtype) -> None:
         super().__init__(path, shape, dtype)
         self.lease = lease
+
+
+def cache_entry(stamps: FileStamps, config: DataConfig, *options: object) -> CacheEntry:
+    """Its key hashes all that the rows depend on: the files, the `options` and the code that reads them."""
+    files = [file.resolve() for file in stamps.files]
+    package = Path(__file__).parents[2]
+    code = content_digest(sorted(file for part in ("io", "tabular") for file in (package / part).rglob("*.py")))
+    key = digest(files, stamps.values, content_digest(stamps.files), options, code)
+    by_file = dict(zip(map(str, files), stamps.values, strict=True))
+    origin = InputRecord(str(Path(config.path or "").expanduser().resolve()), by_file)
+    return CacheEntry(cache_folder(config), key, origin, config.cache_gb * 1e9)
+
+
+def uncached_note(entry: CacheEntry, source: Source) -> str:
+    order = f"by its {len(source.groups):,} row groups" if source.groups else "in file order"
+    return (
+        f"Not cached in {entry.root} ({entry.failure}), so every pass decodes the input again, {order}. "
+        "See data.cache_dir and data.cache_gb."
+    )
+
+
+def unpacked(source: Source, stamps: FileStamps, config: DataConfig, progress: bool) -> Source:
+    matrix, entry = source.features, cache_entry(stamps, config, config.key)
+    (rows, width), dtype = matrix.shape, matrix.dtype
+
+    def copy_into(store: RowStore) -> Scan:
+        store.start(choice := ColumnChoice([0], width, dtype.str, None, None, [], [], {}, []), rows)
+        step = max(1, BLOCK_BYTES // (width * dtype.itemsize))
+        for start in tracked("Unpacking", range(0, rows, step), progress):
+            if store.keeps_rows:
+                block = matrix.read(np.array([start]), np.array([min(rows, start + step)]))
+                store.write(0, {"features": np.ascontiguousarray(block)}, CellBlock({}, np.empty(0)))
+        return Scan(choice, [rows], [[]], [], [])
+
+    if kept := entry.fill(copy_into)[1]:
+        return replace(source, features=kept["features"], seekable=True)
+    return replace(source, notes=[*source.notes, uncached_note(entry, source)])

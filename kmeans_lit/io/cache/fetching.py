@@ -13,20 +13,10 @@ from threading import Lock
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.cache.folder import (
-    MANIFEST,
-    TURNED_OFF,
-    Lease,
-    Origin,
-    cache_folder,
-    locked,
-    make_room,
-    open_private,
-)
-from kmeans_lit.io.fingerprint import digest
-from kmeans_lit.io.remote.ranges import PIECE_BYTES
-from kmeans_lit.io.remote.store import several_at_a_time
-from kmeans_lit.io.remote.urls import Url
+from kmeans_lit.io.cache import MANIFEST, TURNED_OFF, InputRecord, Lease, cache_folder, locked, make_room, open_private
+from kmeans_lit.io.changes import digest
+from kmeans_lit.io.remote import Url
+from kmeans_lit.io.remote.store import PIECE_BYTES, several_at_a_time
 from kmeans_lit.progress import progress_bar
 
 
@@ -39,7 +29,7 @@ def fetched(root: Path, files: list, config: DataConfig, progress: bool = False)
     try:
         if not config.cache_gb:
             raise OSError(TURNED_OFF)
-        origin = Origin(label := f"copy of {root}", {label: digest(_identity(root))})
+        origin = InputRecord(label := f"copy of {root}", {label: digest(_identity(root))})
         lease = Lease(cache, digest("copy", _identity(root)), origin, keep=names)
         copies = [replace(file, copy=lease.folder / name, lease=lease) for file, name in zip(files, names, strict=True)]
         with locked(lease.folder / "writer"):  # of the processes that ask at once, one fetches and the others wait

@@ -5,14 +5,18 @@ A file may be remote, so a reader opens it with `path.open("rb")`, and never han
 
 import pkgutil
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.matrix import Matrix
+from kmeans_lit.wording import listing
 
 
-class Format(NamedTuple):
+class FileFormat(NamedTuple):
     reader: str  # "module:name", called with a path and the options, and imported only then
     is_table: bool  # whether the reader returns a `Table` of cells, or a `Matrix` of numbers
     suffixes: tuple[str, ...]
@@ -26,21 +30,21 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "npy": Format("binary:open_npy", False, (".npy",), b"\x93NUM"),
-    "vecs": Format("binary:open_vecs", False, (".fvecs", ".bvecs", ".ivecs")),
-    "bin": Format("binary:open_counted", False, (".fbin", ".f16bin", ".u8bin", ".i8bin", ".ibin")),
-    "raw": Format("binary:open_raw", False, ()),
-    "npz": Format("npz:open_npz", False, (".npz",), has_keys=True),
-    "torch": Format("tensors:open_torch", False, (".pt", ".pth"), has_keys=True),
-    "safetensors": Format("tensors:open_safetensors", False, (".safetensors",), has_keys=True),
-    "hdf5": Format("hdf5:open_hdf5", False, (".h5", ".hdf5", ".hdf", ".h5ad"), b"\x89HDF", has_keys=True),
-    "parquet": Format("parquet:ParquetTable", True, (".parquet", ".pq"), b"PAR1"),
-    "arrow": Format("arrow:ArrowTable", True, (".arrow", ".arrows", ".feather", ".ipc"), b"ARRO"),
-    "jsonl": Format("json_lines:JsonTable", True, (".jsonl", ".ndjson")),
-    "words": Format("word_vectors:WordTable", True, (".vec",)),
-    "arff": Format("arff:ArffTable", True, (".arff",)),
-    "xlsx": Format("excel:SheetTable", True, (".xlsx", ".xlsm")),
-    "text": Format("text_kinds:open_text", True, (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".gz")),
+    "npy": FileFormat("binary:open_npy", False, (".npy",), b"\x93NUM"),
+    "vecs": FileFormat("binary:open_vecs", False, (".fvecs", ".bvecs", ".ivecs")),
+    "bin": FileFormat("binary:open_counted", False, (".fbin", ".f16bin", ".u8bin", ".i8bin", ".ibin")),
+    "raw": FileFormat("binary:open_raw", False, ()),
+    "npz": FileFormat("npz:open_npz", False, (".npz",), has_keys=True),
+    "torch": FileFormat("tensors:open_torch", False, (".pt", ".pth"), has_keys=True),
+    "safetensors": FileFormat("tensors:open_safetensors", False, (".safetensors",), has_keys=True),
+    "hdf5": FileFormat("hdf5:open_hdf5", False, (".h5", ".hdf5", ".hdf", ".h5ad"), b"\x89HDF", has_keys=True),
+    "parquet": FileFormat("parquet:ParquetTable", True, (".parquet", ".pq"), b"PAR1"),
+    "arrow": FileFormat("arrow:ArrowTable", True, (".arrow", ".arrows", ".feather", ".ipc"), b"ARRO"),
+    "jsonl": FileFormat("json_lines:JsonTable", True, (".jsonl", ".ndjson")),
+    "words": FileFormat("text:WordTable", True, (".vec",)),
+    "arff": FileFormat("text:ArffTable", True, (".arff",)),
+    "xlsx": FileFormat("excel:SheetTable", True, (".xlsx", ".xlsm")),
+    "text": FileFormat("text:open_text", True, (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".gz")),
 }
 BY_SUFFIX = {suffix: known for known in FORMATS.values() for suffix in known.suffixes}
 BY_SIGNATURE = {known.signature: known for known in FORMATS.values()}
@@ -52,7 +56,7 @@ UNREAD_SUFFIXES = re.compile(r"\.(ckpt|pkl|pickle|mat|xls|ods|zip|tar|bz2|xz|zst
 RAW_SUFFIXES = (".bin", ".raw", ".f16", ".f32", ".f64", ".mmap", ".memmap")
 
 
-def format_of(file: Path, config: DataConfig) -> Format:
+def format_of(file: Path, config: DataConfig) -> FileFormat:
     if unread := UNREAD_SUFFIXES.search(file.name):
         raise UserError(f"{file}: {unread[0]} files are not read. Save the rows as .npy, Parquet, CSV or .xlsx.")
     suffix = Path(file.name.lower().removesuffix(".gz")).suffix
@@ -65,3 +69,54 @@ def format_of(file: Path, config: DataConfig) -> Format:
     if file.suffix.lower() == ".gz" or (known and (known != FORMATS["text"] or suffix not in (".dat", ".data"))):
         raise UserError(f"data.dtype and data.width are for headerless binary files, not for {file}. Leave them out.")
     return FORMATS["raw"]
+
+
+class Member(NamedTuple):
+    """The matrix that was chosen."""
+
+    matrix: Matrix
+    notes: Sequence[str] = ()
+    seekable: bool = True  # false where a few rows cost as much as many, such as in a compressed array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+
+def choose_member(path: Path, shapes: dict[str, tuple[int, ...]], key: str | None) -> tuple[str, list[str]]:
+    """Return the array that `key` names, or else the only one that can be meant, and what to tell the user."""
+    held = listing([f"'{name}' ({' x '.join(map(str, shape)) or 'one value'})" for name, shape in shapes.items()])
+    if not shapes:
+        raise UserError(f"{path} holds no array. Save the rows as one array of rows x columns.")
+    if key is not None:
+        if (name := key if key in shapes else key.lstrip("/")) not in shapes:
+            raise UserError(f"data.key: {path} has no array '{key}'. It has: {held}.")
+        return name, []
+    if len(shapes) == 1:
+        return next(iter(shapes)), []
+    tables = [name for name, shape in shapes.items() if len(shape) > 1]
+    # The parts of a sparse matrix are vectors, so a table beside them may not be what is wanted.
+    if len(tables) != 1 or any(name.endswith("indptr") for name in shapes):
+        raise UserError(
+            f"{path} holds several arrays: {held}. Choose one with data.key, or save all rows as one array."
+        )
+    others = listing([f"'{name}'" for name in shapes if name != tables[0]])
+    return tables[0], [f"Read the array '{tables[0]}', not {others}; see data.key."]
+
+
+def damaged(path: Path | str, kind: str, cause: object) -> UserError:
+    reason = (str(cause).splitlines() or [type(cause).__name__])[0][:120]
+    return UserError(f"{path} is truncated or is not {kind} ({reason}). Copy or write it again.")
+
+
+@contextmanager
+def parsing(path: Path | str, kind: str) -> Iterator[None]:
+    """Around a library's reader, where damage can surface as nearly anything."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:  # it could not be opened, which says nothing of its content
+            raise
+        raise damaged(path, kind, error) from error

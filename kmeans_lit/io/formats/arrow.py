@@ -1,4 +1,4 @@
-"""An Arrow file or stream, read a record batch at a time. Feather is the former, and Hugging Face saves the latter."""
+"""Arrow data: Feather files, the streams that Hugging Face saves, and data frames in memory."""
 
 import io
 import os
@@ -12,20 +12,23 @@ import pyarrow as pa
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.formats.members import damaged, parsing
-from kmeans_lit.tabular.table import CellBlock, Table, as_plain, is_embedding
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import damaged, parsing
+from kmeans_lit.tabular.roles import check_width
+from kmeans_lit.tabular.table import CellBlock, Table, as_plain, distinct_names, is_embedding
 
 END_MARK = b"\xff" * 4 + bytes(4)
 BLOCK_BYTES = 8 << 20
 MAX_ROWS_PER_BLOCK = 1 << 16
+
+ROWS_PER_BLOCK = 1 << 16
 
 
 class ArrowTable(Table):
     may_lie_raw = True
 
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
+        self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         with path.open("rb") as file:
             signature = file.read(6)
             file.seek(max(0, file.seek(0, os.SEEK_END) - len(END_MARK)))
@@ -90,3 +93,35 @@ class _Watched(io.RawIOBase):
         numbers = values.to_numpy()
         inside = numbers.ctypes.data - pa.py_buffer(self.last).address
         return (self.offset + inside, numbers.dtype, len(numbers)) if 0 <= inside < len(self.last) else None
+
+
+class FrameTable(Table):
+    name = "The data frame"
+
+    def __init__(self, frame: Any) -> None:
+        self.length, width = frame.shape
+        check_width(self.name, width)
+        if hasattr(frame, "iloc"):
+            names, self.columns = list(frame.columns), [_to_arrow(name, series) for name, series in frame.items()]
+        else:
+            table = pa.table(frame)
+            names, self.columns = table.column_names, table.columns
+            self.saved_index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+        self.names = None if names == list(range(width)) else distinct_names([str(name) for name in names])
+        self.stored_types = [cells.type for cells in self.columns]
+
+    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
+        for start in range(0, self.length, ROWS_PER_BLOCK):
+            stop = min(self.length, start + ROWS_PER_BLOCK)
+            cells = {column: self.columns[column][start:stop].combine_chunks() for column in columns}
+            yield CellBlock(cells, np.arange(start, stop))
+
+
+def _to_arrow(name: object, series: Any) -> pa.ChunkedArray:
+    if series.dtype.kind == "c" or hasattr(series, "sparse"):
+        raise UserError(f"Column '{name}' holds {series.dtype} values. Convert it to dense real numbers, or drop it.")
+    try:
+        cells = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # numbers mixed with words, which are then judged as a file's are
+        cells = pa.array(series.astype(str), mask=series.isna().to_numpy())
+    return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])

@@ -17,15 +17,21 @@ from pyarrow import csv
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.formats.text_file import TextFileTable
-from kmeans_lit.tabular.bracketed import (
+from kmeans_lit.io.formats.text import TextFileTable
+from kmeans_lit.tabular.cells import infer_notation, is_number_like, stated_notation
+from kmeans_lit.tabular.layout import (
+    HEAD_CHARACTERS,
+    HEAD_ROWS,
+    MAX_LINE_BYTES,
+    SPACES,
+    Lines,
+    TypedTable,
     ends_inside_vector,
+    find_delimiter,
     lines_with_numbers_for_vectors,
     rows_with_numbers_for_vectors,
+    split_head,
 )
-from kmeans_lit.tabular.cells import infer_notation, is_number_like, stated_notation
-from kmeans_lit.tabular.delimiter import MAX_LINE_BYTES, SPACES, Lines, find_delimiter, split_head
-from kmeans_lit.tabular.header import HEAD_CHARACTERS, HEAD_ROWS, TypedTable
 from kmeans_lit.tabular.table import CellBlock
 
 BLOCK_BYTES = MAX_LINE_BYTES

@@ -16,18 +16,18 @@ import pyarrow as pa
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.paths import listing
+from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.tabular.cells import Notation, stated_notation
-from kmeans_lit.tabular.header import HEAD_ROWS, TextRow, TypedTable
+from kmeans_lit.tabular.layout import HEAD_ROWS, TextRow, TypedTable
 from kmeans_lit.tabular.table import CellBlock
+from kmeans_lit.wording import listing
 
 CELLS_PER_BLOCK = 100_000
 
 
 class SheetTable(TypedTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
+        self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         self.notation = stated_notation(config.decimal) or Notation()
         with self._workbook() as book:
             titles = [sheet.title for sheet in book.worksheets]

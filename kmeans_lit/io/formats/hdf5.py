@@ -10,9 +10,9 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import Member, choose_member, parsing
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, require_bytes
-from kmeans_lit.io.formats.members import Member, choose_member, parsing
 from kmeans_lit.io.matrix import FileMatrix, positions
 
 BAND_BYTES = 16 << 20  # the most that is read at once for the sake of some rows in it
@@ -49,7 +49,7 @@ def open_hdf5(path: Path, config: DataConfig) -> Member:
             require_bytes(path, offset + stored.nbytes)
             return Member(FileMatrix(path.absolute(), shape, dtype, offset), notes)
         height, filters = (stored.chunks or (1,))[0], stored.id.get_create_plist().get_nfilters()
-    matrix = _ChunkedMatrix(path.absolute(), Snapshot(path), key, shape, dtype, height)
+    matrix = _ChunkedMatrix(path.absolute(), FileStamps(path), key, shape, dtype, height)
     return Member(matrix, notes, not filters and height * shape[1] * dtype.itemsize <= SEEKABLE_BAND_BYTES)
 
 
@@ -70,7 +70,7 @@ def _opened(path: Path) -> Iterator[Any]:
 @dataclass(frozen=True)
 class _ChunkedMatrix:
     path: Path
-    snapshot: Snapshot
+    stamps: FileStamps
     key: str
     shape: tuple[int, int]
     dtype: np.dtype
@@ -82,7 +82,7 @@ class _ChunkedMatrix:
         rows = np.empty((len(wanted), self.shape[1]), self.dtype)
         band = self.height * max(1, BAND_BYTES // (self.height * self.shape[1] * self.dtype.itemsize))
         cuts = np.flatnonzero((np.diff(wanted // self.height) > 1) | (np.diff(wanted // band) > 0)) + 1
-        with self.snapshot.reading(), _opened(self.path) as file:
+        with self.stamps.reading(), _opened(self.path) as file:
             stored = file[self.key]
             for part, target in zip(np.split(wanted, cuts), np.split(rows, cuts), strict=True):
                 if len(part):

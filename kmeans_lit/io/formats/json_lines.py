@@ -17,10 +17,9 @@ import pyarrow.json
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.formats.text_file import TextFileTable
-from kmeans_lit.io.matrix import check_width
-from kmeans_lit.tabular.own_types import common_type, with_types
-from kmeans_lit.tabular.table import CellBlock, Table
+from kmeans_lit.io.formats.text import TextFileTable
+from kmeans_lit.tabular.roles import check_width
+from kmeans_lit.tabular.table import CellBlock, Table, common_type, with_types
 
 EXACT_FLOATS = 2**53
 # Arrow takes some strings for times, and would write them back in another way.

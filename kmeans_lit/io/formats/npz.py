@@ -12,9 +12,9 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.changes import Snapshot
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import Member, choose_member, parsing
 from kmeans_lit.io.formats.binary import laid_out, matrix_shape, read_npy_header, refuse_objects
-from kmeans_lit.io.formats.members import Member, choose_member, parsing
 from kmeans_lit.io.matrix import FileMatrix
 
 PIECE_BYTES = 16 << 20
@@ -76,7 +76,7 @@ class _PackedMatrix:
 
     def __init__(self, path: Path, entry: str, shape: tuple[int, int], dtype: np.dtype, offset: int) -> None:
         self.path, self.entry, self.shape, self.dtype, self.offset = path.absolute(), entry, shape, dtype, offset
-        self.snapshot, self.streams = Snapshot(path), dict[int, Iterator[IO[bytes]]]()
+        self.stamps, self.streams = FileStamps(path), dict[int, Iterator[IO[bytes]]]()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"streams": {}}
@@ -85,7 +85,7 @@ class _PackedMatrix:
         row_bytes = self.shape[1] * self.dtype.itemsize
         rows = np.empty(((stops - starts).sum(), self.shape[1]), self.dtype)
         unfilled = rows.reshape(-1).view(np.uint8).data
-        with self.snapshot.reading(), parsing(self.path, "an .npz file"):
+        with self.stamps.reading(), parsing(self.path, "an .npz file"):
             # Neither a forked worker nor a second thread may share this place in the file.
             member = next(streams := self.streams.pop(os.getpid(), None) or self._streams())
             for start, stop in zip((starts * row_bytes).tolist(), (stops * row_bytes).tolist(), strict=True):

@@ -1,10 +1,11 @@
 """A Parquet file, read a few pages at a time however large its row groups are."""
 
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kmeans_lit.config import DataConfig
-from kmeans_lit.io.changes import Snapshot
-from kmeans_lit.io.formats.members import parsing
-from kmeans_lit.io.remote.urls import is_streamed
-from kmeans_lit.io.tables.batches import side_by_side, spooled
-from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import parsing
+from kmeans_lit.io.remote import is_streamed
+from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table, side_by_side
 
 MAX_ROWS_PER_BLOCK = 1 << 16
 MOST_CELLS, LEAST_CELLS = 1 << 20, 1 << 18  # in a block of a few columns
@@ -39,7 +40,7 @@ class _Chunk(NamedTuple):
 
 class ParquetTable(Table):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.name, self.path, self.snapshot = str(path), path.absolute(), Snapshot(path)
+        self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         with self._open() as file:
             self.take_schema(file.schema_arrow)
             groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
@@ -125,3 +126,32 @@ class _Footers:
 
 
 _footers = _Footers()
+
+
+def spooled(streams: list[Iterator[pa.RecordBatch]], memory: int) -> list[Iterator[pa.RecordBatch]]:
+    """Run the streams one after another, into a temporary file where they outgrow `memory`, and return replays."""
+    file = _Spool(memory)
+    return [_replay(file, [_save(file, batch) for batch in stream]) for stream in streams]
+
+
+class _Spool(tempfile.SpooledTemporaryFile):
+    def __del__(self) -> None:  # it lives as long as any replay
+        self.close()
+
+
+def _save(file: IO[bytes], batch: pa.RecordBatch) -> tuple[int, int]:
+    with pa.ipc.new_stream(packed := pa.BufferOutputStream(), batch.schema) as writer:
+        writer.write_batch(batch)
+    try:
+        return file.tell(), file.write(packed.getvalue())
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {tempfile.gettempdir()} ({error.strerror}), where a row group of many columns is "
+            "unpacked. Set TMPDIR to a folder with room for it, or save the rows as one column of lists."
+        ) from error
+
+
+def _replay(file: IO[bytes], places: list[tuple[int, int]]) -> Iterator[pa.RecordBatch]:
+    for offset, length in places:
+        file.seek(offset)
+        yield pa.ipc.open_stream(file.read(length)).read_next_batch()

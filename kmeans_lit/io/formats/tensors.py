@@ -14,8 +14,8 @@ import torch
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.formats import Member, choose_member, damaged, parsing
 from kmeans_lit.io.formats.binary import laid_out, matrix_shape, require_bytes
-from kmeans_lit.io.formats.members import Member, choose_member, damaged, parsing
 from kmeans_lit.io.formats.npz import data_offset
 from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, FileMatrix, Matrix
 

@@ -1,1 +1,203 @@
-"""A command's `out`, on a disk or in a bucket: publishing files, and locking."""
+"""A command's `out`: files get there whole and durably, and replace only what an earlier command put there."""
+
+import hashlib
+import math
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from kmeans_lit.config import LEDGER
+from kmeans_lit.errors import UserError
+from kmeans_lit.io.remote import Url
+
+PRIVATE = Path(LEDGER).parent.name  # holds the lock, the ledger and results in the making
+LOCK = f"{PRIVATE}/lock"
+JOB_FOLDERS = "k-*"  # of a sweep
+_COPYING_SECONDS = 2  # a copy of a folder gets its files in any order
+
+
+class Folder:
+    """A file is ours if the ledger has its name and checksum. Both are entered before the file is put in place."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._ledger, self._staging = path, path / LEDGER, path / PRIVATE / "staging"
+        self._inputs: list[os.stat_result] = []
+        self._remote_inputs: set[str] = set()
+        self._adopted: list[str] = []  # entries that go into the ledger with the first file that is written
+
+    @property
+    def has_ledger(self) -> bool:
+        return self._ledger.exists()
+
+    @property
+    def local(self) -> Path:
+        """Where Lightning may keep its logs, within `keeping_logs`."""
+        return self.path
+
+    def keeping_logs(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def protect(self, inputs: Iterable[Path]) -> None:
+        """Never replace these, even if they are ours, and make no file that is more readable than they are."""
+        inputs = list(inputs)
+        self._inputs = [file.stat() for file in inputs if not isinstance(file, Url)]
+        self._remote_inputs = {str(file) for file in inputs if isinstance(file, Url)}
+
+    def adopt(self, names: Iterable[str], last: Path | None = None) -> None:
+        """In a folder without a ledger, count these files as ours, unless they changed after the file `last`."""
+        until = last.stat().st_mtime + _COPYING_SECONDS if last else math.inf
+        for name in names:
+            if (file := self.path / name).is_file() and file.stat().st_mtime <= until:
+                self._adopted.append(entry(name, file))
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if os.path.lexists(self.path / name)]
+
+    def require_free(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for folder in {(self.path / name).parent for name in names}:
+            require_writable(folder)
+        for name in self.present(names):
+            if reason := self._reason_to_keep(name):
+                raise UserError(
+                    f"{self.path / name} would be replaced, but {reason}. Move it elsewhere, or choose another out."
+                )
+
+    @contextmanager
+    def staging(self, leader: bool = True) -> Iterator[Path]:
+        """Yield where results are made, so that `out` never holds half of one. The leader clears it away."""
+        with ExitStack() as afterwards:
+            if leader:
+                afterwards.enter_context(tidily(self._staging))
+                afterwards.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            yield self._staging
+
+    def stage(self, names: Iterable[str]) -> None:
+        """Make the files to write to, so that they have their permissions before they have any content."""
+        shutil.rmtree(self._staging, ignore_errors=True)  # left by a killed run
+        with writing_to(self.path):
+            for name in names:
+                self._create(self._staging / name)
+
+    def publish(self, names: Iterable[str]) -> None:
+        self._put({name: self._staging / name for name in names})
+
+    def write(self, name: str, contents: memoryview) -> None:
+        staged = (self.path / name).with_name(f"{PRIVATE}-writing")  # a subfolder may be a link to another disk
+        try:
+            staged.unlink(missing_ok=True)
+            self._create(staged)
+            staged.write_bytes(contents)
+            self._put({name: staged})
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def remove_if_ours(self, name: str) -> None:
+        if not self._reason_to_keep(name):
+            (self.path / name).unlink()
+
+    def _reason_to_keep(self, name: str) -> str | None:
+        if self._is_input(self.path / name):
+            return "it is an input of this command"
+        return None if self._is_ours(name) else "kmeans_lit did not write it, or it has been changed since"
+
+    def _is_input(self, file: Path) -> bool:
+        return file.exists() and any(os.path.samestat(file.stat(), status) for status in self._inputs)
+
+    def _is_ours(self, name: str) -> bool:
+        file = self.path / name
+        entries = "".join(self._adopted) + (self._ledger.read_text() if self.has_ledger else "")
+        return bool(entries) and file.is_file() and not file.is_symlink() and entry(name, file) in entries
+
+    def _put(self, staged: dict[str, Path]) -> None:
+        """The last of several files vouches for the rest, so an older one of its name goes first."""
+        self._ledger.parent.mkdir(exist_ok=True)
+        with self._ledger.open("a") as ledger:
+            ledger.write("".join(self._adopted + [entry(name, file) for name, file in staged.items()]))
+        self._adopted = []
+        for file in (self._ledger, *staged.values()):
+            _sync(file)
+        *rest, last = staged
+        self.require_free(staged)
+        if rest:
+            (self.path / last).unlink(missing_ok=True)
+        for name, file in staged.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            if not _link(file, self.path / name):
+                self.require_free([name])
+                file.replace(self.path / name)
+            _sync((self.path / name).parent)
+
+    def _create(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        above = file.parent.stat()
+        group = above.st_gid if above.st_mode & stat.S_ISGID or sys.platform != "linux" else os.getegid()
+        mode = min((_mode_like(status, group) for status in self._inputs), default=0o666)
+        file.touch(0o600 if self._remote_inputs else mode, exist_ok=False)  # a store does not say who may read
+
+
+def busy(folder: object) -> UserError:
+    return UserError(f"Another command is working in {folder}. Wait for it, or choose another out.")
+
+
+def require_writable(folder: Path) -> None:
+    if isinstance(folder, Url):  # only a write can tell, and the lock's comes first
+        return
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another out.")
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Name the folder and the cause when the disk is full or refuses."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror or error}. Free space or choose another out."
+        ) from None
+
+
+@contextmanager
+def tidily(folder: Path) -> Iterator[None]:
+    """Remove `folder`, and those above it, if the block made them and left them empty."""
+    absent = [place for place in (folder.resolve(), *folder.resolve().parents) if not place.exists()]
+    try:
+        yield
+    finally:
+        for place in absent:
+            with suppress(OSError):
+                place.rmdir()
+
+
+def _mode_like(status: os.stat_result, group: int) -> int:
+    """Return the widest mode with which a file of `group` has no reader that the file of `status` lacks."""
+    if status.st_mode & stat.S_IRGRP and status.st_mode & stat.S_IROTH:
+        return 0o666
+    return 0o660 if status.st_mode & stat.S_IRGRP and status.st_gid == group else 0o600
+
+
+def entry(name: str, file: Path) -> str:
+    with file.open("rb") as contents:
+        return f"{hashlib.file_digest(contents, 'sha256').hexdigest()}  {name}\n"
+
+
+def _link(source: Path, target: Path) -> bool:
+    """Unlike a rename, this cannot replace a file that has just appeared. Not every file system has it."""
+    with suppress(OSError):
+        target.hardlink_to(source)
+        return True
+    return False
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

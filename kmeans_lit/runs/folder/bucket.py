@@ -1,6 +1,9 @@
-"""An `out` in a store. Files are made on the local disk, and each appears in the store whole."""
+"""An `out` in a store. Files are made in a scratch folder on the local disk, and each appears in the store whole."""
 
+import os
 import shutil
+import socket
+import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
+from kmeans_lit.io.cache import is_idle, locked
+from kmeans_lit.io.remote import Url
 from kmeans_lit.io.remote.store import several_at_a_time
-from kmeans_lit.io.remote.urls import Url
-from kmeans_lit.runs.folder.local import Folder, entry
-from kmeans_lit.runs.folder.scratch import scratch_folder
+from kmeans_lit.runs.folder import Folder, entry
 
 LOGS = "logs"
 UPLOADS_AT_ONCE = 4  # a store's package sends the parts of each side by side, and holds them in memory
@@ -121,3 +124,18 @@ class BucketFolder(Folder):
     def _upload_logs(self) -> None:
         for file in self._scratch.glob(f"{LOGS}/version_*/*"):
             (self._logs / file.name).upload(file)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    prefix = f"kmeans-lit-{socket.gethostname()}-"  # nodes that share a TMPDIR may not see each other's locks
+    for lease in Path(tempfile.gettempdir()).glob(f"{prefix}????????/lease"):
+        with suppress(OSError):
+            if lease.parent.lstat().st_uid == os.getuid() and is_idle(lease.parent):
+                shutil.rmtree(lease.parent)
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)))
+        with suppress(OSError):  # not every file system has locks
+            held.enter_context(locked(folder / "new"))
+            (folder / "new").rename(folder / "lease")  # so that it is never seen unlocked
+        yield folder

@@ -1,25 +1,36 @@
-"""One command at a time in a folder.
+"""Let one command at a time work in a folder.
 
-These are POSIX record locks: they hold across NFS, end with their process, and do not pass to its forked workers.
+On a disk these are POSIX record locks: they hold across NFS, end with their process, and do not pass to its forked
+workers. A store cannot tell that a process has died, so there the lock is a file that its owner keeps renewing.
 """
 
 import errno
 import fcntl
+import json
 import os
+import secrets
+import socket
+import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from kmeans_lit.io.remote.urls import Url
-from kmeans_lit.runs.folder.bucket_lock import owning_bucket
-from kmeans_lit.runs.folder.local import JOB_FOLDERS, LOCK, PRIVATE, busy, require_writable, tidily, writing_to
+from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
+from kmeans_lit.io.remote import Url
+from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, busy, require_writable, tidily, writing_to
 
 _FOLDER, _JOBS = 0, 1  # the bytes of the lock file which stand for the folder itself, and for those of a sweep's jobs
 
+RENEW_SECONDS = 5
+STALE_SECONDS = 30  # measured by whoever waits, so that no clocks need agree
+
 
 def owning(out: Path, sweep: bool) -> AbstractContextManager:
-    return owning_bucket(out, sweep) if isinstance(out, Url) else _owning_folder(out, sweep)
+    return _owning_bucket(out, sweep) if isinstance(out, Url) else _owning_folder(out, sweep)
 
 
 @contextmanager
@@ -60,3 +71,83 @@ def _lock(file: BinaryIO, kind: int, part: int, folder: Path) -> None:
         if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means that the file system has no locks
             file.close()
             raise busy(folder) from None
+
+
+@contextmanager
+def _owning_bucket(out: Url, sweep: bool) -> Iterator[None]:
+    if out.is_web:
+        raise UserError(f"Cannot write to {out}: web addresses are only read. Give out a folder, or such as s3://.")
+    lock, ended = out / LOCK, threading.Event()
+    me = {"machine": _machine(), "process": os.getpid(), "token": secrets.token_hex(8), "sweep": sweep}
+
+    def is_mine() -> bool:
+        return _owner(lock).get("token") == me["token"]
+
+    def renew() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with suppress(StoreError, OSError):  # the run's own writes report it
+                if is_mine():
+                    lock.write_text(json.dumps(me | {"renewed": time.time()}))
+
+    abandoned = _require_idle_bucket(out)
+    try:
+        with suppress(StoreRefusal):  # another was quicker, or the store cannot refuse to replace a file
+            lock.write_text(json.dumps(me), new=not abandoned)
+        if not _owner(lock):
+            lock.write_text(json.dumps(me))
+    except FileNotFoundError:
+        raise UserError(f"Cannot write to {out}: there is no such bucket. Create it, or choose another out.") from None
+    if not is_mine():
+        raise busy(out)
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        # A sweep and a run in one of its jobs' folders each lock before they look, so one must see the other.
+        with suppress(StoreRefusal):  # the folder above may be closed to this user
+            if fnmatchcase(out.name, JOB_FOLDERS) and _owner(out.parent / LOCK).get("sweep"):
+                _require_idle_bucket(out.parent)
+        for job in out.glob(JOB_FOLDERS) if sweep else ():
+            _require_idle_bucket(job)
+        yield
+    finally:
+        ended.set()
+        if not isinstance(sys.exception(), StoreOutage):  # a lock that is left goes stale
+            renewer.join()
+            with suppress(StoreError):
+                if is_mine():
+                    lock.unlink()
+
+
+def _require_idle_bucket(folder: Url) -> bool:
+    """Return whether a command that has died left its lock there."""
+    first, until = _owner(folder / LOCK), time.monotonic() + STALE_SECONDS
+    if first and not _has_died(first):
+        print(f"{folder} is locked. Watching for up to {STALE_SECONDS} s whether its command lives.", file=sys.stderr)
+    while first and not _has_died(first) and time.monotonic() < until:
+        time.sleep(RENEW_SECONDS / 10)
+        if not (now := _owner(folder / LOCK)):
+            return False
+        if now != first:
+            raise busy(folder)
+    return bool(first)
+
+
+def _owner(lock: Url) -> dict[str, Any]:
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        return json.loads(lock.read_text())
+    return {}
+
+
+def _has_died(owner: dict[str, Any]) -> bool:
+    try:
+        if owner["machine"] == _machine():
+            os.kill(owner["process"], 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _machine() -> str:
+    """Name the set of processes that this one can see. Containers may share a host's name."""
+    with suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()

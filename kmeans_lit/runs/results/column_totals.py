@@ -13,9 +13,8 @@ from kmeans_lit.core.moments import TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.report.profiles import MAX_COLUMNS
-from kmeans_lit.report.view import divided
-from kmeans_lit.tabular.preparation import Column, Kind, Preparation
+from kmeans_lit.report.profiles import MAX_COLUMNS, divided
+from kmeans_lit.tabular.preparation import Kind, Preparation, PreparedColumn
 
 MOST_PLAIN_COLUMNS = 256
 
@@ -23,7 +22,7 @@ MOST_PLAIN_COLUMNS = 256
 def preparation_of(model: Model) -> Preparation:
     """A model of plain numbers has the one that changes nothing."""
     names = model.columns or [f"column {at}" for at in range(len(model.scaler.mean))]
-    return model.preparation or Preparation(tuple(map(Column, names)))
+    return model.preparation or Preparation(tuple(map(PreparedColumn, names)))
 
 
 def needs_totals(model: Model, dataset: Dataset) -> bool:

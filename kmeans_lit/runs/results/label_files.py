@@ -9,7 +9,7 @@ from torch import Tensor
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import nearest_centers
 from kmeans_lit.kernels.base import totals_device
-from kmeans_lit.runs.folder.local import writing_to
+from kmeans_lit.runs.folder import writing_to
 from kmeans_lit.runs.results.outputs import Stage
 from kmeans_lit.variants.codebooks.model import Codebooks, code_type
 

@@ -13,7 +13,7 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import write_centers_csv
-from kmeans_lit.runs.folder.local import Folder
+from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results import result_table as table
 from kmeans_lit.runs.results.label_files import CODES, LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import SUMMARY as SUMMARY

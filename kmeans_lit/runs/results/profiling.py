@@ -1,4 +1,4 @@
-"""From a finished fit to its picture, its clusters' profiles and its centers, in the input's terms."""
+"""Describe a finished fit in the input's terms: its picture, profiles and centers, and how far they have moved."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,15 +9,27 @@ import torch
 from kmeans_lit.core.evaluate.metrics import silhouette
 from kmeans_lit.core.model import Model
 from kmeans_lit.kernels.sparse_rows import SparseRows, dense
-from kmeans_lit.report.clusters import write_clusters
-from kmeans_lit.report.columns import CATEGORY, DATE, MISSING, NUMBER, Column, plain_values
-from kmeans_lit.report.outliers import small_clusters
+from kmeans_lit.report.figures import write_clusters
+from kmeans_lit.report.notes import BARELY, small_clusters
+from kmeans_lit.report.profiles import (
+    CATEGORY,
+    DATE,
+    MAX_COLUMNS,
+    MAX_SUMMARIZED,
+    MISSING,
+    NUMBER,
+    ColumnProfile,
+    RunView,
+    divided,
+    largest,
+    plain_values,
+    value_format,
+)
 from kmeans_lit.report.snapshot import profiled
-from kmeans_lit.report.view import RunView, divided
 from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
 from kmeans_lit.runs.results.outputs import Stage
-from kmeans_lit.tabular import preparation
-from kmeans_lit.tabular.preparation import Kind
+from kmeans_lit.tabular.preparation import Kind, PreparedColumn
+from kmeans_lit.wording import percent, printable
 
 
 def write_picture(stage: Stage) -> None:
@@ -60,7 +72,7 @@ def center_columns(model: Model) -> list[tuple[str, Any]]:
     return found
 
 
-def kind_of(column: preparation.Column) -> str:
+def kind_of(column: PreparedColumn) -> str:
     return CATEGORY if column.categories else DATE if column.kind == Kind.DATE else NUMBER
 
 
@@ -92,9 +104,9 @@ def _representatives(stage: Stage) -> dict[str, Any]:
 
 
 def _column(
-    column: preparation.Column, totals: ColumnMeans, centers: np.ndarray, readable: np.ndarray, restored: np.ndarray,
+    column: PreparedColumn, totals: ColumnMeans, centers: np.ndarray, readable: np.ndarray, restored: np.ndarray,
     weights: torch.Tensor,
-) -> Column:  # fmt: skip
+) -> ColumnProfile:  # fmt: skip
     """`readable` has the representatives' values, and `restored` the same with what stands in for a missing one."""
     filled, categories = np.isnan(readable), list(column.categories)
     if categories:
@@ -110,7 +122,7 @@ def _column(
         means, overall, features = totals.means[:, -1], np.array(totals.overall[-1]), slice(1)
         offsets = np.nan_to_num(divided(totals.means[:, 0] - totals.overall[0], np.sqrt(totals.variance[0])))
         deviation = float(np.sqrt(totals.variance[-1]))
-    return Column(
+    return ColumnProfile(
         name=column.name,
         means=means,
         overall=overall,
@@ -125,3 +137,36 @@ def _column(
         compressed=column.kind == Kind.COMPRESSED,
         categories=categories,
     )
+
+
+def changes_since(origin: Model, model: Model, radii: torch.Tensor) -> dict[str, Any]:
+    """Return the summary's `changes`. `radii` are the mean distances of the clusters' points."""
+    before = model.scaler.transform(origin.centers, torch.device("cpu"), torch.float64)
+    squares = (model.state.centers.cpu().double() - before).square()
+    spread = radii[radii > 0]  # a cluster of one row has no radius, and is measured by the others'
+    moves = (squares.sum(1).sqrt() / torch.where(radii > 0, radii, spread.mean())).numpy()
+    shifts: list[str | None] = [None] * model.k
+    if model.columns is not None or squares.shape[1] <= MAX_COLUMNS:
+        prepared, moved = preparation_of(model), [i for i in largest(moves, MAX_SUMMARIZED) if not moves[i] < BARELY]
+        old, new = (prepared.restore(one.centers[moved]) for one in (origin, model))
+        by_column = np.add.reduceat(squares[moved].numpy(), [span.start for span in prepared.spans], axis=1)
+        for i, (cluster, at) in enumerate(zip(moved, by_column.argmax(1), strict=True)):
+            deviation = float(model.scaler.deviation[prepared.spans[at].start])
+            shifts[cluster] = _shift(prepared.columns[at], old[at][i], new[at][i], deviation)
+    return {
+        "sizes_before": origin.sizes,
+        "distances": model.distances(squares.sum(1)).tolist(),
+        "radii": [float(move) if np.isfinite(move) else None for move in moves],
+        "shifts": shifts,
+    }
+
+
+def _shift(column: PreparedColumn, before: Any, now: Any, deviation: float) -> str | None:
+    name = "typical " * (column.kind == Kind.COMPRESSED) + printable(column.name, 40)
+    if column.categories:
+        grown = int((now - before).argmax())
+        name, texts = f"{name} {printable(column.categories[grown], 40)}", [percent(before[grown]), percent(now[grown])]
+    else:
+        write = value_format(kind_of(column), [], [before, now], deviation if column.kind == Kind.DATE else None)
+        texts = [write(before), write(now)]
+    return None if texts[0] == texts[1] else f"{name}, from {texts[0]} to {texts[1]}"

@@ -11,15 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.paths import listing
 from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import renamed, write_table_csv
-from kmeans_lit.report.wording import counted
 from kmeans_lit.runs.results.external_sort import gathered, sorted_by
 from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Stage
-from kmeans_lit.tabular.own_types import with_types
-from kmeans_lit.tabular.table import as_plain
+from kmeans_lit.tabular.table import as_plain, with_types
+from kmeans_lit.wording import counted, listing
 
 CSV, PARQUET, MEMBERS = "labels.csv", "labels.parquet", "members/part-{}.parquet"
 BLOCK_ROWS = 2**16

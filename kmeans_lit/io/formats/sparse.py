@@ -1,0 +1,117 @@
+"""Sparse rows, in memory or in the files of `scipy.sparse.save_npz`.
+
+Each is a `Matrix` that has `nonzeros`, and reads as CSR arrays. Only CSR keeps a row's entries together, so only that
+layout can be streamed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, load_npz, vstack
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.io import matrix
+from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import Member, damaged, parsing
+from kmeans_lit.io.formats.binary import check_real
+from kmeans_lit.io.formats.npz import SparseArchive, open_npz
+from kmeans_lit.io.matrix import Matrix, StackedMatrix, positions
+from kmeans_lit.io.source import Source
+
+MOST_LOADED_BYTES = 2**31  # in all the files of other layouts
+
+
+class SparseMatrix:
+    """CSR rows in memory."""
+
+    def __init__(self, csr: Any) -> None:
+        self.csr, self.shape, self.dtype, self.nonzeros = csr, csr.shape, csr.dtype, csr.nnz
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> Any:
+        if len(starts) != 1:
+            return self.csr[positions(starts, stops)]
+        return self.csr if stops[0] - starts[0] == self.shape[0] else self.csr[starts[0] : stops[0]]
+
+
+class StoredSparseMatrix:
+    """The three vectors of a CSR matrix in a file.
+
+    `begins` and `ends` both read the rows' edges, so that neither goes back in a compressed one.
+    """
+
+    def __init__(
+        self, name: str, shape: tuple[int, int], values: Matrix, columns: Matrix, begins: Matrix, ends: Matrix
+    ) -> None:
+        self.name, self.shape, self.dtype, self.nonzeros = name, shape, values.dtype, values.shape[0]
+        self.values, self.columns, self.begins, self.ends = values, columns, begins, ends
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> Any:
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        if not len(starts):
+            return csr_array((0, self.shape[1]), dtype=self.dtype)
+        begins = self.begins.read(starts, stops)[:, 0].astype(np.int64)
+        ends = self.ends.read(starts + 1, stops + 1)[:, 0].astype(np.int64)
+        if (np.diff(np.column_stack([begins, ends]).ravel(), prepend=0, append=self.nonzeros) < 0).any():
+            raise damaged(self.name, "a sparse matrix", "its indptr does not ascend")
+        lasts = (stops - starts).cumsum()
+        spans = begins[lasts - (stops - starts)], ends[lasts - 1]
+        values, columns = (part.read(*spans)[:, 0] for part in (self.values, self.columns))
+        if len(columns) and not 0 <= columns.min() <= columns.max() < self.shape[1]:
+            raise damaged(self.name, "a sparse matrix", "its indices are out of range")
+        edges = np.append(0, (ends - begins).cumsum())
+        edges = edges.astype(columns.dtype) if edges[-1] <= np.iinfo(columns.dtype).max else edges
+        return csr_array((values, columns, edges), shape=(len(begins), self.shape[1]))
+
+
+class StackedSparseMatrix(StackedMatrix):
+    def __init__(self, shards: Sequence[Any]) -> None:
+        super().__init__(shards)
+        self.nonzeros = sum(shard.nonzeros for shard in shards)
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> Any:
+        parts = [shard.read(*inside) for shard, inside in self.by_shard(starts, stops)]
+        return vstack([csr_array((0, self.shape[1]), dtype=self.dtype), *parts], format="csr")
+
+
+def sparse_members(archives: list[SparseArchive], config: DataConfig, progress: bool) -> list[Member]:
+    others = [archive for archive in archives if archive.layout != "csr"]
+    if sum(archive.size for archive in others) > MOST_LOADED_BYTES:
+        raise UserError(
+            f"{others[0].path} is in the {others[0].layout.upper()} layout, which must be loaded whole, and the limit "
+            f"for that is {MOST_LOADED_BYTES >> 30} GB in all. Save x.tocsr(), which is streamed."
+        )
+    small = sum(archive.size for archive in archives) <= matrix.SMALL_BYTES
+    return [
+        _loaded(archive) if small or archive.layout != "csr" else _streamed(archive, config, progress)
+        for archive in archives
+    ]
+
+
+def _loaded(archive: SparseArchive) -> Member:
+    with archive.path.open("rb") as file, parsing(archive.path, "a sparse matrix"):
+        rows = load_npz(file)
+        if hasattr(rows, "check_format"):  # converting would trust the indices
+            rows.check_format()
+    check_real(str(archive.path), rows.dtype)
+    return Member(SparseMatrix(csr_array(rows)))
+
+
+def _streamed(archive: SparseArchive, config: DataConfig, progress: bool) -> Member:
+    """Compressed vectors go into the cache, where any of their rows can be read at once."""
+    from kmeans_lit.io.cache.decoded import unpacked
+
+    def vector(key: str) -> Source:
+        member: Any = open_npz(archive.path, keyed := replace(config, key=key))
+        source = Source(member.matrix, seekable=member.seekable)
+        return source if member.seekable else unpacked(source, FileStamps(archive.path), keyed, progress)
+
+    parts = [vector(key) for key in ("data", "indices", "indptr", "indptr")]
+    values, columns, begins, ends = (part.features for part in parts)
+    check_real(str(archive.path), values.dtype)
+    if values.shape != columns.shape or begins.shape != (archive.shape[0] + 1, 1) or columns.dtype.kind != "i":
+        raise damaged(archive.path, "a sparse matrix", "its vectors do not fit its shape")
+    rows = StoredSparseMatrix(str(archive.path), archive.shape, values, columns, begins, ends)
+    return Member(rows, [note for part in parts for note in part.notes], all(part.seekable for part in parts))

@@ -1,0 +1,144 @@
+"""What a run tells in words: how its input was read, which clusters are outliers, and how far the centers moved."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kmeans_lit.io.source import Source
+from kmeans_lit.tabular.preparation import Kind, Preparation, PreparedColumn
+from kmeans_lit.wording import column_format, counted, listed, percent, printable
+
+MOST_NAMED, MOST_CATEGORIES_NAMED = 40, 8
+DOMINANT_SHARE, MOST_DOMINANT = 0.9, 5
+DOMINANT_RATIO = 25  # in variance, of the least of several such columns to the next
+DATE_ORDERS = {"dmy": " (day first)", "mdy": " (month first)"}
+
+_OF_THE_AVERAGE, _OF_ALL_ROWS, _HANDFUL = 0.1, 0.01, 3
+
+BARELY = 0.1
+_DEGREES = {BARELY: "barely", 0.2: "a little", 1: "clearly", math.inf: "far"}  # each below that many radii
+
+
+def describe_input(source: Source, preparation: Preparation | None = None) -> str:
+    (rows, width), names = source.features.shape, source.columns if preparation is None else preparation.names
+    lines = [f"Read {counted(rows, 'row')} of {counted(len(names or range(width)), 'feature')}."]
+    if names is not None:
+        lines.append(f"Using: {_listed(names)}")
+    if source.left_out:
+        lines.append(f"Left out: {_listed([f'{name} ({reason})' for name, reason in source.left_out.items()])}")
+    if preparation is not None:
+        lines += _prepared(preparation)
+    return "\n".join(map(printable, lines + source.notes))
+
+
+def _prepared(preparation: Preparation) -> list[str]:
+    shown = preparation.columns
+    if len(shown) > MOST_NAMED:
+        shown = tuple(column for column in shown if column.kind != Kind.NUMBER)[:MOST_NAMED]
+    lines = [f"  {printable(column.name, 40)}: {_treatment(column)}" for column in shown]
+    others = len(preparation.columns) - len(shown)
+    return ["Prepared:", *lines, *[f"  and {others:,} more (see summary.json)"] * bool(others)]
+
+
+def _treatment(column: PreparedColumn) -> str:
+    sign, knee = f" in {column.sign}" * bool(column.sign), column_format([column.knee])(column.knee)
+    if column.kind == Kind.CATEGORY:
+        names = [printable(name, 30) for name in column.categories[:-1]]
+        return f"categories {_listed(names, MOST_CATEGORIES_NAMED, hint='')}; any rare or new one is (other)"
+    return {
+        Kind.NUMBER: f"number{sign}",
+        Kind.COMPRESSED: f"amount{sign}, compressed like a logarithm beyond {knee}",
+        Kind.DATE: f"date{DATE_ORDERS.get(column.date_order, '')}, as days",
+        Kind.TRUTH: "true/false, as 1 or 0",
+    }[column.kind]
+
+
+def _listed(names: list[str], most: int = MOST_NAMED, hint: str = " (see summary.json)") -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more{hint}" if len(names) > most else "")
+
+
+def unused_notes(source: Source) -> list[str]:
+    """Point to `auto` when it would use columns that were left out."""
+    if not source.preparable:
+        return []
+    return [f"Set data.scale=auto to use categories, dates and amounts with signs too: {_listed(source.preparable)}."]
+
+
+def dominance_notes(deviation: np.ndarray, columns: list[str] | None) -> list[str]:
+    """Say so when a few unscaled columns all but decide the clusters."""
+    order = np.argsort(-deviation, kind="stable")[: np.count_nonzero(deviation)]
+    if len(order) < 2:
+        return []
+    variances = np.square(deviation[order] / deviation.max())
+    shares, counts = variances.cumsum() / variances.sum(), range(min(MOST_DOMINANT, len(order) // 2), 0, -1)
+    apart = (count for count in counts if count == 1 or variances[count - 1] >= DOMINANT_RATIO * variances[count])
+    if shares[(count := next(apart)) - 1] < DOMINANT_SHARE:
+        return []
+    *others, last = (columns[column] if columns else f"Column {column}" for column in order[:count])
+    subject = f"{', '.join(others)} and {last} hold" if others else f"{last} holds"
+    effect = "they all but decide" if others else "it all but decides"
+    return [
+        f"{subject} {shares[count - 1]:.1%} of the variance, so {effect} the clusters. "
+        "Set data.scale=auto, or data.scale=standard, to weigh the columns equally."
+    ]
+
+
+def small_clusters(sizes: Sequence[int], weights: Sequence[float] | None = None) -> list[int]:
+    """A few rows that weigh much are no outliers."""
+    rows, weights = sum(sizes), sizes if weights is None else weights
+    limit = min(_OF_THE_AVERAGE * rows / len(sizes), max(_HANDFUL, _OF_ALL_ROWS * rows))
+    scale = rows / sum(weights)
+    return [cluster for cluster, size in enumerate(sizes) if size and max(size, weights[cluster] * scale) <= limit]
+
+
+def outlier_notes(summary: dict[str, Any], place: str = "") -> list[str]:
+    if not (clusters := summary["outliers"]):
+        return []
+    rows = counted(sum(summary["sizes"][cluster] for cluster in clusters), "row")
+    if len(clusters) == 1:
+        return [f"Cluster {clusters[0]}{place} has only {rows}: it is an outlier rather than a segment."]
+    return [f"Clusters {listed(clusters)}{place} have only {rows} in all: they are outliers rather than segments."]
+
+
+class Changes(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]  # the last cell holds words
+    caption: str
+    title: str = "Since the model of model.init"
+
+
+def change_table(summary: dict[str, Any], most: int) -> Changes:
+    """List the `most` clusters that moved farthest."""
+    changes, sizes = summary["changes"], summary["sizes"]
+    radii, earlier = changes["radii"], changes["sizes_before"]
+    shown = sorted(sorted(range(len(sizes)), key=lambda cluster: -(radii[cluster] or 0))[:most])
+    columns = {"Cluster": list(map(str, shown))}
+    if earlier:
+        rows_before = sum(earlier)
+        columns |= {
+            "Rows before": [f"{earlier[i]:,}" for i in shown],
+            "Rows now": [f"{sizes[i]:,}" for i in shown],
+            "Change": [_change(earlier[i], sizes[i]) for i in shown],
+            "Share before": [percent(earlier[i] / rows_before, 1) for i in shown],
+            "Share now": [percent(sizes[i] / summary["rows"], 1) for i in shown],
+        }
+    columns["Moved"] = ["-" if radii[i] is None else f"{radii[i]:.2f}" for i in shown]
+    columns["In words"] = [_in_words(radii[i], changes["shifts"][i]) for i in shown]
+    caption = "A center's move is in radii: 1 is the mean distance of the cluster's rows from it."
+    if len(shown) < len(sizes):
+        caption += f" These {len(shown)} moved farthest; summary.json has all."
+    if not earlier:
+        caption += " That model does not hold its clusters' sizes."
+    return Changes(list(columns), list(map(list, zip(*columns.values(), strict=True))), caption)
+
+
+def _change(before: int, now: int) -> str:
+    """Only a cluster that is gone has lost 100%."""
+    return f"{max(now / before - 1, -0.99 if now else -1):+z,.0%}" if before else "-"
+
+
+def _in_words(radii: float | None, shift: str | None) -> str:
+    degree = None if radii is None else next(word for limit, word in _DEGREES.items() if radii < limit)
+    return "; most in ".join(filter(None, [degree, shift]))

@@ -1,0 +1,138 @@
+"""The Trainer of a fit, its limits, and its checkpoints: when they are saved, and how they are written and read."""
+
+import io
+import math
+import time
+import zipfile
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from kmeans_lit.config import CheckpointConfig, TrainConfig
+from kmeans_lit.errors import Interrupted, UserError, require_choice, require_whole
+from kmeans_lit.io.remote import locate
+from kmeans_lit.lightning.processes import Signals, share_signals
+from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.runs.folder import Folder, tidily, writing_to
+
+CHECKPOINT = "checkpoints/step-{:012d}.ckpt"
+
+KEPT = 2  # the newest, and one to fall back on should the disk damage it
+
+LLOYD_EPOCHS = 300  # scikit-learn's limit
+Limits = dict[str, float | None]
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint at {path}. A finished run's is model.ckpt, in its folder.")
+    contents = io.BytesIO(path.read_bytes())
+    try:
+        with zipfile.ZipFile(contents) as archive:
+            if archive.testzip() is not None:  # torch itself skips the checksums
+                raise zipfile.BadZipFile
+        contents.seek(0)
+        checkpoint = torch.load(contents, map_location="cpu", weights_only=True)
+    except Exception:  # damage can surface as nearly anything
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
+        raise UserError(f"{path} is damaged, or is not a kmeans_lit checkpoint.")
+    return checkpoint
+
+
+def saved_in(out: Path) -> list[Path]:
+    """Return a run's checkpoints, oldest first."""
+    return sorted(out.glob(CHECKPOINT.format(0).replace("0", "[0-9]")))
+
+
+class CheckpointFiles(TorchCheckpointIO):
+    """Lightning's own writer neither syncs nor reports every failure."""
+
+    def __init__(self) -> None:
+        self._pending: dict[str, Any] | None = None
+
+    def serialize(self, trainer: lightning.Trainer) -> memoryview:
+        """All processes must ask, and the leader gets the bytes. torch would turn a full disk into a cryptic error."""
+        trainer.save_checkpoint("", weights_only=False)
+        checkpoint, self._pending, contents = self._pending, None, io.BytesIO()
+        torch.save(checkpoint, contents)
+        return contents.getbuffer()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        self._pending = checkpoint
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(locate(path))
+
+
+class Checkpointer(lightning.Callback):
+    """Saves by step or by time, at the last step, and before obeying a request to stop."""
+
+    def __init__(self, folder: Folder, config: CheckpointConfig) -> None:
+        if config.every_steps is not None:
+            require_whole("checkpoint.every_steps", config.every_steps, 1)
+        if not config.every_seconds >= 0:
+            raise UserError(f"checkpoint.every_seconds must be 0 or more, not {config.every_seconds:g}.")
+        self.folder, self.config, self.files = folder, config, CheckpointFiles()
+        self.options: dict[str, Any] = {}  # stored with each checkpoint, for `resume` to compare
+        self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: lightning.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["options"] = self.options
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
+        step, every = trainer.global_step, self.config.every_steps
+        # The last save is made here, since Lightning counts an epoch as done once it has left it, however early.
+        ending = trainer.should_stop or step == trainer.max_steps
+        ending |= trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if ending or module.fitter.requests.granted or (every and step % every == 0):
+            self._save(trainer)
+        if "stop" in module.fitter.requests.granted:
+            share_signals(trainer)
+            raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
+        # Clocks differ, so the leader's decides, and the request reaches the others with the next step.
+        if not every and trainer.is_global_zero and time.monotonic() - self._saved_at >= self.config.every_seconds:
+            module.fitter.requests.pending.add("save")
+
+    def _save(self, trainer: lightning.Trainer) -> None:
+        contents, name, out = self.files.serialize(trainer), CHECKPOINT.format(trainer.global_step), self.folder.path
+        with World.of(trainer).failing_together(), writing_to((out / name).parent):
+            if trainer.is_global_zero:
+                self.folder.write(name, contents)
+                for old in saved_in(out)[:-KEPT]:
+                    self.folder.remove_if_ours(old.relative_to(out).as_posix())
+        self._saved_at = time.monotonic()
+
+
+def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[lightning.Trainer, Limits]:
+    options = {name: value for name, value in config.trainer.items() if value is not None}
+    require_choice("trainer.strategy", options.get("strategy", "auto"), ("auto", "ddp"))
+    if options.setdefault("max_epochs", LLOYD_EPOCHS if config.model.algorithm == "lloyd" else -1) != -1:
+        require_whole("trainer.max_epochs", options["max_epochs"], 1)
+    # The timer comes first, so that the checkpointer learns within the step that time is up.
+    timer, out = make_timer(options.pop("max_time", None)), checkpointer.folder.local
+    callbacks = [*([timer] if timer else []), Signals(), checkpointer]
+    logger = make_logger(config.logger, out)
+    root = str(out / "logs")  # for a profiler's traces
+    trainer = make_trainer(options, callbacks, logger=logger, plugins=[checkpointer.files], default_root_dir=root)
+    check_trainer(trainer)
+    counts = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
+    limits: Limits = {name: None if count == -1 else count for name, count in counts.items()}
+    return trainer, limits | {"max_time": timer.time_remaining() if timer else None}
+
+
+def tidy_logs(trainer: lightning.Trainer) -> AbstractContextManager:
+    """Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind."""
+    logs = trainer.logger.log_dir if trainer.logger and trainer.is_global_zero else None
+    return tidily(Path(logs)) if logs else nullcontext()
+
+
+def limit_reached(trainer: lightning.Trainer, passes: int, limits: Limits) -> str:
+    if trainer.global_step >= (limits["max_steps"] or math.inf):
+        return "max_steps"
+    return "max_epochs" if passes >= (limits["max_epochs"] or math.inf) or limits["max_time"] is None else "max_time"

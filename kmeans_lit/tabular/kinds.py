@@ -1,0 +1,263 @@
+"""Decide what kind of column each feature is read as: by a model, by the options, or by what its first rows hold."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.tabular.cells import (
+    count_numbers_and_words,
+    decimal_mark,
+    matching,
+    present,
+    read_amounts,
+    sign_among,
+    to_floats,
+)
+from kmeans_lit.tabular.columns import (
+    AMOUNT,
+    CATEGORY,
+    DATE,
+    MOST_CATEGORIES,
+    NUMBER,
+    TOO_MANY,
+    TRUTH,
+    CategoryCoder,
+    ColumnReading,
+)
+from kmeans_lit.tabular.dates import ORDERS, YEAR_LAST, is_date, may_start_with_year, orders_shown, read_dates
+from kmeans_lit.tabular.identifiers import DATES, TEXT, holds_date_numbers, identifier_reason, names_rows
+from kmeans_lit.tabular.roles import Roles, columns_to_prepare
+from kmeans_lit.tabular.table import CellBlock, Table, is_number
+
+YEAR = "a calendar year, which says when a row was recorded"
+
+TRIED_CELLS, LONGEST_VALUE = 200, 200  # longer text is prose
+REGION_CODE = r"^\s*([A-Z]{2}|EMEA|APAC|LATAM)\s*$"  # beside these, NA is North America or Namibia
+VERSION = r"^\d\.\d\d?\.\d\d$|^\d\d\.\d\.\d\d$"  # which could pass for a date
+YEAR_NAME = re.compile(
+    r"((calendar|fiscal|survey|study|sample|data|report(ing)?|observation)[\W_]*)?"
+    r"(year|yr|season|jahr|année|annee|año|ano|anno|jaar|år|rok|год|年份?|年度|연도)",
+    re.IGNORECASE,
+)
+
+
+def by_position(fitted: dict[str, ColumnReading]) -> list[int]:
+    """Return where a model's features were, if its input had no names."""
+    found = [re.fullmatch(r"column (\d+)", name) for name in fitted]
+    return [int(match[1]) for match in found if match] if all(found) else []
+
+
+@dataclass
+class ReadingChoice:
+    tables: list[Table]
+    sample: CellBlock
+    config: DataConfig
+    roles: Roles
+    fitted: dict[str, ColumnReading]  # of a model with a preparation
+    misjudged: Collection[tuple[int, str]]
+
+    def __post_init__(self) -> None:
+        self.table, self.auto = self.tables[0], self.config.scale == "auto"
+        self.width = len(self.table.types) - self.table.added
+        self.categories, self.logs = columns_to_prepare(self.config, self.table.names, self.width, self.roles)
+
+    def placed_as_fitted(self) -> list[int]:
+        """Return the model's features, where there are no names to find them by."""
+        free = [column for column in range(self.width) if column not in self.roles.reserved]
+        if len(free) == len(self.fitted):
+            return free
+        if self.fitted and not ((places := by_position(self.fitted)) and set(places) <= set(free)):
+            raise UserError(
+                f"The model has {len(self.fitted)} columns, and {self.table.name} has {len(free)} that no names match. "
+                "List the features in the model's order in data.columns."
+            )
+        return by_position(self.fitted)
+
+    def fault(self, column: int, plain_fault: str | None) -> str | None:
+        """Return why a column is no feature, given why it would be none if only plain numbers were."""
+        cells = self.sample.columns[column]
+        if column in self.categories | self.logs or (plain_fault == TEXT and self._is_truth(column)):
+            return None
+        if not self.auto or column in self.table.excluded:
+            return plain_fault
+        if (column, CATEGORY) in self.misjudged:
+            return TOO_MANY
+        if plain_fault is None and is_calendar_year(self.table, column, cells):
+            return YEAR
+        if plain_fault is None and cells.type == pa.string():  # such as the phone number 555 123 456
+            return identifier_reason(self.table, column, cells, read_amounts(cells, "", self.table.notation.decimal)[0])
+        return None if self._can_prepare(column, plain_fault) else plain_fault
+
+    def auto_reads(self, column: int, reason: str) -> bool:
+        return not self.auto and column not in self.table.excluded and self._can_prepare(column, reason)
+
+    def readings(self, features: list[int], asked: bool) -> list[ColumnReading]:
+        """`asked` says that the features were named, by the user or a model."""
+        if not self.fitted:
+            wanted = [self._wanted(column, asked or column in self.categories | self.logs) for column in features]
+        elif len(self.fitted) == len(features):
+            wanted = list(self.fitted.values())
+        else:
+            raise UserError(f"The model has {len(self.fitted)} columns, but this input has {len(features)}.")
+        if not self.auto and all(reading.kind == NUMBER for reading in wanted):
+            return []
+        if self.config.date_order:
+            wanted = [one._replace(form=self.config.date_order) if one.kind == DATE else one for one in wanted]
+        return [
+            reading_of(self.tables, self.sample, column, reading._replace(name=self.table.column_name(column)))
+            for column, reading in zip(features, wanted, strict=True)
+        ]
+
+    def _wanted(self, column: int, asked: bool) -> ColumnReading:
+        cells = self.sample.columns[column]
+        if column in self.categories or column in self.logs:
+            return ColumnReading(AMOUNT if column in self.logs else CATEGORY, asked=True, log=column in self.logs)
+        if self._is_truth(column) and (cells.type == pa.string() or self.auto or self.categories or self.logs):
+            return ColumnReading(TRUTH, asked=asked)
+        if not self.auto:
+            return ColumnReading()
+        kind = guess_kind(self.table, column, cells)
+        return ColumnReading(CATEGORY if kind in (None, TRUTH) else str(kind), asked=asked)
+
+    def _is_truth(self, column: int) -> bool:
+        return (column, TRUTH) not in self.misjudged and is_true_or_false(self.sample.columns[column])
+
+    def _can_prepare(self, column: int, fault: str | None) -> bool:
+        """Text whose first rows are empty or numbers, but whose later rows are not, stays out."""
+        cells = self.sample.columns[column]
+        kind = guess_kind(self.table, column, cells) if fault in (TEXT, DATES) else None
+        if kind == CATEGORY:
+            return not names_rows(self.table.column_name(column), cells)
+        return kind in (DATE, TRUTH) or (kind == AMOUNT and bool(sign_among(cells)))
+
+
+def is_true_or_false(cells: pa.Array) -> bool:
+    if cells.type != pa.string():
+        return bool(pa.types.is_boolean(cells.type))
+    cells = present(pc.unique(cells)).drop_null()
+    return len(cells) > 0 and bool(matching(cells, "(?i)^(true|false)$").all())
+
+
+def is_calendar_year(table: Table, column: int, cells: pa.Array) -> bool:
+    """Named only so, it says when the row was recorded. A `birth_year` says something about the row."""
+    if not YEAR_NAME.fullmatch(table.column_name(column)):
+        return False
+    years = table.notation.parse_leniently(cells)
+    return bool(np.isin(years[~np.isnan(years)], np.arange(1800, 2200)).all())
+
+
+def guess_kind(table: Table, column: int, cells: pa.Array) -> str | None:
+    """Return how data.scale=auto reads a column, or None if it cannot."""
+    if is_true_or_false(cells):
+        return TRUTH
+    if is_date(cells.type) or holds_date_numbers(table, column, cells):
+        return DATE
+    if pa.types.is_dictionary(table.stored_types[column]) and is_number(cells.type):  # a Categorical of numbers
+        return CATEGORY
+    if cells.type != pa.string():
+        return NUMBER if is_number(cells.type) else None
+    numbers, words = count_numbers_and_words(cells)
+    if numbers >= words:
+        return AMOUNT
+    texts = present(cells).drop_null()
+    some = texts.take(np.arange(0, len(texts), 1 + len(texts) // TRIED_CELLS))
+    if pc.mean(pc.utf8_length(some)).as_py() > LONGEST_VALUE:
+        return None
+    if (sign := sign_among(some)) and min(read_amounts(some, sign, mark)[1].mean() for mark in ".,") < 0.5:
+        return AMOUNT
+    if min((read_dates(some, order)[1] | matching(some, VERSION)).mean() for order in ORDERS) < 0.5:
+        return DATE
+    distinct = pc.count_distinct(pc.utf8_lower(texts)).as_py()
+    return CATEGORY if 2 * distinct <= len(texts) and distinct <= MOST_CATEGORIES else None
+
+
+def reading_of(tables: list[Table], sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
+    """Add to `wanted`, which may be a model's, how this input writes the column."""
+    table, cells = tables[0], sample.columns[column]
+    if wanted.kind == AMOUNT:
+        return _as_amount(table, sample, column, wanted)
+    if wanted.kind == DATE and not wanted.form and cells.type == pa.string():
+        return wanted._replace(form=_date_order(tables, sample, column, by_model=wanted.closed))
+    if wanted.kind == CATEGORY and not wanted.closed and cells.type == pa.string():
+        values = pc.unique(cells)
+        if matching(values, r"^\s*NA\s*$").any() and matching(values, REGION_CODE).sum() > 1:
+            return wanted._replace(values=["NA"])
+    return wanted
+
+
+def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return 1 or 0 for each cell, and which are neither that nor missing."""
+    cells = pc.ascii_lower(present(cells.cast(pa.string())))
+    places = pc.index_in(cells, pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]))
+    values = places.to_numpy(zero_copy_only=False) % 2.0
+    return values, np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False)
+
+
+def read_categories(cells: pa.Array, coder: CategoryCoder) -> np.ndarray:
+    if pa.types.is_null(cells.type):
+        return np.full(len(cells), np.nan)
+    values = pc.unique(cells)
+    return np.array(coder.encode(values.to_pylist()), float)[pc.index_in(cells, values).to_numpy()]
+
+
+def _as_amount(table: Table, sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
+    cells, sign, decimal = sample.columns[column], "", "."
+    abroad = table.notation.semicolons or table.notation.decimal != "."
+    if cells.type == pa.string() and (abroad or not _is_plain(cells)):
+        sign = sign_among(cells)
+        if (found := decimal_mark(cells, sign, table.notation)) is None:
+            raise UserError(
+                f"{_example(table, sample, column, '[.,][0-9]{3}')} may have decimals or be in the thousands. "
+                "Name the decimal mark: data.decimal=point or data.decimal=comma."
+            )
+        decimal, cells = found, present(cells)
+    clash = sign != wanted.sign and ("%" in (sign, wanted.sign) or (sign and wanted.sign))
+    if wanted.closed and clash and matching(cells.cast(pa.string()), "[1-9]").any():
+        example = _example(table, sample, column, rf"\Q{sign}\E" if sign else "[1-9]")
+        raise UserError(
+            f"{example} has {f'the sign {sign}' if sign else 'no sign'}, but the "
+            f"model was fitted on amounts {f'in {wanted.sign}' if wanted.sign else 'without one'}. Write them alike."
+        )
+    return wanted._replace(sign=sign, form=decimal)
+
+
+def _is_plain(cells: pa.Array) -> bool:
+    """Plain numbers need no pattern, which is slow to compile for each of many columns."""
+    with suppress(pa.ArrowInvalid):
+        to_floats(cells)
+        return True
+    return False
+
+
+def _date_order(tables: list[Table], sample: CellBlock, column: int, by_model: bool) -> str:
+    """Only if the first rows leave it open are the others read for it."""
+    cells, table = sample.columns[column], tables[0]
+    if not matching(cells, YEAR_LAST).any():
+        return ""
+    if may_start_with_year(cells):
+        mend = f"Write the dates as 2024-01-31{'' if by_model else ', or leave the column out with data.columns'}."
+        raise UserError(f"{_example(table, sample, column, YEAR_LAST)} may start or end with the year. {mend}")
+    everything = (block for shard in tables for block in shard.blocks([column]))
+    for block in chain([sample], everything):
+        if any((shown := orders_shown(block.plain([column]).columns[column])).values()):
+            return max(shown, key=shown.__getitem__)
+        if matching(cells, r"^\s*\d\d?\. ?\d\d?\.").any():  # nobody puts the month first between points
+            return "dmy"
+    raise UserError(
+        f"{_example(table, sample, column, YEAR_LAST)} may have the day or the month first, and no date in the "
+        "column tells which. Say so with data.date_order=dmy or data.date_order=mdy, or write them as 2024-01-31."
+    )
+
+
+def _example(table: Table, sample: CellBlock, column: int, pattern: str) -> str:
+    cells = sample.columns[column].cast(pa.string())
+    row = int(matching(cells, pattern).argmax())
+    return f"{table.locate(sample.places[row], column)}: {cells[row].as_py()[:40]!r}"

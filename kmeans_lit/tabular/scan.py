@@ -1,0 +1,190 @@
+"""The one pass that decodes a table's shards, checks every cell and hands the rows to a store."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kmeans_lit.config import DataConfig
+from kmeans_lit.errors import UserError
+from kmeans_lit.progress import progress_bar
+from kmeans_lit.tabular.choice import EMPTY, SAMPLE_ROWS, ColumnChoice, Tallies, choose_columns, is_numeric, tally
+from kmeans_lit.tabular.columns import Expected, unlabelled_note
+from kmeans_lit.tabular.decode import Decoder, Misjudged, in_pieces
+from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
+from kmeans_lit.tabular.table import CellBlock, Table
+from kmeans_lit.wording import listing
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What the pass found. It is kept in the cache as JSON."""
+
+    choice: ColumnChoice
+    rows: list[int]  # per shard
+    skipped: list[list[int]]  # per shard, the places of its summary rows
+    classes: list[str]
+    notes: list[str]
+
+
+class RowStore:
+    """Takes the decoded rows. This one drops them."""
+
+    # Per shard, the blocks as they were read, if the store keeps them too.
+    cells: dict[int, list[CellBlock]] | None = None
+
+    @property
+    def keeps_rows(self) -> bool:
+        """If not, the scan may leave out what the table's first use will check anyway."""
+        return True
+
+    def start(self, choice: ColumnChoice, rows: int) -> None:
+        """Forget all rows, and expect this many or more."""
+
+    def write(self, shard: int, parts: dict[str, np.ndarray], cells: CellBlock) -> None: ...
+
+
+def scan(tables: list[Table], config: DataConfig, expected: Expected, store: RowStore, progress: bool) -> Scan:
+    for table in tables:
+        if (table.names, len(table.types)) != (tables[0].names, len(tables[0].types)):
+            raise UserError(f"{_describe(table)}, but {_describe(tables[0])}. All shards must have the same columns.")
+    leader, head, blocks = _first_blocks(tables)
+    leader_first = [leader, *(table for table in tables if table is not leader)]
+    choose = partial(choose_columns, leader_first, config=config, expected=expected)
+    sample = _sample(leader, head, choose, config.summary_rows)
+    misjudged: set[tuple[int, str]] = set()
+
+    def decode_all(begun: dict[Table, Iterator[CellBlock]], tallies: Tallies) -> tuple[Scan, Tallies]:
+        while True:
+            choice = choose(sample, tallies=tallies, misjudged=misjudged)
+            try:
+                return _decode_all(tables, begun, choice, config.summary_rows, store, progress)
+            except Misjudged as error:
+                misjudged.add(error.args)
+                begun = {}
+
+    # Large Parquet starts again, which spares it the columns that are not needed.
+    begun = {leader: blocks} if leader.may_hold_summaries or store.cells is not None else {}
+    result, tallies = decode_all(begun, {})
+
+    def was_empty(column: int) -> bool:
+        return result.choice.left_out[leader.column_name(column)] == EMPTY
+
+    # Further down, a column may turn out to hold numbers, or text where it began empty.
+    if any(is_numeric(*seen) or (seen[1] and was_empty(column)) for column, seen in tallies.items()):
+        result, _ = decode_all({}, tallies)
+    if not (choice := result.choice).features:
+        categories = "set data.scale=auto to use categories and dates, " * bool(choice.preparable)
+        left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
+        raise UserError(
+            f"{leader.name} has no numeric column to cluster. Left out: {left_out}. "
+            f"Check data.delimiter and data.encoding, {categories}or name the features in data.columns."
+        )
+    return result
+
+
+def _describe(table: Table) -> str:
+    return f"{table.name} has {len(table.types)} columns ({listing(table.names or ['no header'])})"
+
+
+def _first_blocks(tables: list[Table]) -> tuple[Table, list[CellBlock], Iterator[CellBlock]]:
+    """Return the first shard with rows, its first blocks, and all of its blocks."""
+    for table in tables:
+        blocks = table.blocks(range(len(table.types)))
+        if head := list(islice(blocks, 2 if table.may_hold_summaries else 1)):
+            return table, head, chain(head, blocks)
+    raise UserError(f"{tables[0].name} has no rows of data.")
+
+
+def _sample(table: Table, head: list[CellBlock], choose: Callable[..., ColumnChoice], answer: str) -> CellBlock:
+    """Return the first rows without their summaries, which would blur what each column holds."""
+    block = head[0].part(0, SAMPLE_ROWS).plain()
+    labelled = list(find_labels(block, table.excluded, {})) if table.may_hold_summaries else []
+    if not 0 < len(labelled) < len(block):
+        return block
+    # Summaries are known by their features, so the rows without a label choose those for now.
+    summaries = SummaryFilter(choose(block.where(~np.isin(np.arange(len(block)), labelled)), tallies={}), answer)
+    return block.where(summaries.data(table, block, len(head) == 1 and len(block) == len(head[0]))[0])
+
+
+def _decode_all(
+    tables: list[Table],
+    begun: dict[Table, Iterator[CellBlock]],
+    choice: ColumnChoice,
+    answer: str,
+    store: RowStore,
+    progress: bool,
+) -> tuple[Scan, Tallies]:
+    known_rows = sum(table.rows or 0 for table in tables)
+    store.start(choice, known_rows)
+    decoder, unlabelled = Decoder(choice), Counter[str]()
+    # Parquet knows its rows, so only the classes, the categories and the columns in doubt must be read now.
+    skims = not store.keeps_rows and all(table.groups for table in tables) and not choice.in_doubt
+    decoded = [part for part in choice.parts if part == "labels" or not skims]
+    needed = sorted(set(choice.watched).union(*(choice.parts[part].columns for part in decoded)))
+    if not (choice.features or choice.watched):  # the caller explains
+        needed = []
+    columns = needed if store.cells is None else range(len(tables[0].types))
+    tallies = {column: np.zeros(2, np.int64) for column in choice.watched}
+    counts, skipped = [0 if needed else table.rows or 0 for table in tables], [list[int]() for _ in tables]
+    summaries, blanks = SummaryFilter(choice, answer), BlankRows()
+    with progress_bar("Reading", known_rows or None, progress) as bar:
+        for shard, table in enumerate(tables if needed else []):
+            blocks = in_pieces(begun.get(table) or table.blocks(columns), choice)
+            for stored, following in pairwise(chain(blocks, [None])):
+                assert stored is not None
+                block, numbers = stored.plain(needed) if table.typed else stored, None
+                if table.may_hold_summaries:
+                    blanks.add(table, block)
+                    keep, numbers = summaries.data(table, block, last=following is None)
+                    skipped[shard] += block.places[~keep].tolist()
+                    if not len(block := block.where(keep)):
+                        continue
+                parts = {at: decoder.decode(at, table, block, numbers if at == "features" else None) for at in decoded}
+                if choice.label is not None and (absent := parts["labels"][:, 0] < 0).any():
+                    unlabelled += _spellings(block.columns[choice.label].filter(absent))
+                store.write(shard, parts, stored if table.typed else block)
+                for column in choice.watched:
+                    tallies[column] += tally(block.columns[column])
+                counts[shard] += len(block)
+                bar.update(len(block))
+    notes = [note for table in tables for note in table.notes]
+    if len(notes) > 8:
+        notes[6:] = [f"{len(notes) - 6:,} more such notes."]
+    notes += summaries.notes() + blanks.notes() + choice.notes + unlabelled_note(unlabelled)
+    if needed and not sum(counts):
+        raise UserError(f"{tables[0].name} has no rows of data.")
+    classes = list(decoder.classes.codes)
+    return Scan(decoder.concluded(), counts, skipped, classes, notes), tallies
+
+
+def _spellings(cells: pa.Array) -> Counter[str]:
+    """Count the cells that hold some text."""
+    if cells.type != pa.string():
+        return Counter()
+    counted = pc.value_counts(pc.utf8_trim_whitespace(cells)).to_pylist()
+    return Counter({one["values"]: one["counts"] for one in counted if one["values"]})
+
+
+class BlankRows:
+    def __init__(self) -> None:
+        self.count, self.first = 0, ""
+        self.expected: dict[Table, int] = {}
+
+    def add(self, table: Table, block: CellBlock) -> None:
+        ends = block.places if block.ends is None else block.ends
+        expected = np.append(self.expected.get(table, table.first_place), ends[:-1] + 1)
+        gaps = block.places - expected
+        if not self.count and gaps.any():
+            self.first = table.locate(expected[gaps > 0][0])
+        self.count += int(gaps.sum())
+        self.expected[table] = ends[-1] + 1
+
+    def notes(self) -> list[str]:
+        rows = f"{self.count:,} blank row{'s' * (self.count > 1)}"
+        return [f"Skipped {rows} among the data, from {self.first} on."] if self.count else []

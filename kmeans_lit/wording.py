@@ -1,0 +1,69 @@
+"""Users' names and our numbers, made fit to show in a message, a terminal, a plot or a page."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from math import floor, isfinite, log10
+from statistics import median
+
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and Indic scripts
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+Formatter = Callable[[float], str]
+
+_PLAIN = (1e-5, 1e15)  # magnitudes that are written without an exponent
+_MOST_DIGITS = 12  # beyond these, means differ by rounding alone
+_GROUPED_FROM = 10_000  # so that a year is 2008
+
+
+def printable(value: object, limit: int | None = None) -> str:
+    """Return `value` on one line of at most `limit` characters, with control characters spelt out."""
+    text = "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE and char not in _JOINERS else char
+        for char in str(value)
+    )
+    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def number(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    *first, last = map(str, items if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1:,} more"])
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def listing(names: list[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def column_format(
+    values: Iterable[float], digits: int = 3, grouped: bool = False, spread: float | None = None
+) -> Formatter:
+    """Give the usual value `digits` significant digits, and at least two to their `spread`, by default the range."""
+    found = [float(value) for value in values if isfinite(value)]
+    sizes = [abs(value) for value in found if value] or [1.0]
+    largest, spread = max(sizes), max(found, default=0) - min(found, default=0) if spread is None else spread
+    last = _place(median(sizes)) - digits + 1  # the power of ten of the last digit
+    last = max(min(last, _place(spread) - 1) if spread else last, _place(largest) - _MOST_DIGITS)
+    if not _PLAIN[0] <= largest < _PLAIN[1]:
+        return f"{{:.{_place(largest) - last}e}}".format
+    most = max(0, -last)
+    decimals = next(few for few in range(most + 1) if all(round(value, few) == round(value, most) for value in found))
+    return f"{{:z{',' if grouped or largest >= _GROUPED_FROM else ''}.{decimals}f}}".format
+
+
+def percent(share: float, decimals: int = 0) -> str:
+    """Only none is 0%, and only all is 100%."""
+    step = 10 ** -(decimals + 2)
+    if 1e-12 < share < step / 2:
+        return f"<{step:.{decimals}%}"
+    return f">{1 - step:.{decimals}%}" if 1e-12 < 1 - share <= step / 2 else f"{share:.{decimals}%}"
+
+
+def _place(size: float) -> int:
+    return floor(log10(size))
