@@ -16,7 +16,7 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.estimator.arguments import call_init, restarts
 from kmeans_lit.estimator.devices import CPU, choose_devices
 from kmeans_lit.estimator.fitted import FittedCenters
-from kmeans_lit.estimator.fitting import Fit, Job
+from kmeans_lit.estimator.fitting import Fit, Problem
 from kmeans_lit.estimator.history import History, checksum, start_stream
 from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
 from kmeans_lit.estimator.labeller import Description, Labeller
@@ -45,9 +45,11 @@ class BaseKMeans(FittedCenters):
     def _fit(self, X: Any, sample_weight: Any, batch_size: int | None) -> Fit:
         self._validate_params()
         devices, rows = choose_devices(self.accelerator, self.devices), check_rows(self, X, reset=True)
-        job = Job(rows, check_weights(sample_weight, rows), devices, self.max_iter, batch_size, bool(self.verbose))
+        problem = Problem(
+            rows, check_weights(sample_weight, rows), devices, self.max_iter, batch_size, bool(self.verbose)
+        )
         require_samples(rows, self.n_clusters)
-        best = min(map(job.fit, self._starts(rows, job.weights)), key=lambda fit: fit.found.inertia)
+        best = min(map(problem.fit, self._starts(rows, problem.weights)), key=lambda fit: fit.found.inertia)
         found, fitter = best.found, Fitter(best.params, best.model)
         self.cluster_centers_, self.n_iter_ = best.centers, best.passes
         self._history = History(checksum(best.centers), best.params.seed, found.weights, found.errors, fitter)
@@ -66,7 +68,7 @@ class BaseKMeans(FittedCenters):
     def _step(self, X: Any, sample_weight: Any, describe: bool = True) -> Self:
         self._validate_params()
         device, first = choose_devices(self.accelerator, self.devices)[0], not self.__sklearn_is_fitted__()
-        labeller, rows = (None, check_rows(self, X, reset=True)) if first else self._meet(X)
+        labeller, rows = (None, check_rows(self, X, reset=True)) if first else self._labeller_and_rows(X)
         weights, dtype = check_weights(sample_weight, rows), float_type(rows if labeller is None else labeller.centers)
         batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights))
         with torch.accelerator.device_index(device.index):

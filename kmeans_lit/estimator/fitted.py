@@ -32,16 +32,16 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the number of each row's nearest center."""
-        labeller, rows = self._meet(X)
+        labeller, rows = self._labeller_and_rows(X)
         return labeller.labels(rows)
 
     def transform(self, X: Any) -> np.ndarray:
         """Return N x K distances to the centers: Euclidean, or 1 - cos."""
-        return all_distances(*self._meet(X))
+        return all_distances(*self._labeller_and_rows(X))
 
     def nearest(self, X: Any, n: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's n nearest centers, nearest first, and its distances to them. Both are N x n."""
-        labeller, rows = self._meet(X)
+        labeller, rows = self._labeller_and_rows(X)
         if (n := require_whole("n", n, 1)) > len(labeller.centers):
             raise UserError(f"n={n} is more than the {len(labeller.centers)} centers.")
         return labeller.nearest(rows, n)
@@ -53,7 +53,7 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the inertia of these rows, negated so that higher is better."""
-        labeller, rows = self._meet(X)
+        labeller, rows = self._labeller_and_rows(X)
         return -labeller.describe(rows, check_weights(sample_weight, rows)).inertia
 
     @property
@@ -112,7 +112,7 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
             known = self._prepared = Labeller(check_centers(centers, "cluster_centers_"), self.distance, self.kernel)
         return known
 
-    def _meet(self, X: Any) -> tuple[Labeller, np.ndarray]:
+    def _labeller_and_rows(self, X: Any) -> tuple[Labeller, np.ndarray]:
         labeller, rows = self._labeller(), check_rows(self, X, reset=False)
         if rows.shape[1] != (width := labeller.centers.shape[1]):
             raise UserError(f"X has {rows.shape[1]} features, but cluster_centers_ has {width}.")

@@ -47,8 +47,8 @@ def _as_matrix(rows: np.ndarray) -> Matrix:
 
 
 @dataclass
-class Job:
-    """Checked rows, and how to train on them. The fits of one job share their first read."""
+class Problem:
+    """Checked rows, and how to train on them. The fits of one problem share their first read."""
 
     rows: np.ndarray
     weights: np.ndarray | None

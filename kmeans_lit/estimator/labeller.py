@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.evaluate.labelling import labelling
+from kmeans_lit.core.evaluate.labelling import Representatives, labelling
 from kmeans_lit.core.evaluate.nearest import nearest_centers
-from kmeans_lit.core.evaluate.representatives import Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.sizes import row_cells

@@ -13,7 +13,7 @@ from kmeans_lit.core.evaluate.labelling import labelling
 from kmeans_lit.errors import UserError
 from kmeans_lit.estimator.arguments import CONSTRAINTS, hyperparameters
 from kmeans_lit.estimator.devices import CPU, choose_devices
-from kmeans_lit.estimator.fitting import Job
+from kmeans_lit.estimator.fitting import Problem
 from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
 from kmeans_lit.estimator.labeller import batches
 from kmeans_lit.export import PlainModel, decoded
@@ -113,11 +113,11 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self._validate_params()
         devices, rows = choose_devices(self.accelerator, self.devices), check_rows(self, X, reset=True)
         require_samples(rows, self.n_clusters)
-        job = Job(rows, check_weights(sample_weight, rows), devices, self.max_iter, self.batch_size)
+        problem = Problem(rows, check_weights(sample_weight, rows), devices, self.max_iter, self.batch_size)
         self._params = hyperparameters(self, **{"levels": 1} if self.levels is None and self.parts is None else {})
         with torch.accelerator.device_index(devices[0].index):
-            self._model: Any = job.train(self._params)
-            codes, errors = self._encode(rows, job.weights)
+            self._model: Any = problem.train(self._params)
+            codes, errors = self._encode(rows, problem.weights)
         model: Any = self._model.to(CPU)
         self.codebooks_: np.ndarray = model.centers.numpy().astype(float_type(rows))
         self.codebooks_.flags.writeable = False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluate.labelling import Sink, evaluate
+from kmeans_lit.core.evaluate.labelling import Observer, evaluate
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Inertia, Summed
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
@@ -18,7 +18,7 @@ from kmeans_lit.variants.codebooks.model import Codebooks
 class ValidatingModule(GradientFreeModule):
     fitter: Fitter
     encode: Encoder | None
-    sinks: Sequence[Sink] = ()  # fed in place of the scores, by a command that writes results
+    observers: Sequence[Observer] = ()  # fed in place of the scores, by a command that writes results
 
     def rows_of(self, batch: Any) -> Batch:
         if self.encode is None:
@@ -33,9 +33,9 @@ class ValidatingModule(GradientFreeModule):
         if self.fitter.model is None:  # Lightning's sanity check comes before any training
             return
         model, world = self.fitter.model.to(self.device), World.of(self.trainer)
-        if not self.sinks and dataloader_idx not in self._scores:
+        if not self.observers and dataloader_idx not in self._scores:
             self._scores[dataloader_idx] = _scores_of(model, world)
-        evaluate(model, [self.rows_of(batch)], self.sinks or list(self._scores[dataloader_idx].values()))
+        evaluate(model, [self.rows_of(batch)], self.observers or list(self._scores[dataloader_idx].values()))
 
     def on_validation_epoch_end(self) -> None:
         stage, loaders, self._scores = "test" if self.trainer.testing else "val", self._scores, {}

@@ -62,7 +62,7 @@ def finish_prediction(
         stage = Stage(staging, model, dataset, world, shows_progress(trainer))
         source = dataset.source
         scores = CodeScores(model, source, world) if isinstance(model, Codebooks) else Scores(model, source, world)
-        module.sinks = [*results.sinks(stage), scores]
+        module.observers = [*results.observers(stage), scores]
         trainer.test(module, datamodule=data, verbose=False)
         stage.summary = scores.of_labelling()
         if isinstance(scores, Scores) and source.labels is not None:

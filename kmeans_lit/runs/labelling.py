@@ -19,17 +19,17 @@ SPOOLED_BYTES = 2**24
 
 
 def label_and_score(fitter: Fitter, stage: Stage, results: Results) -> dict[str, Any]:
-    """Feed the sinks of `results`, and return the scores. If the model needs a repair, begin again."""
+    """Feed the observers of `results`, and return the scores. If the model needs a repair, begin again."""
     model, dataset, world, progress = stage.model, stage.dataset, stage.world, stage.progress
     loader = Loader.in_order(dataset, world, model.device)
     if isinstance(model, Codebooks):
         errors = CodeScores(model, dataset.source, world)
-        evaluate(model, tracked("Encoding", loader, progress), [*results.sinks(stage), errors])
+        evaluate(model, tracked("Encoding", loader, progress), [*results.observers(stage), errors])
         return errors.of_labelling()
     rule = fitter.label_rule(loader)
     with SpooledTemporaryFile(SPOOLED_BYTES, dir=str(stage.folder)) as spool:
         scores = Scores(model, dataset.source, world, spool)
-        evaluate(model, tracked("Labelling", loader, progress), [*results.sinks(stage), scores], rule)
+        evaluate(model, tracked("Labelling", loader, progress), [*results.observers(stage), scores], rule)
         if repair(model, scores.inertia, scores.representatives, loader, world):
             return label_and_score(fitter, stage, results)
         summary, totals = scores.of_labelling(), ColumnTotals(model, world) if needs_totals(model, dataset) else None

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.labelling import Labelled, Representatives
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, adjusted_rand
-from kmeans_lit.core.evaluate.representatives import Representatives
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError
@@ -42,7 +41,7 @@ class Measures(NamedTuple):
 
 
 class _Counts:
-    """A sink. Every process must ask for the same figures, and gets the same."""
+    """An observer. Every process must ask for the same figures, and gets the same."""
 
     def __init__(self, model: Model, source: Source, world: World) -> None:
         self.model, self.source, self.world = model, source, world

@@ -39,7 +39,7 @@ SCORES = """
 import torch.distributed as dist
 from kmeans_lit.core.evaluate.labelling import evaluate
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, DaviesBouldin, Inertia
-from kmeans_lit.core.evaluate.representatives import Representatives
+from kmeans_lit.core.evaluate.labelling import Representatives
 from kmeans_lit.parallel.distributed import World
 
 trainer = stock_trainer(**options, max_steps=1)

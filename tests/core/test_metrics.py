@@ -7,8 +7,7 @@ from sklearn import metrics as theirs
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluate import metrics
-from kmeans_lit.core.evaluate.labelling import Labelled
-from kmeans_lit.core.evaluate.representatives import Representatives
+from kmeans_lit.core.evaluate.labelling import Labelled, Representatives
 from kmeans_lit.parallel.distributed import World
 from tests.support import blobs
 

@@ -6,7 +6,7 @@ import sklearn.cluster
 from sklearn.datasets import load_digits, load_wine
 
 import kmeans_lit
-from kmeans_lit.estimator.fitting import Job
+from kmeans_lit.estimator.fitting import Problem
 from tests.support import blobs, brute_force, inertia
 
 ROWS = np.random.default_rng(0).permutation(blobs(400, 2, 12, spread=0.6)[0])  # which has many local optima
@@ -50,8 +50,8 @@ def test_the_textbook_algorithm_really_restarts(options):
     ],
 )
 def test_the_fits_that_n_init_costs_us(options, fits, monkeypatch):
-    made, fit = [], Job.fit
-    monkeypatch.setattr(Job, "fit", lambda *given: made.append(fit(*given)) or made[-1])
+    made, fit = [], Problem.fit
+    monkeypatch.setattr(Problem, "fit", lambda *given: made.append(fit(*given)) or made[-1])
     assert kmeans_lit.KMeans(2, **options).fit(ROWS).inertia_ == min(fit.found.inertia for fit in made)
     assert len(made) == fits
 

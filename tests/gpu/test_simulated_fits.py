@@ -233,7 +233,7 @@ def test_labelling_repairs_and_scores_as_on_the_cpu_with_a_fixed_count_of_waits_
         monkeypatch.setattr(BatchPlan, "in_order", lambda rows, *_: BatchPlan(rows, size))
         model = module.model.to(device)
         stage = Stage(tmp_path, model, data.dataset().as_fitted(model), World(), False)
-        results = SimpleNamespace(sinks=lambda stage: [label_files(stage)])
+        results = SimpleNamespace(observers=lambda stage: [label_files(stage)])
         label_and_score(module.fitter, stage, results)
         card.waits.clear()
         return label_and_score(module.fitter, stage, results), np.load(tmp_path / "labels.npy")
@@ -265,7 +265,7 @@ def test_processes_reduce_on_the_device_and_pickle_on_the_host(model, tmp_path, 
         module = fit({"k": 12, "sample_size": 40} | model, data, card, max_epochs=2, limit_val_batches=0)[0]
         fitted = module.model.to(device)
         stage = Stage(tmp_path, fitted, data.dataset().as_fitted(fitted), World(), False)
-        return label_and_score(module.fitter, stage, SimpleNamespace(sinks=lambda stage: [label_files(stage)]))
+        return label_and_score(module.fitter, stage, SimpleNamespace(observers=lambda stage: [label_files(stage)]))
 
     def all_reduce(world, *tensors, op="SUM"):
         assert all(tensor.is_cuda for tensor in tensors)

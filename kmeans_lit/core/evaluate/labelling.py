@@ -1,4 +1,4 @@
-"""The one loop that labels rows for results. Scores and result files are its sinks."""
+"""The one loop that labels rows for results. Scores and result files are its observers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels.base import totals_device
+from kmeans_lit.parallel.distributed import World
 
 LabelRule = Callable[[Batch, Tensor], tuple[Tensor, Tensor]]  # labels and squared distances for a batch's points
 
@@ -46,7 +48,7 @@ class Labelled:
         )
 
 
-class Sink(Protocol):
+class Observer(Protocol):
     def update(self, labelled: Labelled, /) -> None:
         """Take this process's share of a batch. All processes call at the same time."""
 
@@ -61,7 +63,33 @@ def labelling(model: Model, batches: Iterable[Batch], rule: LabelRule | None = N
 
 
 @without_autocast()
-def evaluate(model: Model, batches: Iterable[Batch], sinks: Sequence[Sink], rule: LabelRule | None = None) -> None:
+def evaluate(
+    model: Model, batches: Iterable[Batch], observers: Sequence[Observer], rule: LabelRule | None = None
+) -> None:
     for labelled in labelling(model, batches, rule):
-        for sink in sinks:
-            sink.update(labelled)
+        for observer in observers:
+            observer.update(labelled)
+
+
+class Representatives:
+    """The position of the fitted row nearest each center, the first of several that tie; -1 for an empty cluster."""
+
+    NONE = torch.iinfo(torch.int64).max
+
+    def __init__(self, world: World, centers: Tensor) -> None:
+        self.world = world
+        self.squares = torch.full_like(centers[:, 0], torch.inf)
+        self.positions = torch.full_like(self.squares, self.NONE, dtype=torch.int64)
+
+    def update(self, labelled: Labelled) -> None:
+        labels, squares = picked(labelled.labels, labelled.members).long(), picked(labelled.squares, labelled.members)
+        positions = send(labelled.batch.positions()[labelled.members], labels.device)
+        nearest = self.squares.scatter_reduce(0, labels, squares, "amin")
+        winners = (squares == nearest.index_select(0, labels)).nonzero()[:, 0]
+        outdone = self.positions.masked_fill(nearest < self.squares, self.NONE)
+        self.squares, self.positions = nearest, outdone.scatter_reduce(0, labels[winners], positions[winners], "amin")
+
+    def compute(self) -> Tensor:
+        (least,) = self.world.all_reduce(self.squares, op="MIN")
+        (first,) = self.world.all_reduce(self.positions.masked_fill(self.squares > least, self.NONE), op="MIN")
+        return first.masked_fill(first == self.NONE, -1).cpu()

@@ -1,4 +1,4 @@
-"""Clustering scores, as sinks of an evaluation. Their states have a fixed size; torchmetrics' own keep every row.
+"""Clustering scores, as observers of an evaluation. Their states have a fixed size; torchmetrics' own keep every row.
 
 A whole weight counts as that many rows.
 """

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, evaluate
-from kmeans_lit.core.evaluate.representatives import Representatives
+from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, Representatives, evaluate
 from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.transfers import picked
@@ -53,7 +52,7 @@ def fill_empty_clusters(model: Model, batches: Iterable, world: World, rule: Lab
 
 
 class _Census:
-    """A sink that notes which clusters have rows, and keeps up to `wanted` of the farthest rows, all different."""
+    """An observer that notes which clusters have rows, and keeps up to `wanted` of the farthest rows, all different."""
 
     def __init__(self, model: Model, world: World, wanted: int) -> None:
         self.world, self.wanted = world, wanted

@@ -1,4 +1,4 @@
-"""The .npy files that have an entry per input row: a sink that writes them, and a reader for what is made of them."""
+"""The .npy files with an entry per input row: an observer that writes them, and a reader for what is made of them."""
 
 from collections.abc import Callable, Sequence
 
@@ -48,7 +48,7 @@ def nearest_files(n: int, stage: Stage) -> "RowFiles":
 
 
 class RowFiles:
-    """A sink. `entries` gives each file's entries, of `width` values, for some rows of a batch. The leader writes."""
+    """An observer. `entries` gives each file's `width` values per row, for some rows of a batch. The leader writes."""
 
     def __init__(
         self,

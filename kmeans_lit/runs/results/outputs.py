@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from kmeans_lit.core.evaluate.labelling import Sink
+from kmeans_lit.core.evaluate.labelling import Observer
 from kmeans_lit.core.model import Model
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.io.source import OwnColumns, Source
@@ -86,7 +86,7 @@ class Output:
     """Result files that are made together."""
 
     names: list[str]
-    sink: Callable[[Stage], Sink] | None = None  # fed in every process, as the rows are labelled
+    observer: Callable[[Stage], Observer] | None = None  # fed in every process, as the rows are labelled
     write: Callable[[Stage], str | None] | None = None  # run by the leader afterwards; may return a note for the user
     optional: bool = False  # whether `results.*` decides that they are written
     setting: Any = None  # what the user asked of their content. Files that were written for another are replaced.
@@ -122,8 +122,8 @@ class Results:
         recorded = (self.finished or {}).get("results", {})
         return recorded | {output.names[0]: output.setting for output in self.made if output.optional}
 
-    def sinks(self, stage: Stage) -> list[Sink]:
-        return [output.sink(stage) for output in self.made if output.sink]
+    def observers(self, stage: Stage) -> list[Observer]:
+        return [output.observer(stage) for output in self.made if output.observer]
 
     def without(self, names: list[str]) -> "Results":
         return replace(self, outputs=[output for output in self.outputs if output.names[0] not in names])

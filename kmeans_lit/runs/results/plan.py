@@ -28,7 +28,7 @@ SILHOUETTE_WORK = 2**35  # rows x rows x columns
 
 def plan_results(config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True) -> Results:
     """List all that a command writes beside its summary. `config` has passed `check_results`."""
-    outputs = [Output(list(CODES if params.books else LABELS), sink=label_files, source=True)]
+    outputs = [Output(list(CODES if params.books else LABELS), observer=label_files, source=True)]
     if fitted and params.books:
         outputs += [Output([MODEL], write=write_checkpoint), Output(["codebooks.npy"], write=write_codebooks)]
     elif fitted:
@@ -39,7 +39,7 @@ def plan_results(config: ResultsConfig, params: Hyperparameters, source: Source,
             *([] if source.own is None else [Output(["centers.csv"], write=write_centers_table)]),
         ]
     if n := config.nearest:
-        outputs.append(Output(list(NEAREST), sink=partial(nearest_files, n), optional=True, setting=n))
+        outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
     kind = table.table_format(config.table, source)
     columns = table.carried_columns(config.columns, source, kind)
     if config.members or (kind == "parquet" and config.columns is not None):

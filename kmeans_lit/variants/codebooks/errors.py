@@ -1,4 +1,4 @@
-"""The score of codebooks, as a sink of an evaluation."""
+"""The score of codebooks, as an observer of an evaluation."""
 
 import torch
 from torch import Tensor
