@@ -12,7 +12,7 @@ from torch import Tensor
 from kmeans_lit.core.transfers import send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
-from kmeans_lit.kernels.sparse_rows import SparseRows, is_sparse
+from kmeans_lit.kernels.sparse import SparseRows, is_sparse
 
 TORCH_DTYPES = frozenset(map(np.dtype, ("f2", "f4", "f8", "u1", "i1", "i2", "i4", "i8")))
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from kmeans_lit.core.transfers import picked
 from kmeans_lit.errors import TooFewDistinct
 from kmeans_lit.kernels.base import EXTRAS, WEIGHT, Assignment
-from kmeans_lit.kernels.sorted_sums import add_by_slot
-from kmeans_lit.kernels.sparse_rows import row_keys
+from kmeans_lit.kernels.sparse import row_keys
+from kmeans_lit.kernels.torch import add_by_slot
 
 LEAST_KEPT, MOST_KEPT = 32, 1024  # in a pass: as many as the pass before left clusters empty
 KEPT_CELLS = 2**22  # which lowers the least, for sparse rows that are wider than dense ones may be

@@ -28,7 +28,7 @@ from kmeans_lit.core.window import widen_for_last_pass
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
-from kmeans_lit.kernels.sparse_rows import is_sparse
+from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.parallel.distributed import Requests, World
 from kmeans_lit.variants.sparse.narrowing import Narrowing
 

@@ -10,7 +10,7 @@ from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
 from kmeans_lit.parallel.distributed import World
 
 

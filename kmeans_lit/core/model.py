@@ -13,7 +13,7 @@ from kmeans_lit.core.transfers import send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import Assigner
-from kmeans_lit.kernels.sparse_rows import is_sparse
+from kmeans_lit.kernels.sparse import is_sparse
 
 KERNEL_HOMES = {"numba": "cpu", "triton": "cuda", "triton-tf32": "cuda"}
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.sparse import SparseRows
 
 TILE_CELLS = 2**16  # in float64, a tile stays in cache
 

@@ -10,7 +10,7 @@ from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels.base import Assigner, Routes, totals_device
-from kmeans_lit.kernels.sorted_sums import add_by_slot
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 # Below either of these, sorting rows into groups takes the CPU kernel longer than scoring every center.

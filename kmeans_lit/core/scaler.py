@@ -11,7 +11,7 @@ from torch import Tensor
 from kmeans_lit.core.transfers import send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import totals_device
-from kmeans_lit.kernels.sparse_rows import SparseRows, dense
+from kmeans_lit.kernels.sparse import SparseRows, dense
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy

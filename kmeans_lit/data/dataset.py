@@ -18,7 +18,7 @@ from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io import open_builtin, open_files, open_memory
 from kmeans_lit.io.matrix import Matrix, nonzeros_of, positions
 from kmeans_lit.io.source import Source
-from kmeans_lit.kernels.sparse_rows import SparseRows, as_csr, is_sparse
+from kmeans_lit.kernels.sparse import SparseRows, as_csr, is_sparse
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.preparation import Preparation
 

@@ -20,7 +20,7 @@ from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.remembered import RememberedMatrix
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.sparse_rows import as_csr, is_sparse
+from kmeans_lit.kernels.sparse import as_csr, is_sparse
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.progress import progress_bar, tracked
 

@@ -17,7 +17,7 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.data.preparing import open_dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.remote import locate
-from kmeans_lit.kernels.sparse_rows import dense
+from kmeans_lit.kernels.sparse import dense
 
 
 def read_init(init: Any) -> str | Tensor:

@@ -8,7 +8,7 @@ from kmeans_lit.core.batch import as_tensor
 from kmeans_lit.core.evaluate.nearest import sparse_squares
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.estimator.labeller import TILE_CELLS, Labeller, batches, spans
-from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.sparse import SparseRows
 
 CANCELLED = 1e-5  # a squared distance below this share of the row's squared length has lost five of its digits
 SAFE_SQUARE = 1e30

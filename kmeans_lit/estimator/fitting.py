@@ -24,7 +24,7 @@ from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.io.matrix import ArrayMatrix, Matrix
 from kmeans_lit.io.source import Source
-from kmeans_lit.kernels.sparse_rows import SparseRows, dense
+from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.fitters import fitter_for
 

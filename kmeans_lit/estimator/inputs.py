@@ -10,7 +10,7 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.sparse_rows import SparseRows, as_csr, dense, is_sparse
+from kmeans_lit.kernels.sparse import SparseRows, as_csr, dense, is_sparse
 
 # Rows of these types are read a batch at a time, with no copy of the whole. Any other becomes the first.
 KEPT_DTYPES = [np.float64, np.float32, np.float16, np.uint8, np.int8, np.int16, np.int32, np.int64]

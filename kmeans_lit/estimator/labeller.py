@@ -21,7 +21,7 @@ from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.estimator.devices import CPU
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.kernels.base import totals_device
-from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it

@@ -1,31 +1,34 @@
-"""Rows and centers in, labels and totals out: three kernels behind one interface, `Assigner`."""
+"""Rows and centers in, labels and totals out: four kernels behind one interface, `Assigner`."""
 
 import warnings
 from functools import cache
 from importlib.util import find_spec
 
-import torch
+# `import torch` would clash with the folder of that name.
+from torch import Tensor, cuda, float32, float64, version
+from torch import device as Device
+from torch import dtype as DType
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels import trust
 from kmeans_lit.kernels.base import Assigner
-from kmeans_lit.kernels.sparse_rows import is_sparse
-from kmeans_lit.kernels.tiled import TiledAssigner
+from kmeans_lit.kernels.sparse import is_sparse
+from kmeans_lit.kernels.torch import TiledAssigner
+from kmeans_lit.kernels.triton import fault_of_triton
 
 KERNELS = ("auto", "torch", "numba", "triton", "triton-tf32")
 TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba or Triton has loaded
 
 
-def kernel_for(name: str, points: torch.Tensor, k: int) -> type[Assigner]:
+def kernel_for(name: str, points: Tensor, k: int) -> type[Assigner]:
     """Return the kernel for these points and `k` centers. Sparse points have only one, whatever the `name`."""
     if is_sparse(points):
-        from kmeans_lit.kernels.sparse import SparseAssigner
+        from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 
         return SparseAssigner
     return choose_kernel(name, points.device, len(points) * k, points.dtype)
 
 
-def choose_kernel(name: str, device: torch.device, work: int, dtype: torch.dtype = torch.float32) -> type[Assigner]:
+def choose_kernel(name: str, device: Device, work: int, dtype: DType = float32) -> type[Assigner]:
     """Return the kernel called `name`. `work` is the job's rows x K, which guides "auto".
 
     `dtype` is that of the centers. Only the torch kernel has float64, so it stands in for the others there.
@@ -34,7 +37,7 @@ def choose_kernel(name: str, device: torch.device, work: int, dtype: torch.dtype
         raise UserError(f"There is no kernel called {name!r}. Set model.kernel to one of {', '.join(KERNELS)}.")
     if name == "auto":
         name = _fastest(device, work)
-    if name == "torch" or dtype == torch.float64:
+    if name == "torch" or dtype == float64:
         return TiledAssigner
     if name == "numba":
         if device.type != "cpu":
@@ -44,16 +47,14 @@ def choose_kernel(name: str, device: torch.device, work: int, dtype: torch.dtype
         return NumbaAssigner
     if obstacle := _triton_obstacle(device):
         raise UserError(f"model.kernel={name} {obstacle}, or use model.kernel=auto.")
-    if device.type == "cuda" and not _trusts_triton(
-        torch.cuda.current_device() if device.index is None else device.index
-    ):
+    if device.type == "cuda" and not _trusts_triton(cuda.current_device() if device.index is None else device.index):
         return TiledAssigner
-    from kmeans_lit.kernels.triton_kernel import TritonAssigner, TritonTF32Assigner
+    from kmeans_lit.kernels.triton.assigner import TritonAssigner, TritonTF32Assigner
 
     return TritonAssigner if name == "triton" else TritonTF32Assigner
 
 
-def _fastest(device: torch.device, work: int) -> str:
+def _fastest(device: Device, work: int) -> str:
     if work <= TINY_WORK:
         return "torch"
     if device.type == "cpu":
@@ -62,15 +63,15 @@ def _fastest(device: torch.device, work: int) -> str:
 
 
 @cache
-def _triton_obstacle(device: torch.device) -> str | None:
+def _triton_obstacle(device: Device) -> str | None:
     """Return why Triton cannot run on `device`, and the mend; None if it can."""
     if find_spec("triton") is None:
         return "needs Triton, which is not installed. Run `pip install triton` (Linux only)"
     if device.type == "cpu":
-        from kmeans_lit.kernels.triton_launch import INTERPRETED
+        from kmeans_lit.kernels.triton.search import INTERPRETED
 
         return None if INTERPRETED else "runs on an NVIDIA GPU, not on the CPU. Set trainer.accelerator=gpu"
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type != "cuda" or version.hip or cuda.get_device_capability(device) < (8, 0):
         return "needs an NVIDIA GPU of compute capability 8.0 or later. Run it on one"
     return None
 
@@ -78,7 +79,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
 @cache
 def _trusts_triton(index: int) -> bool:
     """Try Triton once on each card, and warn if it fails."""
-    if fault := trust.fault_of_triton(torch.device("cuda", index)):
+    if fault := fault_of_triton(Device("cuda", index)):
         warnings.warn(
             f"The Triton kernel failed its trial on GPU {index}, so the slower torch kernel runs instead: {fault}. "
             "Triton needs a C compiler and Python's headers. model.kernel=torch skips the trial.",

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals
-from kmeans_lit.kernels.sorted_sums import add_by_slot
+from kmeans_lit.kernels.torch import add_by_slot
 
 ROWS = UTILITY  # in whose place priced totals count the rows, whatever their weights
 DISCOUNT = 0.995  # copies of a row tie at their prices. This sends them to the nearest center, apart from other rows.

@@ -155,7 +155,7 @@ def report_routes(shape: Shape, device: torch.device) -> None:
     routes = Routes(centers[:count], members.masked_fill(members >= shape.k, -1).contiguous(), PROBES)
     passes = [("torch, routed", TiledAssigner, routes)]
     if not _triton_obstacle(device):
-        from kmeans_lit.kernels.triton_kernel import AlwaysRoutedAssigner
+        from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
         passes += [
             ("triton, routed", AlwaysRoutedAssigner, routes),
@@ -211,7 +211,7 @@ def report_errors(shape: Shape, device: torch.device) -> None:
         excess = squares.gather(1, labels[:, None]).sum() / least.sum() - 1
         print(f"  {name:24}{int((labels != nearest).sum()):10} other labels, inertia {excess:+.1e}")
     if not _triton_obstacle(device):
-        from kmeans_lit.kernels.triton_nearest import Search
+        from kmeans_lit.kernels.triton.search import Search
 
         checked, scanned = Search(centers, None, exact=True).shares_in_doubt(rows)
         print(f"  {'rows that triton checks':24}{checked:10.1%}, and {scanned:.2%} measure a whole lane")

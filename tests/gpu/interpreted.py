@@ -5,25 +5,25 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kmeans_lit.kernels.trust import fault_of_triton
+from kmeans_lit.kernels.triton import fault_of_triton
 from tests.gpu.cases import assign
 
 
 def assign_in_small_parts(*case):
-    from kmeans_lit.kernels import triton_kernel, triton_nearest
+    from kmeans_lit.kernels.triton import assigner, search
 
-    with mock.patch.multiple(triton_nearest, MOST_PAIRS=1500, MOST_SCORES=3000, CHECKERS=1):
-        return assign(triton_kernel.AlwaysRoutedAssigner, *case)
+    with mock.patch.multiple(search, MOST_PAIRS=1500, MOST_SCORES=3000, CHECKERS=1):
+        return assign(assigner.AlwaysRoutedAssigner, *case)
 
 
 def shares_in_doubt(rows, centers):
-    from kmeans_lit.kernels.triton_nearest import Search
+    from kmeans_lit.kernels.triton.search import Search
 
     return Search(centers, None, exact=True).shares_in_doubt(rows)
 
 
 def fault_without_the_check():
-    with mock.patch("kmeans_lit.kernels.triton_kernel.TritonAssigner.exact", False):
+    with mock.patch("kmeans_lit.kernels.triton.assigner.TritonAssigner.exact", False):
         return fault_of_triton(torch.device("cpu"))
 
 

@@ -7,7 +7,7 @@ import torch
 
 from kmeans_lit.kernels import TiledAssigner, _triton_obstacle, choose_kernel
 from kmeans_lit.kernels.base import WEIGHT
-from kmeans_lit.kernels.trust import fault_of_triton
+from kmeans_lit.kernels.triton import fault_of_triton
 from tests.gpu.cases import (
     CASES,
     FLOAT16_ERROR,
@@ -40,7 +40,7 @@ def kernel(request, device):
     if request.param == "torch":
         return partial(assign, TiledAssigner)
     require_triton(device)
-    from kmeans_lit.kernels.triton_kernel import AlwaysRoutedAssigner
+    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
     return partial(assign, AlwaysRoutedAssigner)
 

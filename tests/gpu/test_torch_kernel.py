@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kmeans_lit.kernels import choose_kernel, tiled, tiled_screen
-from kmeans_lit.kernels.sorted_sums import SHORTEST_PIECE, add_by_slot, sort_into_runs
-from kmeans_lit.kernels.tiled import TiledAssigner
+from kmeans_lit.kernels import choose_kernel
+from kmeans_lit.kernels import torch as tiled
+from kmeans_lit.kernels.torch import SHORTEST_PIECE, TiledAssigner, add_by_slot, search, sort_into_runs
 from tests.gpu.cases import (
     CASES,
     FLOAT64_CASES,
@@ -59,10 +59,10 @@ def test_cuda_branch_keeps_bad_rows_apart(tally):
     assert_bad_rows_stay_apart(cuda_branch, case=gaussian(40, 3, 70, tally=tally))
 
 
-@pytest.mark.parametrize("landmarks", [2, tiled_screen.LANDMARKS])
+@pytest.mark.parametrize("landmarks", [2, search.LANDMARKS])
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_cuda_branch_labels_hostile_points_exactly(kind, landmarks, monkeypatch):
-    monkeypatch.setattr(tiled_screen, "LANDMARKS", landmarks)
+    monkeypatch.setattr(search, "LANDMARKS", landmarks)
     assert_labels_are_exact(cuda_branch, hostile(kind)._replace(tally=False))
     assert_labels_are_exact(cuda_branch, priced(hostile(kind))._replace(tally=False))
 
@@ -77,7 +77,7 @@ def test_cuda_branch_labels_exactly_where_float32_squares_underflow_or_overflow(
     assert_labels_are_exact(cuda_branch, hostile("plain", 8, 40).map(lambda part: part * scale)._replace(tally=False))
 
 
-@pytest.mark.parametrize("k", [300, 2 * tiled_screen.LANDMARKS])
+@pytest.mark.parametrize("k", [300, 2 * search.LANDMARKS])
 @pytest.mark.parametrize("kind", ["far groups", "offset", "heavy tails", "lattice"])
 def test_cuda_branch_trains_tight_clusters_apart(kind, k):
     assert_loses_only_rounding(cuda_branch, hostile(kind, 16, k))
@@ -108,12 +108,12 @@ def test_cuda_branch_survives_tf32_without_float64(way, monkeypatch):
 
     case = hostile("far groups")._replace(tally=way != "labelling")
     case = routed(case, 6, 2) if way == "routed" else case
-    monkeypatch.setattr(tiled_screen, "kept_bits", lambda device: 11)
+    monkeypatch.setattr(search, "kept_bits", lambda device: 11)
     assert_loses_only_rounding(kernel, case)
 
 
 def test_settings_that_round_cuda_products_are_seen(matmul_precision):
-    assert tiled_screen.kept_bits(torch.device("cuda")) == (11 if torch.backends.cuda.matmul.allow_tf32 else None)
+    assert search.kept_bits(torch.device("cuda")) == (11 if torch.backends.cuda.matmul.allow_tf32 else None)
 
 
 @pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["all", "matmul"])
@@ -121,7 +121,7 @@ def test_the_newer_settings_are_seen_too(owner):
     torch.backends.cuda.matmul.fp32_precision = "none"
     owner.fp32_precision = "tf32"
     try:
-        assert tiled_screen.kept_bits(torch.device("cuda")) == 11
+        assert search.kept_bits(torch.device("cuda")) == 11
     finally:
         owner.fp32_precision = "none"
 
@@ -147,8 +147,8 @@ def test_float64_points_are_told_apart(kernel, name):
 @pytest.mark.parametrize("scale", [1, 1e-170, 1e140])
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_cuda_branch_labels_float64_points_exactly(kind, scale, monkeypatch):
-    monkeypatch.setattr(tiled_screen, "LANDMARKS", 2)
-    monkeypatch.setattr(tiled_screen, "kept_bits", lambda device: 11)  # which float64 products ignore
+    monkeypatch.setattr(search, "LANDMARKS", 2)
+    monkeypatch.setattr(search, "kept_bits", lambda device: 11)  # which float64 products ignore
     case = hostile(kind, 5, 60).map(lambda part: (part.double() + 1e9) * scale)
     assert_labels_are_exact(cuda_branch, case._replace(tally=False))
 
@@ -160,7 +160,7 @@ def test_cuda_branch_uses_cdist_only_for_its_table_and_in_parts(dtype, way, monk
     case = gaussian(500, 3, 20, tally=way != "labelling").map(lambda part: part.to(dtype))
     case, sizes, cdist = routed(case, 12, 2) if way == "routed" else case, [], torch.cdist
     with monkeypatch.context() as patch:
-        patch.setattr(tiled_screen, "LAUNCH_CELLS", 100)
+        patch.setattr(search, "LAUNCH_CELLS", 100)
         patch.setattr(torch, "cdist", lambda a, b, **how: sizes.append(len(a) * len(b)) or cdist(a, b, **how))
         assignment = cuda_branch(*case)
     assert max(sizes) <= 100 and sum(sizes) == (12 if way == "routed" else 20) ** 2

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT
 from kmeans_lit.kernels.cpu import NumbaAssigner
-from kmeans_lit.kernels.tiled import TiledAssigner
+from kmeans_lit.kernels.torch import TiledAssigner
 from tests.gpu.cases import (
     CASES,
     HOSTILE,

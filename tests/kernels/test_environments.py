@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kmeans_lit.kernels import simd
+from kmeans_lit.kernels.cpu import simd
 
 
 def run(script, folder, **variables):
@@ -20,7 +20,8 @@ def run(script, folder, **variables):
 @pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2")
 def test_matches_float64_with_only_avx2():
     script = """
-from kmeans_lit.kernels import cpu, simd
+from kmeans_lit.kernels import cpu
+from kmeans_lit.kernels.cpu import simd
 from tests.gpu.cases import ROUTED_CASES, assert_matches_float64, assign, gaussian
 assert simd.LANES == 16 and not simd.HAS_VNNI
 for case in gaussian(1000, 130, 600, axes=True), ROUTED_CASES["partial last tiles"]:
@@ -39,11 +40,11 @@ def test_runs_with_nowhere_to_cache(tmp_path):
     package = tmp_path / "kmeans_lit"
     shutil.copytree(Path(simd.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file where each folder would go stops even root, whom permissions do not.
-    blocked = package / "kernels" / "__pycache__"
+    blocked = package / "kernels" / "cpu" / "__pycache__"
     blocked.touch()
     script = """
 import numpy as np
-from kmeans_lit.kernels import cpu, fused
+from kmeans_lit.kernels.cpu import fused
 assert fused.pack(np.ones((1, 2), np.float32), np.zeros(2))[0, :, 0].tolist() == [-2, -2, 2]
 assert fused.pack.stats.cache_path is None
 """

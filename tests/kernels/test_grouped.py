@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_lit.kernels import cpu, grouped, jit
+from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import UTILITY
-from kmeans_lit.kernels.cpu import NumbaAssigner
-from kmeans_lit.kernels.simd import HAS_VNNI
-from kmeans_lit.kernels.tiled import TiledAssigner
+from kmeans_lit.kernels.cpu import NumbaAssigner, grouped, jit
+from kmeans_lit.kernels.cpu.simd import HAS_VNNI
+from kmeans_lit.kernels.torch import TiledAssigner
 from tests.gpu.cases import (
     CASES,
     GROUPED,

@@ -10,7 +10,7 @@ import torch
 
 from kmeans_lit import kernels
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels import TiledAssigner, choose_kernel, trust
+from kmeans_lit.kernels import TiledAssigner, choose_kernel
 
 CUDA = torch.device("cuda:0")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -27,11 +27,11 @@ def card(monkeypatch):
     """An H100 whose trial runs on the CPU, with the torch kernel in Triton's place."""
     pytest.importorskip("triton")
     card = SimpleNamespace(capability=Mock(return_value=(9, 0)), kernel=Mock(side_effect=TiledAssigner))
-    trial = trust.fault_of_triton
+    trial = kernels.fault_of_triton
     monkeypatch.setattr(torch.cuda, "get_device_capability", card.capability)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(trust, "fault_of_triton", lambda device: trial(torch.device("cpu")))
-    monkeypatch.setattr("kmeans_lit.kernels.triton_kernel.AlwaysRoutedAssigner", card.kernel)
+    monkeypatch.setattr(kernels, "fault_of_triton", lambda device: trial(torch.device("cpu")))
+    monkeypatch.setattr("kmeans_lit.kernels.triton.assigner.AlwaysRoutedAssigner", card.kernel)
     return card
 
 
@@ -83,7 +83,7 @@ def test_a_failed_trial_gives_torch_and_says_so_once(card, fault):
 
 
 def test_a_triton_that_cannot_be_imported_gives_torch(card, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kmeans_lit.kernels.triton_kernel", None)
+    monkeypatch.setitem(sys.modules, "kmeans_lit.kernels.triton.assigner", None)
     with pytest.warns(RuntimeWarning, match="ModuleNotFoundError"):
         assert choose_kernel("auto", CUDA, 10**9) is TiledAssigner
 

@@ -47,7 +47,7 @@ SOME += [(120, "1"), (120, "64")]
 def compile_launches(monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from kmeans_lit.kernels.triton_kernel import AlwaysRoutedAssigner
+    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
     def compile_launches(arch, width, dtype, extras, routed):
         compiled, run = {}, triton.JITFunction.run

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kmeans_lit.kernels import choose_kernel
-from kmeans_lit.kernels.trust import fault_of_triton
+from kmeans_lit.kernels.triton import fault_of_triton
 from tests.gpu.cases import (
     CASES,
     FLOAT16_ERROR,

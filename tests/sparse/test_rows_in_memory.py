@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule, MiniBatchKMeans
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
-from kmeans_lit.kernels.sparse import SparseAssigner
-from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 from kmeans_lit.variants.sparse import narrowing
 from tests.support import brute_force, inertia, stock_trainer, topics
 

@@ -16,9 +16,8 @@ from kmeans_lit.core.totals import blurs_inertia, rounding_squares
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, totals_device
-from kmeans_lit.kernels.sorted_sums import add_by_slot
-from kmeans_lit.kernels.sparse_rows import SparseRows
-from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
+from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 MOST_COMPARED = 4096  # clusters that Davies-Bouldin sets against all others, so that its cost is linear in K

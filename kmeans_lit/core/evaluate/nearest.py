@@ -8,8 +8,8 @@ from torch import Tensor
 from kmeans_lit.core.batch import without_autocast
 from kmeans_lit.core.model import Model
 from kmeans_lit.kernels.base import rounding_slack, totals_device
-from kmeans_lit.kernels.sparse_rows import SparseRows
-from kmeans_lit.kernels.tiled_screen import kept_bits
+from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.torch.search import kept_bits
 
 CPU_TILE_CELLS = 2**21
 GPU_TILE_CELLS = 2**25

@@ -10,7 +10,7 @@ from torch import Tensor
 from kmeans_lit.core.totals import means
 from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
-from kmeans_lit.kernels.sparse_rows import SparseRows, dense, row_keys
+from kmeans_lit.kernels.sparse import SparseRows, dense, row_keys
 from kmeans_lit.parallel.distributed import World
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once

@@ -8,7 +8,7 @@ import torch
 
 from kmeans_lit.core.evaluate.metrics import silhouette
 from kmeans_lit.core.model import Model
-from kmeans_lit.kernels.sparse_rows import SparseRows, dense
+from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.report.figures import write_clusters
 from kmeans_lit.report.notes import BARELY, small_clusters
 from kmeans_lit.report.profiles import (

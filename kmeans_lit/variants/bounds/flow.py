@@ -7,7 +7,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from kmeans_lit.kernels.tiled import CPU_TILE_CELLS, GPU_TILE_CELLS
+from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS
 from kmeans_lit.variants.bounds.pairs import squares_between
 from kmeans_lit.variants.bounds.transport import transport
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kmeans_lit.kernels.jit import compiled
+from kmeans_lit.kernels.cpu.jit import compiled
 
 ROUNDING = 1e-6  # of a squared distance in float32
 

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from kmeans_lit.kernels.jit import compiled
+from kmeans_lit.kernels.cpu.jit import compiled
 
 TIE = 1e-9  # of a cost: a row starts at its first option unless another is cheaper by more
 FIRST_STEP, LAST_STEP = 0.3, 1e-11  # of the mean cost. From 0.01 a flow takes twice as long.

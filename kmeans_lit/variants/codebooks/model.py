@@ -12,7 +12,7 @@ from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.sparse_rows import is_sparse
+from kmeans_lit.kernels.sparse import is_sparse
 
 
 def code_type(k: int) -> np.dtype:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_lit.kernels.jit import compiled
-from kmeans_lit.kernels.sparse import arrays_of, multiply
-from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.cpu.jit import compiled
+from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.sparse.assigner import arrays_of, multiply
 
 LEAST_GAIN = 1e-11  # of a row's weighted squared length. Less may be rounding.
 LEAST_LEFT = 1e-6  # of a row's weight: with less in the other rows of its cluster, it stays

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kmeans_lit.core.state import POINTS, TrainingState
 from kmeans_lit.kernels.base import EXTRAS
-from kmeans_lit.kernels.sparse_rows import SparseRows
+from kmeans_lit.kernels.sparse import SparseRows
 from kmeans_lit.parallel.distributed import World
 
 TOTALS = ("recent", "totals", "farthest")  # the fields that have EXTRAS after their D columns

@@ -14,8 +14,8 @@ from kmeans_lit.core.sizes import least_step_rows
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import ERROR, Assigner
-from kmeans_lit.kernels.sparse import SparseAssigner
-from kmeans_lit.kernels.sparse_rows import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.sparse.moves import move_rows
 

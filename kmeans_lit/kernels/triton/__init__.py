@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import UTILITY, Routes
-from kmeans_lit.kernels.tiled import TiledAssigner
+from kmeans_lit.kernels.torch import TiledAssigner
 
 
 def fault_of_triton(device: torch.device) -> str | None:
@@ -14,7 +14,7 @@ def fault_of_triton(device: torch.device) -> str | None:
         expected = TiledAssigner(centers, axes, Routes(anchors, members, 2) if routed else None).assign(rows, weights)
         rows, centers, axes, weights, anchors, members = (part.to(device) for part in parts)
         try:
-            from kmeans_lit.kernels.triton_kernel import AlwaysRoutedAssigner
+            from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
             assigner = AlwaysRoutedAssigner(centers, axes, Routes(anchors, members, 2) if routed else None)
             labels, distances, totals = (part.cpu() for part in assigner.assign(rows, weights))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals
-from kmeans_lit.kernels.fused import pack, score_all
-from kmeans_lit.kernels.grouped import GroupedCenters
-from kmeans_lit.kernels.simd import HAS_VNNI
-from kmeans_lit.kernels.tally import UNSURE, pull_clusters, tally_clusters
+from kmeans_lit.kernels.cpu.fused import pack, score_all
+from kmeans_lit.kernels.cpu.grouped import GroupedCenters
+from kmeans_lit.kernels.cpu.simd import HAS_VNNI
+from kmeans_lit.kernels.cpu.tally import UNSURE, pull_clusters, tally_clusters
 
 PRIVATE_CELLS = 2**18  # the largest K x (D + EXTRAS) at which each thread of a large call has totals of its own
 LARGE_CALL = 2**26  # the least rows x K x D that repays working in stages

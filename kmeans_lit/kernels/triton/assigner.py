@@ -6,10 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assignment, Routes
-from kmeans_lit.kernels.sorted_sums import sort_into_runs, sum_between
-from kmeans_lit.kernels.tiled import TiledAssigner
-from kmeans_lit.kernels.triton_launch import REGISTERS, column_block, row_block
-from kmeans_lit.kernels.triton_nearest import Search
+from kmeans_lit.kernels.torch import TiledAssigner, sort_into_runs, sum_between
+from kmeans_lit.kernels.triton.search import REGISTERS, Search, column_block, row_block
 
 
 class TritonAssigner(TiledAssigner):

@@ -1,18 +1,19 @@
-"""Each row's nearest center in Triton: round, route, screen and check. Only the device learns what needs a check."""
+"""Each row's nearest center in Triton: round, route, screen and check. Only the device learns what needs a check.
+
+What differs between launches on one GPU, on another, and in Triton's interpreter.
+"""
 
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from kmeans_lit.kernels.base import Routes
-from kmeans_lit.kernels.tiled_routes import best_of, sort_into_tiles
-from kmeans_lit.kernels.tiled_screen import middle
-from kmeans_lit.kernels.triton_check import check
-from kmeans_lit.kernels.triton_launch import REGISTERS, column_block, loop_bound, row_block, screen_tile
-from kmeans_lit.kernels.triton_screen import LANES, round_points, score_anchors, screen
+from kmeans_lit.kernels.torch.search import best_of, middle, sort_into_tiles
+from kmeans_lit.kernels.triton.screen import LANES, check, round_points, score_anchors, screen
 
 SHORTEST_PRODUCT = 16  # tensor cores multiply 16 columns at a time
 DEEPEST_TILE = 128
@@ -20,6 +21,9 @@ CHUNK = 64  # rows wider than DEEPEST_TILE are padded to a multiple of this
 TILE_ROWS = 128
 CHECKERS = 2**13  # programs of one warp, enough to fill any card
 MOST_PAIRS, MOST_SCORES = 2**22, 2**26  # of rows with their groups, and with the anchors, held at once
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+REGISTERS = 128  # per thread of a light kernel. Left to itself, the assembler spills a few to fit more threads.
 
 
 class Rounded(NamedTuple):
@@ -134,3 +138,28 @@ def _depth(width: int) -> int:
 def _whole_tiles(count: int) -> int:
     """Triton would compile anew for a slice that is not aligned."""
     return triton.cdiv(count, TILE_ROWS) * TILE_ROWS
+
+
+def row_block(on_gpu: int) -> int:
+    """Return the rows per program. The interpreter's time goes by the number of programs, not by their size."""
+    return 256 if INTERPRETED else on_gpu
+
+
+def column_block(width: int, most: int) -> int:
+    return min(most, triton.next_power_of_2(width))
+
+
+def loop_bound(count: int) -> int | tl.constexpr:
+    """The interpreter cannot loop up to a run-time number under NumPy 2.4; a GPU would recompile for a constant."""
+    return tl.constexpr(count) if INTERPRETED else count
+
+
+def screen_tile(device: torch.device, columns: int | None) -> tuple[int, int, int]:
+    """Return the centers, columns and pipeline stages of the largest tile that spills no registers.
+
+    `columns` are those of rows that fit in one tile.
+    """
+    generation = 9 if INTERPRETED else torch.cuda.get_device_capability(device)[0]
+    if columns:  # a small tile lets two programs share a multiprocessor. A large one spares wide rows half their loads.
+        return 64, columns, 2 if generation == 12 else 3
+    return {8: (128, 32, 4), 9: (128, 64, 3)}.get(generation, (64, 64, 3))

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from kmeans_lit.kernels.base import rounding_slack
-from kmeans_lit.kernels.jit import borrowing, compiled, inlined, pool
-from kmeans_lit.kernels.simd import (
+from kmeans_lit.kernels.cpu.jit import borrowing, compiled, inlined, pool
+from kmeans_lit.kernels.cpu.simd import (
     BLOCK,
     GROUP,
     LANES,
@@ -25,7 +25,7 @@ from kmeans_lit.kernels.simd import (
     store,
     transpose_block,
 )
-from kmeans_lit.kernels.tally import UNSURE, tally_span
+from kmeans_lit.kernels.cpu.tally import UNSURE, tally_span
 
 THREAD_WORK = 2**19  # the least rows x K x (D + 4) worth waking a thread for
 

@@ -1,18 +1,20 @@
-"""The kernel in plain torch, for any device."""
+"""The kernel in plain torch, for any device, and its sums by label."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, rounding_slack, totals_device
-from kmeans_lit.kernels.sorted_sums import add_by_slot
-from kmeans_lit.kernels.tiled_routes import PAIRS_PER_TILE, best_of, nearest_routed
-from kmeans_lit.kernels.tiled_screen import SHORTLIST, Screen, kept_bits
+from kmeans_lit.kernels.torch.search import PAIRS_PER_TILE, SHORTLIST, Screen, best_of, kept_bits, nearest_routed
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
 GPU_TILE_CELLS = 2**25  # a tile's work outlasts its launches
+
+SHORTEST_PIECE = 256
 
 
 class TiledAssigner(Assigner):
@@ -126,3 +128,33 @@ def _add_weighted(totals: Tensor, labels: Tensor, columns: list[Tensor], weights
 def _best_two(scores: Tensor) -> tuple[Tensor, Tensor]:
     best, nearest = scores.min(1)
     return nearest, scores.scatter_(1, nearest[:, None], torch.inf).amin(1) - best
+
+
+class Runs(NamedTuple):
+    order: Tensor  # the row numbers, sorted by slot
+    cuts: Tensor  # piece i is order[cuts[i] : cuts[i + 1]], and lies within one slot
+    first_pieces: Tensor  # slot s has the pieces from first_pieces[s] up to first_pieces[s + 1]
+
+
+def sort_into_runs(slots: Tensor, count: int) -> Runs:
+    """Group rows by their slot, 0 to `count` - 1. No shape depends on the values, so the host never waits."""
+    ranked, order = slots.sort(stable=True)
+    bounds = torch.searchsorted(ranked, torch.arange(count + 1, dtype=slots.dtype, device=slots.device))
+    # At most sqrt(N) terms at either level, even when one slot has every row.
+    piece = max(SHORTEST_PIECE, math.isqrt(len(slots)))
+    cuts = torch.cat([bounds, torch.arange(0, len(slots), piece, device=slots.device)]).sort().values
+    return Runs(order, cuts, torch.searchsorted(cuts, bounds))
+
+
+def sum_between(terms: Tensor, bounds: Tensor) -> Tensor:
+    """Return the sums of terms[bounds[i] : bounds[i + 1]]."""
+    return torch.segment_reduce(terms, "sum", offsets=bounds, unsafe=True)  # its checks would wait for the device
+
+
+def add_by_slot(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
+    """Add each of `terms` to its slot of `totals`, in an order that gives the same bits on every run."""
+    if terms.is_cuda:  # where `index_add_` adds atomically, in an order that changes from run to run
+        runs = sort_into_runs(slots, len(totals))
+        totals += sum_between(sum_between(terms.index_select(0, runs.order), runs.cuts), runs.first_pieces)
+    else:
+        totals.index_add_(0, slots, terms)

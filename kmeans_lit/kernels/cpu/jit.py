@@ -12,7 +12,7 @@ import numba
 import numpy as np
 import torch
 
-from kmeans_lit.kernels.simd import call
+from kmeans_lit.kernels.cpu.simd import call
 
 SPAN_WORK = 2**23  # the least multiply-adds worth handing to a thread through Python
 VALUE_WORK = 32  # multiply-adds that take as long as fetching and handling one value of a row

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals, totals_device
-from kmeans_lit.kernels.jit import VALUE_WORK, compiled, inlined, spread
-from kmeans_lit.kernels.sparse_rows import SparseRows
-from kmeans_lit.kernels.tally import sort_by_label
+from kmeans_lit.kernels.cpu.jit import VALUE_WORK, compiled, inlined, spread
+from kmeans_lit.kernels.cpu.tally import sort_by_label
+from kmeans_lit.kernels.sparse import SparseRows
 
 ROUNDING = 2.0**-51  # that each entry may add to a score, as a share of |row|^2 + |center|^2
 CANCELLED = 1e-5  # a squared distance below this share of the same has lost five of its digits

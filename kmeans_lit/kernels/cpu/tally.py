@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT
-from kmeans_lit.kernels.jit import VALUE_WORK, borrowing, compiled, inlined, spread
-from kmeans_lit.kernels.simd import (
+from kmeans_lit.kernels.cpu.jit import VALUE_WORK, borrowing, compiled, inlined, spread
+from kmeans_lit.kernels.cpu.simd import (
     BLOCK,
     LINE,
     add_weighted,
