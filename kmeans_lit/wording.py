@@ -37,14 +37,15 @@ def listed(items: Sequence[object], most: int = 5) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def listing(names: list[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def listing(names: list[str], most: int = 12, hint: str = "") -> str:
+    """Return such as "a, b and 3 more", with the `hint` if some are left out."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more{hint}" if len(names) > most else "")
 
 
 def column_format(
     values: Iterable[float], digits: int = 3, grouped: bool = False, spread: float | None = None
 ) -> Formatter:
-    """Give the usual value `digits` significant digits, and at least two to their `spread`, by default the range."""
+    """Return one format for a column: `digits` digits of its median, and at least two of its `spread` or range."""
     found = [float(value) for value in values if isfinite(value)]
     sizes = [abs(value) for value in found if value] or [1.0]
     largest, spread = max(sizes), max(found, default=0) - min(found, default=0) if spread is None else spread
@@ -58,7 +59,7 @@ def column_format(
 
 
 def percent(share: float, decimals: int = 0) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Write a share so that only exactly 0 shows as 0%, and only exactly 1 as 100%."""
     step = 10 ** -(decimals + 2)
     if 1e-12 < share < step / 2:
         return f"<{step:.{decimals}%}"

@@ -95,12 +95,12 @@ def _run(arguments: Namespace) -> int:
             stopping.call_on_signals(lambda: None)  # the command is ending anyway
             lifeline.let_go()
     except UserError as error:
-        _leave(f"Error: {error}")
+        _report_error(f"Error: {error}")
     except (Interrupted, KeyboardInterrupt) as stop:
         _stop(" ".join(["Interrupted.", *getattr(stop, "__notes__", [])]))
         return _INTERRUPTED
     except OSError as error:
-        _leave(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+        _report_error(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
     except Exception as error:
         if not ranks.joined():
             raise
@@ -117,7 +117,7 @@ def _run(arguments: Namespace) -> int:
 
 
 def _stop(message: str) -> None:
-    """By now the run is saved and its folder is unlocked."""
+    """End after a signal, and requeue if it asked for that. By now the run is saved and its folder is unlocked."""
     if stopping.wants_requeue():
         if stopping.requeues:
             _requeue(message)
@@ -142,8 +142,8 @@ def _requeue(message: str) -> None:
         _say(f"Error: {error}")
 
 
-def _leave(message: str) -> None:
-    """Say once per node what has most likely befallen all ranks. One that outlives its wait was alone with it."""
+def _report_error(message: str) -> None:
+    """Report an error once per node. Other ranks speak only if the first has not failed within the grace time."""
     if not ranks.is_first_on_node():
         _give_way(_GRACE_SECONDS)
     _say(message)

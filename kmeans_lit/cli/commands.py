@@ -15,14 +15,14 @@ from hydra.core.utils import env_override
 from hydra.types import RunMode
 
 from kmeans_lit.cli.composition import hydra_for, quote, quote_override, refuse_sweeps, to_options
-from kmeans_lit.cli.multirun import importing_for_good, run_sweep
+from kmeans_lit.cli.multirun import import_jobs, run_sweep
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, redacted, require_choice
 from kmeans_lit.io.remote import in_full, locate
 from kmeans_lit.parallel import ranks
 from kmeans_lit.report.ranking import SCORES
 from kmeans_lit.report.terminal import run_text
-from kmeans_lit.runs.folder.lock import owning
+from kmeans_lit.runs.folder.lock import locking
 from kmeans_lit.runs.sweep import SWEEP
 
 
@@ -46,7 +46,7 @@ def run_command(arguments: Namespace) -> None:
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
         if isinstance(options, TrainConfig):
             _check(options)
-        with _folder(options) as out, owning(out, sweeping) if ranks.is_main() else nullcontext():
+        with _folder(options) as out, locking(out, sweeping) if ranks.is_main() else nullcontext():
             if sweeping:
                 run_sweep(hydra, config, options, out)
             else:
@@ -79,10 +79,8 @@ def _folder(options: TrainConfig | PredictConfig) -> Iterator[Path]:
 def _run_once(options: TrainConfig | PredictConfig, out: Path) -> None:
     if (out / SWEEP).exists():
         raise UserError(f"{out} holds a sweep. Add -m and resume=true to go on with it, or choose another out.")
-    with importing_for_good():  # takes seconds, so all that can be refused comes first
-        from kmeans_lit.runs.jobs import predict, train
-
+    jobs = import_jobs()  # last, so that a refusal does not wait for it
     options.out = in_full(out)
-    summary = train(options) if isinstance(options, TrainConfig) else predict(options)
+    summary = jobs.train(options) if isinstance(options, TrainConfig) else jobs.predict(options)
     if ranks.is_main():
         print(f"\n{run_text(out, summary)}")

@@ -31,6 +31,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
 _SCHEMAS: dict[str, type] = {"train": TrainConfig, "predict": PredictConfig}
 
+_MAY_START_AT_HOME = "out", "ckpt", "model.init", "data.path", "data.label", "data.weight", "data.ids", "data.cache_dir"
 _WHOLE_TEXTS = {"out", "ckpt", "data.cache_dir", "data.delimiter", "data.decimal"}  # a comma in these is no sweep
 _PATHS = {"data.path", "data.ids", "data.key", "model.init"}
 _NAMES_OR_POSITIONS = {"data.label", "data.weight", "data.sheet"}
@@ -57,16 +58,7 @@ def to_options(config: DictConfig, command: str) -> Any:
     given = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
     try:
         options = OmegaConf.merge(_SCHEMAS[command], given)  # refuses an option that `+` made up
-        for key in (
-            "out",
-            "ckpt",
-            "data.path",
-            "data.label",
-            "data.weight",
-            "data.ids",
-            "data.cache_dir",
-            "model.init",
-        ):
+        for key in _MAY_START_AT_HOME:
             value = OmegaConf.select(options, key)
             if isinstance(value, str) and (value == "~" or value.startswith("~/")):
                 OmegaConf.update(options, key, str(Path.home()) + value[1:])
@@ -76,7 +68,7 @@ def to_options(config: DictConfig, command: str) -> Any:
 
 
 def refuse_sweeps(overrides: list[str], command: str) -> None:
-    """`overrides` are as the user typed them."""
+    """Refuse several values for an option, outside a sweep. `overrides` are as the user typed them."""
     for override in overrides:
         quoted = quote_override(override)
         if OverridesParser.create().parse_override(quoted).is_sweep_override():

@@ -12,10 +12,10 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hydra._internal.hydra import Hydra
@@ -43,7 +43,7 @@ class _Abandoned(BaseException):
 
 
 def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path) -> None:
-    """`config` and `options` hold the defaults in place of the swept values."""
+    """Run the jobs and rank them. `config` and `options` hold the defaults in place of the swept values."""
     # The first option varies slowest, so the jobs on one input follow each other and it is opened once.
     overrides = sorted(config.hydra.overrides.task, key=lambda override: not override.startswith("data"))
     preset = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
@@ -103,9 +103,7 @@ class _Task:
         return [str(file) for file in (*files, self.out / name / "summary.json")]
 
     def _train(self, config: DictConfig, name: str) -> tuple[dict[str, Any], str | None]:
-        with importing_for_good():
-            from kmeans_lit.runs.jobs import train
-
+        train = import_jobs().train
         try:
             options = to_options(config, "train")
             options.out = in_full(self.out / name)
@@ -184,13 +182,15 @@ def _conclude(folder: Folder, jobs: list[JobResult], score: str, inputs: set[Pat
         raise UserError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *causes]))
 
 
-@contextmanager
-def importing_for_good() -> Iterator[None]:
-    """Keep the collector from walking the objects of torch and Lightning, as they load and again at exit."""
+def import_jobs() -> ModuleType:
+    """Import the jobs, and with them torch and Lightning, which takes seconds.
+
+    It is quicker if the garbage collector does not walk their objects, as they load and again at exit.
+    """
     first = "lightning" not in sys.modules
     gc.disable()
     try:
-        yield
+        return import_module("kmeans_lit.runs.jobs")
     finally:
         if first:
             gc.freeze()

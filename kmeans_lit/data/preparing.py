@@ -14,10 +14,10 @@ from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample, surveyed
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import DerivedMatrix, Matrix
-from kmeans_lit.io.source import Source
+from kmeans_lit.io.source import Source, locate_among
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.tabular.columns import AMOUNT, CATEGORY, DATE, NUMBER, TRUTH, CategoryCoder, ColumnReading
-from kmeans_lit.tabular.preparation import Kind, Preparation, PreparedColumn, learn
+from kmeans_lit.tabular.columns import CategoryCoder, ColumnReading, Kind
+from kmeans_lit.tabular.preparation import Preparation, PreparedColumn, learn
 from kmeans_lit.tabular.roles import assign_roles, check_width, column_name, columns_to_prepare
 from kmeans_lit.wording import listing
 
@@ -27,13 +27,13 @@ FLOAT64 = np.dtype(np.float64)
 
 
 def open_dataset(data: Any, config: DataConfig, model: Model | None = None, progress: bool = False) -> Dataset:
-    """Each process learns the same preparation by itself, so that the model's columns are known before they meet."""
+    """Each process learns the same preparation by itself, since the model's columns are needed before they meet."""
     if model is None:
         dataset = Dataset.open(data, config, progress=progress)
         asked = config.scale == "auto" or config.categories is not None or config.log is not None
         return _with_learnt(dataset, progress) if asked else dataset
     preparation, plain = model.preparation, replace(config, scale="none", categories=None, log=None)
-    expected = model.columns if preparation is None else fitted_readings(preparation)
+    expected = model.columns if preparation is None else _fitted_readings(preparation)
     dataset = replace(Dataset.open(data, plain, expected, progress), config=config)
     if preparation is None:
         return dataset
@@ -43,7 +43,7 @@ def open_dataset(data: Any, config: DataConfig, model: Model | None = None, prog
 
 
 def surveyed_for(dataset: Dataset, model: Model | None, world: World, progress: bool) -> Dataset:
-    """The columns of a category get one deviation, by which their variances add up to 1."""
+    """Survey the dataset. The columns of a category share one deviation, so that their variances add up to 1."""
     if model is not None and model.origin is not None:
         dataset = dataset.as_fitted(model.origin)
     dataset = surveyed(dataset, world, progress)
@@ -69,7 +69,7 @@ def _with_learnt(dataset: Dataset, progress: bool) -> Dataset:
     source, config = dataset.source, dataset.config
     if dataset.nonzeros is not None:
         raise UserError("data.scale=auto, data.categories and data.log are for dense rows, and these are sparse.")
-    names, readings = features_of(source, config)
+    names, readings = _features_of(source, config)
     # The sample keeps its gaps. Any that the fit does not accept, also among the weights, are for the survey to refuse.
     weights = source.weights and DerivedMatrix(source.weights, _nan_as_zero, source.weights.shape, source.weights.dtype)
     lenient = Dataset(replace(source, weights=weights), replace(config, missing="mean"))
@@ -90,25 +90,25 @@ def _with_learnt(dataset: Dataset, progress: bool) -> Dataset:
 
 
 def _prepared(dataset: Dataset, preparation: Preparation, places: list[int]) -> Dataset:
-    source, readable = through(preparation, dataset.source, places)
+    source, readable = _seen_through(preparation, dataset.source, places)
     return replace(dataset, source=source, preparation=preparation, unprepared=readable)
 
 
 _nan_as_zero = partial(np.nan_to_num, posinf=np.inf, neginf=-np.inf)
 
 
-def fitted_readings(preparation: Preparation) -> dict[str, ColumnReading]:
-    """Return what makes a reader take a new table as it took the fitted one."""
+def _fitted_readings(preparation: Preparation) -> dict[str, ColumnReading]:
+    """Return the readings with which a new table is read as the fitted one was."""
 
     def reading(column: PreparedColumn) -> ColumnReading:
-        kind = {Kind.CATEGORY: CATEGORY, Kind.DATE: DATE, Kind.TRUTH: TRUTH}.get(column.kind, AMOUNT)
-        values = column.categories[:-1] if kind == CATEGORY else ()
+        kind = Kind.AMOUNT if column.shown_as == Kind.NUMBER else column.kind
+        values = column.categories[:-1] if kind == Kind.CATEGORY else ()
         return ColumnReading(kind, column.sign, column.date_order, values, closed=True, asked=True)
 
     return {column.name: reading(column) for column in preparation.columns}
 
 
-def features_of(source: Source, config: DataConfig) -> tuple[list[str], list[ColumnReading]]:
+def _features_of(source: Source, config: DataConfig) -> tuple[list[str], list[ColumnReading]]:
     """Return the features' names and readings. A table has had them chosen, and plain numbers follow the options."""
     count = source.features.shape[1]
     if source.readings:
@@ -120,11 +120,13 @@ def features_of(source: Source, config: DataConfig) -> tuple[list[str], list[Col
     roles = assign_roles(config, source.columns, width, None)
     categories, logs = columns_to_prepare(config, source.columns, width, roles)
     places = roles.features or [column for column in range(width) if column not in roles.reserved]
-    readings = [ColumnReading(CATEGORY if at in categories else NUMBER, asked=True, log=at in logs) for at in places]
+    readings = [
+        ColumnReading(Kind.CATEGORY if at in categories else Kind.NUMBER, asked=True, log=at in logs) for at in places
+    ]
     return [column_name(source.columns, at) for at in places], readings
 
 
-def through(preparation: Preparation, source: Source, places: list[int]) -> tuple[Source, Matrix]:
+def _seen_through(preparation: Preparation, source: Source, places: list[int]) -> tuple[Source, Matrix]:
     """Return the source of the prepared rows, and the readable ones. `places` are those of its columns in `source`."""
     (rows, count), names = source.features.shape, preparation.model_columns
     check_width("The prepared table", len(names))
@@ -140,7 +142,9 @@ def through(preparation: Preparation, source: Source, places: list[int]) -> tupl
     if preparation.changes_rows:
         features = DerivedMatrix(readable, preparation.prepare, (rows, len(names)), FLOAT64)
     owners = [places[at] for at in preparation.owners]
-    return replace(source, features=features, columns=names, locate=partial(_locate, source.locate, owners)), readable
+    return replace(
+        source, features=features, columns=names, locate=partial(locate_among, source.locate, owners)
+    ), readable
 
 
 def _recoder(column: PreparedColumn, reading: ColumnReading | None) -> Callable[[np.ndarray], np.ndarray]:
@@ -166,7 +170,3 @@ def _readable(places: list[int], recoders: dict[int, Callable], stored: np.ndarr
     for at, recode in recoders.items():
         rows[:, at] = recode(rows[:, at])
     return rows
-
-
-def _locate(locate: Callable[[int, int | None], str], owners: list[int], row: int, column: int | None) -> str:
-    return locate(row, None if column is None else owners[column])

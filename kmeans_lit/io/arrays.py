@@ -1,7 +1,6 @@
-"""Input without column names, and labels and weights that come as arrays of their own."""
+"""Make a `Source` of arrays, and add the labels, weights and ids that come as arrays of their own."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,18 @@ from kmeans_lit.io.changes import FileStamps, reporting_os_errors
 from kmeans_lit.io.formats import Member
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.formats.npz import SparseArchive
-from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, Matrix, StackedMatrix, loaded_if_small, nonzeros_of
+from kmeans_lit.io.matrix import (
+    ArrayMatrix,
+    DerivedMatrix,
+    Matrix,
+    StackedMatrix,
+    in_blocks,
+    loaded_if_small,
+    nonzeros_of,
+)
 from kmeans_lit.io.paths import side_files
 from kmeans_lit.io.remote import is_streamed, locate
-from kmeans_lit.io.source import OwnColumns, Source, locate_in_array
+from kmeans_lit.io.source import OwnColumns, Source, locate_among, locate_in_array
 from kmeans_lit.progress import progress_bar
 from kmeans_lit.tabular.columns import ClassCoder, check_class_count, class_name
 from kmeans_lit.tabular.roles import assign_roles, check_width, column_name
@@ -27,7 +34,7 @@ CELLS_PER_READ = 1 << 20
 
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
-    """Each shard is a `Matrix`, a `Member` or a `SparseArchive`."""
+    """Join the shards, each of which is a `Matrix`, a `Member` or a `SparseArchive`, into one source."""
     sparse = isinstance(shards[0], SparseArchive)
     shards = [shard if isinstance(shard, Member | SparseArchive) else Member(shard) for shard in shards]
     for file, shard in zip(files, shards, strict=True):
@@ -78,7 +85,7 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
     if not rows or not width:
         raise UserError(f"{name} is empty: it has {rows} rows of {width} columns.")
     roles = assign_roles(config, None, width, None)
-    if nonzeros_of(whole.features) is not None:  # a row's cost does not follow its width, which so has no limit
+    if nonzeros_of(whole.features) is not None:  # sparse rows may be of any width
         if roles.features is not None or roles.reserved:
             raise UserError(
                 f"{name} is sparse, and all its columns are features. "
@@ -107,7 +114,7 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
         classes=classes,
         weights=None if roles.weight is None else _columns(matrix, [roles.weight]),
         left_out={column_name(None, column): reason for column, reason in reasons.items()},
-        locate=partial(_locate_feature, whole.locate, features),
+        locate=partial(locate_among, whole.locate, features),
     )
 
 
@@ -180,23 +187,16 @@ def _locate_in_shards(files: list[Path], edges: np.ndarray, row: int, column: in
     return f"{files[shard]}, {locate_in_array(row - edges[shard], column)}"
 
 
-def _locate_feature(locate: Callable[..., str], features: list[int], row: int, feature: int | None) -> str:
-    return locate(row, None if feature is None else features[feature])
-
-
 def encode_labels(labels: Matrix, stored_width: int, progress: bool) -> tuple[Matrix, list[str]]:
     """Return the codes and the classes of one column, which is stored in rows of `stored_width` cells."""
     if labels.dtype.kind not in "biufSU":
         raise UserError(f"data.label holds {labels.dtype.name} values. Give numbers or strings.")
-    rows, step = labels.shape[0], max(1, CELLS_PER_READ // stored_width)
-    values = np.empty(0, labels.dtype)
-    with progress_bar("Reading labels", rows, progress) as bar:
-        for start in range(0, rows, step):
-            block = labels.read(np.array([start]), np.array([min(rows, start + step)]))
+    values, coder = np.empty(0, labels.dtype), ClassCoder()
+    with progress_bar("Reading labels", labels.shape[0], progress) as bar:
+        for block in in_blocks(labels, CELLS_PER_READ // stored_width):
             values = np.union1d(values, block)
             check_class_count(len(values))
             bar.update(len(block))
-    coder = ClassCoder()
     look_up = partial(_look_up, values, coder.encode(values))
     return DerivedMatrix(labels, look_up, labels.shape, np.dtype(np.int32)), list(coder.codes)
 

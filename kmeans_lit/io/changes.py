@@ -16,7 +16,7 @@ PIECE_BYTES = 64 << 10
 
 
 def stamp(file: Path) -> tuple:
-    """Return what any write changes, even one that restores the size and the modification time."""
+    """Return values that every write changes, even one that restores the size and the modification time."""
     if isinstance(file, Url):
         return file.version
     status = file.stat()
@@ -36,7 +36,7 @@ def _store_error_behind(error: BaseException | None) -> StoreError | None:
 
 
 class FileStamps:
-    """The state of some files at one moment."""
+    """The stamps of some files at one moment, against which later reads are checked."""
 
     def __init__(self, *files: Path) -> None:
         self.files = [file.absolute() for file in files]
@@ -44,7 +44,7 @@ class FileStamps:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Vouch for what is read inside. A change also overrules any error, since it is the likely cause."""
+        """Raise after the block if a file has changed. That replaces any other error, since it is the likely cause."""
         with reporting_os_errors():
             try:
                 yield
@@ -78,7 +78,7 @@ def content_digest(files: Sequence[Path]) -> str:
 
 
 def _starts(size: int, pieces: int) -> list[int | None]:
-    """None stands for the size itself."""
+    """Return where the pieces of a file start. The first is None, for which the file's size is hashed."""
     starts = np.linspace(0, max(0, size - PIECE_BYTES), min(pieces, size // PIECE_BYTES + 1), dtype=np.int64)
     return [None, *starts.tolist()]
 

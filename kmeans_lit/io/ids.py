@@ -1,7 +1,6 @@
 """`data.ids`: an identifier per row from a file or an array of its own, as the column `id`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,7 +11,7 @@ import pyarrow as pa
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.io.formats.text import TextFile
-from kmeans_lit.io.matrix import Matrix
+from kmeans_lit.io.matrix import Matrix, in_blocks
 from kmeans_lit.io.source import OwnColumns
 from kmeans_lit.tabular.table import side_by_side
 
@@ -47,32 +46,26 @@ def text_ids(path: Path, encoding: str, rows: int) -> Ids:
 
 def with_ids(own: OwnColumns | None, ids: Ids) -> OwnColumns:
     if own is None:
-        return OwnColumns([NAME], [NAME], True, _Joined(ids, None))
+        return OwnColumns([NAME], [NAME], True, partial(_read_with_ids, ids, None))
     if NAME in own.names:
         raise UserError(f"The input has a column '{NAME}' of its own. Rename it, or leave data.ids out.")
-    return OwnColumns([NAME, *own.names], [NAME, *own.identifying], own.typed, _Joined(ids, own))
+    return OwnColumns([NAME, *own.names], [NAME, *own.identifying], own.typed, partial(_read_with_ids, ids, own))
 
 
-@dataclass(frozen=True)
-class _Joined:
-    ids: Ids
-    own: OwnColumns | None
-
-    def __call__(self, names: list[str]) -> Iterator[pa.RecordBatch]:
-        others = [name for name in names if name != NAME]
-        if self.own is None or not others:
-            yield from (pa.record_batch({NAME: ids}) for ids in self.ids())
-        elif others == names:
-            yield from self.own.read(names)
-        else:
-            for batch, ids in side_by_side([self.own.read(others), self.ids()]):
-                yield batch.add_column(names.index(NAME), NAME, ids)
+def _read_with_ids(ids: Ids, own: OwnColumns | None, names: list[str]) -> Iterator[pa.RecordBatch]:
+    others = [name for name in names if name != NAME]
+    if own is None or not others:
+        yield from (pa.record_batch({NAME: block}) for block in ids())
+    elif others == names:
+        yield from own.read(names)
+    else:
+        for batch, block in side_by_side([own.read(others), ids()]):
+            yield batch.add_column(names.index(NAME), NAME, block)
 
 
 def _array_blocks(vector: Matrix, kind: pa.DataType | None) -> Iterator[pa.Array]:
-    for start in range(0, rows := vector.shape[0], ROWS_PER_BLOCK):
-        values = vector.read(np.array([start]), np.array([min(rows, start + ROWS_PER_BLOCK)]))[:, 0]
-        values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    for block in in_blocks(vector, ROWS_PER_BLOCK):
+        values = np.ascontiguousarray(block[:, 0], block.dtype.newbyteorder("="))
         yield pa.array(values.tolist() if kind == pa.string() else values, kind)  # or Arrow keeps the padding
 
 

@@ -71,7 +71,7 @@ class ArrayMatrix:
 
 
 class FileMatrix:
-    """Rows stored one after another in a binary file. It is not mapped, or cutting it short would kill the process."""
+    """Rows stored one after another in a file. It is not mapped, since truncating a mapped file kills the process."""
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, offset: int = 0) -> None:
         self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset

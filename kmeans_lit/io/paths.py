@@ -66,7 +66,7 @@ def find_shards(path: str, beside: Collection[Path]) -> tuple[list[Path], list[s
         files = [file for file in files if file.suffix.lower() in BY_SUFFIX] or files
         files = [file for file in files if file.parent == root / "data"] or files
     read = {part for file in files for part in (file, *file.parents)}
-    others = [str(entry.relative_to(base)) + "/" * entry.is_dir() for entry in entries if entry not in read]
+    others = [f"{entry.relative_to(base)}{'/' if entry.is_dir() else ''}" for entry in entries if entry not in read]
     others.sort(key=lambda name: "/." in f"/{name}")  # a checksum per shard must not crowd out the rest
     notes = [f"Not read as shards: {listing(others, 40)}."] if others else []
     refuse_delta(base.absolute(), [file.absolute() for file in files])
@@ -79,7 +79,7 @@ def find_shards(path: str, beside: Collection[Path]) -> tuple[list[Path], list[s
 
 
 class _FileSystem(LocalFileSystem):
-    """Lets no glob miss shards unawares: it enters links to folders, and records the folders it may not list."""
+    """A glob must not miss shards silently, so this follows links to folders and records those it may not list."""
 
     cachable = False
 
@@ -117,7 +117,7 @@ def _glob(folder: Path, pattern: Path) -> list[Path]:
 
 
 def _with_partitions(entries: list[Path]) -> list[Path]:
-    """Return `entries` with each partition's own in its place."""
+    """Return `entries` with each `key=value` folder replaced by its contents."""
     if not (partitions := {entry for entry in entries if is_partition(entry) and entry.is_dir()}):
         return entries
     inside = several_at_a_time(lambda partition: list(partition.iterdir()), partitions)
@@ -125,7 +125,7 @@ def _with_partitions(entries: list[Path]) -> list[Path]:
 
 
 def _may_be_shard(entry: Path, name: Path, pattern: Path) -> bool:
-    """Hidden names, folders such as _temporary, and `NOT_A_SHARD` count only where the pattern spells their start."""
+    """Hidden names, folders such as _temporary, and `NOT_A_SHARD` are shards only if the pattern names their start."""
     hidden = [part for part in name.parts if part.startswith(".")]
     hidden += [part for part in name.parts[:-1] if part.startswith("_") and "=" not in part]
     if any(not any(given[0] == part[0] and fnmatchcase(part, given) for given in pattern.parts) for part in hidden):
@@ -150,11 +150,12 @@ def _natural_order(path: Path) -> tuple[list[int | str], str]:
 
 
 def side_files(config: DataConfig) -> list[Path]:
+    """Return the files of the labels, the weights and the ids, in that order."""
     return value_files(config) + ([locate(config.ids)] if isinstance(config.ids, str | os.PathLike) else [])
 
 
 def value_files(config: DataConfig) -> list[Path]:
-    """Return the side files that a fit depends on."""
+    """Return the files of the labels and the weights."""
     return [locate(option) for option in (config.label, config.weight) if is_side_file(option)]
 
 
@@ -203,7 +204,7 @@ def check_splits(folder: Path, files: list[Path], chosen: bool) -> list[str]:
 
 
 def refuse_delta(base: Path, files: list[Path]) -> None:
-    """Only its log tells which of a Delta table's rows are live. `base` may be a partition, or hold tables."""
+    """Refuse a Delta table at, above or below `base`, since only its log tells which of its rows are live."""
     tables = {base, *(next(filterfalse(is_partition, file.parents)) for file in files)}
     for table, is_delta in zip(tables, several_at_a_time(_has_delta_log, tables), strict=True):
         if is_delta:
@@ -233,6 +234,7 @@ def _which_split(folder: Path, splits: list[str], example: str) -> UserError:
 
 
 def input_stamps(config: DataConfig) -> list[tuple]:
+    """Return values that change when any file of the input does, without reading the files."""
     if not config.path:
         return []
     with reporting_os_errors():

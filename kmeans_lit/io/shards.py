@@ -18,13 +18,13 @@ from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table, as_type, co
 
 Placed = Iterator[tuple[int, Table, CellBlock]]  # each block after the position of its first row
 
-THREADS = 8  # they also wait for a store side by side
-MOST_SHARES = 32  # of the memory for decoding
+THREADS = 8  # which also lets requests to a store overlap
+MOST_SHARES = 32  # into which the memory for decoding is divided
 MOST_CURSORS = 256
 
 
 class Shards:
-    """`cells` holds all columns as stored, by shard, if they were kept."""
+    """The shards of a scanned table. `cells` has each shard's blocks, if they were small enough to keep in memory."""
 
     def __init__(self, tables: Sequence[Table], scan: Scan, cells: dict[int, list[CellBlock]] | None) -> None:
         self.tables, self.scan, self.cells = tables, scan, cells
@@ -86,9 +86,10 @@ class _Cursor:
 
 
 class DecodingMatrix:
-    """A group, which is one of Parquet's row groups or else a shard, can only be decoded from its start.
+    """Rows that no cache holds, and that are decoded as they are read.
 
-    So a read leaves a cursor in each group that it ends inside, from which the next read may go on.
+    A group (one of Parquet's row groups, or else a whole shard) can only be decoded from its start. So a read leaves
+    a cursor in each group that it ends inside, from which the next read may go on.
     """
 
     def __init__(self, shards: Shards, part: str) -> None:

@@ -16,13 +16,18 @@ def locate_in_array(row: int, column: int | None) -> str:
     return f"row {row}" if column is None else f"row {row}, column {column}"
 
 
+def locate_among(locate: Callable[[int, int | None], str], columns: list[int], row: int, feature: int | None) -> str:
+    """`locate` for features that were made from the given `columns` of another source."""
+    return locate(row, None if feature is None else columns[feature])
+
+
 @dataclass(frozen=True)
 class OwnColumns:
-    """What the input says of each row, as a table of results may carry it."""
+    """The input's columns as they are stored, which a table of results may carry beside the labels."""
 
     names: list[str]  # in the input's order, features among them
     identifying: list[str]  # those that are identifiers, and the label's
-    typed: bool  # text and sheets are not: their cells come as strings, as they were typed
+    typed: bool  # false for text and sheets, whose cells all come as strings
     # Yields the named columns, at least one, for all N rows in order: in blocks of bounded size and of one schema.
     read: Callable[[list[str]], Iterator["pa.RecordBatch"]]
 
@@ -44,7 +49,7 @@ class Source:
     weights: Matrix | None = None
     # The columns that are not features, each with the reason.
     left_out: dict[str, str] = field(default_factory=dict)
-    # Those of them that data.scale=auto would use.
+    # The left-out columns that data.scale=auto would use.
     preparable: list[str] = field(default_factory=list)
     # How each feature of a table was read, unless all are plain numbers and nothing is to be prepared.
     readings: list[ColumnReading] = field(default_factory=list)
@@ -52,13 +57,13 @@ class Source:
     embedded: bool = False
     # What else the reader decided and the user should hear, such as a skipped title.
     notes: list[str] = field(default_factory=list)
-    # Of a table, and of arrays with `data.ids`.
+    # The stored columns, which only tables and arrays with `data.ids` have.
     own: OwnColumns | None = None
     # Names the file, line and column of a row and a feature, for an error message. It may be slow.
     locate: Callable[[int, int | None], str] = locate_in_array
     # False where reading backwards means decoding from the start, so that batches must come in order.
     seekable: bool = True
-    # The rows in each of the parts that can be decoded side by side, each from its start, where that mixes them well.
+    # The sizes of Parquet's row groups, if the rows are not cached and batches can be mixed from several groups.
     groups: tuple[int, ...] = ()
     # Every file that is read, those of labels and weights included, by its absolute path.
     files: list[Path] = field(default_factory=list)

@@ -30,7 +30,7 @@ SMALL_FILE_BYTES = 16 << 20
 SMALL_DECODED_BYTES = 64 << 20
 SMALL_CELL_BYTES = 128 << 20
 
-LEAST_GROUPS = 6  # in effect, since one may be most of the rows. With fewer, no batch is like all the rows.
+LEAST_GROUPS = 6  # of about equal size. A batch that is mixed from fewer is not like all the rows.
 
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 REASON = "from the folders' names"
@@ -59,7 +59,7 @@ def open_table_files(
         with stamps.reading():  # or the cache might keep a mix of two versions
             return scan(tables, config, expected, store, progress)
 
-    if tables[0].may_lie_raw:
+    if tables[0].may_be_in_place:
         with suppress(NotInPlace):
             return table_source(tables, scan_into(places := InPlaceStore(tables)), places.matrices())
 
@@ -88,7 +88,7 @@ def _open_shards(files: list[Path], reader: Callable[..., Table], config: DataCo
 def table_source(
     tables: Sequence[Table], scan: Scan, kept: dict[str, Matrix] | None, cells: dict[int, list[CellBlock]] | None = None
 ) -> Source:
-    """`kept` holds the decoded rows, and `cells` all columns as stored. Without them, each is read when needed."""
+    """`kept` has the decoded rows, and `cells` all columns as stored. If either is None, it is read when needed."""
     shards, choice, first = Shards(tables, scan, cells), scan.choice, tables[0]
     parts = {part: (kept or {}).get(part) or DecodingMatrix(shards, part) for part in choice.parts}
     named = not choice.embedding and any((first.names or [])[: len(first.types) - first.added])
@@ -113,7 +113,7 @@ def table_source(
 
 
 class MemoryStore(RowStore):
-    """`capacity` bytes are for the decoded rows, and `cell_capacity` for the cells, which can be read again."""
+    """Keeps up to `capacity` bytes of decoded rows, and the cells too unless they outgrow `cell_capacity`."""
 
     def __init__(self, capacity: float = np.inf, cell_capacity: float = 0) -> None:
         self.capacity, self.cell_capacity = capacity, cell_capacity
@@ -142,7 +142,7 @@ class NotInPlace(Exception):
 
 
 class InPlaceStore(RowStore):
-    """Notes where each block's numbers lie."""
+    """Keeps only where each block's vectors lie in its file, from where they can be read without decoding."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tables
@@ -163,7 +163,7 @@ class InPlaceStore(RowStore):
 
 
 def partition_values(file: Path, given: str) -> dict[str, str | None]:
-    """Folders that the `given` path spells out are the same for all shards, and do not count."""
+    """Return the `key=value` folders above a shard, except those in the `given` path, which all shards share."""
     spelled = given.split("/")
     pairs = (part.split("=", 1) for part in file.parts[:-1] if re.match(r"[^._=][^=]*=", part) and part not in spelled)
     return {unquote(key): None if value == NO_VALUE else unquote(value) for key, value in pairs}
@@ -181,11 +181,11 @@ def with_partitions(tables: list[Table], values: list[dict[str, str | None]]) ->
 
 
 class _Partition(Table):
-    """A shard, and after its columns those of its folders."""
+    """A shard with a further column for each of its `key=value` folders."""
 
     def __init__(self, table: Table, values: dict[str, pa.Scalar]) -> None:
         shared = ("name", "path", "unchanged", "notes", "notation", "rows", "groups", "saved_index", "place")
-        for name in (*shared, "first_place", "may_hold_summaries", "may_lie_raw", "typed"):
+        for name in (*shared, "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
             setattr(self, name, getattr(table, name, None))
         self.table, self.width, self.added = table, len(table.types), len(values)
         self.values = dict(enumerate(values.values(), self.width))

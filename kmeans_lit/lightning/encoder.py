@@ -12,7 +12,7 @@ from kmeans_lit.errors import UserError
 
 
 class Encoder:
-    """Not a module, so that a network in it stays out of checkpoints and DDP, and out of training mode."""
+    """Holds the user's encoder. It is no `nn.Module`, so a network stays out of checkpoints, DDP and training mode."""
 
     def __init__(self, encode: Callable[[Any], Any]) -> None:
         if not callable(encode):

@@ -6,7 +6,7 @@ from typing import Any
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.model import Model
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.preparation import Kind
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.variants.codebooks.model import Codebooks, books_of
 
 

@@ -55,7 +55,7 @@ def cluster_environment() -> ClusterEnvironment | None:
 
 
 def setup_distributed(strategy: DDPStrategy) -> None:
-    """Stands in for the strategy's own, which is deaf to signals for as long as another process is late."""
+    """Replaces the strategy's own method, which ignores signals for as long as another process is late."""
 
     def set_up() -> None:
         if strategy.accelerator is not None:
@@ -66,7 +66,7 @@ def setup_distributed(strategy: DDPStrategy) -> None:
 
 
 class _Signalled(BaseException):
-    """It can be raised anywhere, and no `except Exception` on its way may take it for a failure of its own."""
+    """Raised by a signal, anywhere. It is no `Exception`, so that no handler on its way mistakes it for a failure."""
 
 
 @contextmanager
@@ -109,6 +109,8 @@ class Signals(lightning.Callback):
 
 
 class VotingTimer(Timer):
+    """Its verdict rides in the step's all-reduce. Lightning's Timer would make a GPU's host wait at every step."""
+
     state_key = "Timer"  # in checkpoints
 
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *args: Any) -> None:

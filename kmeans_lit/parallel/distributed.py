@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.parallel.stopping import heeding_signals
+from kmeans_lit.parallel.stopping import wait_interruptibly
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def object_group() -> Any:
 def meet(join: Callable[[], Any]) -> None:
     """Wait in `join` for the other processes, which may be late or never come."""
     try:
-        heeding_signals(join)
+        wait_interruptibly(join)
     except RuntimeError as error:  # Gloo's failure to connect has no class of its own
         if not isinstance(error, dist.DistStoreError | dist.DistNetworkError) and "connectFullMesh" not in str(error):
             raise
@@ -51,7 +51,7 @@ def meet(join: Callable[[], Any]) -> None:
 
 
 def _exchange(collective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-    heeding_signals(lambda: collective(*arguments, **options, group=object_group()))
+    wait_interruptibly(lambda: collective(*arguments, **options, group=object_group()))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _threads: list[threading.Thread] = []
 
 
 def hold(new_group: Callable[[], Any]) -> None:
-    """All processes must call at the same time. Only the first call counts."""
+    """Start the heartbeat, unless it runs already. All processes must call this at the same time."""
     if not _threads:
         _leaving.clear()
         _threads.append(threading.Thread(target=_beat, args=[new_group()], daemon=True))

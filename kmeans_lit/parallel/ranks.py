@@ -10,7 +10,7 @@ from kmeans_lit.errors import UserError
 
 OUT_VARIABLE = "KMEANS_LIT_OUT"  # set while a command runs, so that the processes it starts inherit its folder
 
-made_up_folders: list[str] = []  # for want of `out`. The same command would not find one again.
+made_up_folders: list[str] = []  # chosen here because `out` was not given, so a requeued job would not find them
 
 
 def _first_set(*names: str) -> int:

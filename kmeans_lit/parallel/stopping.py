@@ -11,7 +11,7 @@ from typing import Any
 from kmeans_lit.parallel import ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-REQUEUE_SECONDS = 30  # that the other processes leave the first one, since `srun` kills it as soon as they fail
+REQUEUE_SECONDS = 30  # the others wait so long for the first process, since `srun` kills it as soon as they fail
 WAKE_SECONDS = 0.2  # a signal that comes just before a wait, or to another thread, is seen only when the wait ends
 WAITER = "kmeans-lit-waiter"
 
@@ -20,7 +20,7 @@ requeues = True  # whether this is the process that requeues the job
 
 
 def wants_requeue() -> bool:
-    """`scancel` sends SIGTERM, and a requeue would bring its job back."""
+    """Only after SIGUSR1 alone: `scancel` sends SIGTERM, and a requeue would bring a cancelled job back."""
     return received == {signal.SIGUSR1} and ranks.slurm_job() is not None
 
 
@@ -60,7 +60,7 @@ def raising(error: type[BaseException]) -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def heeding_signals(wait: Callable[[], Any]) -> None:
+def wait_interruptibly(wait: Callable[[], Any]) -> None:
     """Wait in another thread, since Python cannot act on a signal while its main one is inside torch.distributed."""
 
     def run() -> None:
@@ -77,5 +77,5 @@ def heeding_signals(wait: Callable[[], Any]) -> None:
 
 
 def left_waiting() -> bool:
-    """Whether a signal has left such a thread behind. It would abort the process if it woke while Python exits."""
+    """Whether a signal has left a waiting thread behind. It would abort the process if it woke while Python exits."""
     return any(thread.name == WAITER for thread in threading.enumerate())

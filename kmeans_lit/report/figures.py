@@ -161,7 +161,8 @@ def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
         axes.axvline(chosen.k, color="0.5", linestyle=":", zorder=0)
 
     title, sign = SCORES[score]
-    hint = "look for an elbow" if score == "inertia" else f"{'higher' if sign > 0 else 'lower'} is better"
+    better = "higher" if sign > 0 else "lower"
+    hint = "look for an elbow" if score == "inertia" else f"{better} is better"
     axes.set_title(f"{title} ({hint})", fontsize=10, y=1, loc="right")  # the axis' multiplier sits on the left
     axes.set_xlabel("K")
     axes.tick_params(labelsize=8)

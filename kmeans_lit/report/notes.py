@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kmeans_lit.io.source import Source
-from kmeans_lit.tabular.preparation import Kind, Preparation, PreparedColumn
-from kmeans_lit.wording import column_format, counted, listed, percent, printable
+from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.preparation import Preparation, PreparedColumn
+from kmeans_lit.wording import column_format, counted, listed, listing, percent, printable
 
 MOST_NAMED, MOST_CATEGORIES_NAMED = 40, 8
 DOMINANT_SHARE, MOST_DOMINANT = 0.9, 5
@@ -17,6 +19,7 @@ DATE_ORDERS = {"dmy": " (day first)", "mdy": " (month first)"}
 
 _OF_THE_AVERAGE, _OF_ALL_ROWS, _HANDFUL = 0.1, 0.01, 3
 
+_listed = partial(listing, most=MOST_NAMED, hint=" (see summary.json)")
 BARELY = 0.1
 _DEGREES = {BARELY: "barely", 0.2: "a little", 1: "clearly", math.inf: "far"}  # each below that many radii
 
@@ -38,25 +41,22 @@ def _prepared(preparation: Preparation) -> list[str]:
     if len(shown) > MOST_NAMED:
         shown = tuple(column for column in shown if column.kind != Kind.NUMBER)[:MOST_NAMED]
     lines = [f"  {printable(column.name, 40)}: {_treatment(column)}" for column in shown]
-    others = len(preparation.columns) - len(shown)
-    return ["Prepared:", *lines, *[f"  and {others:,} more (see summary.json)"] * bool(others)]
+    if others := len(preparation.columns) - len(shown):
+        lines.append(f"  and {others:,} more (see summary.json)")
+    return ["Prepared:", *lines]
 
 
 def _treatment(column: PreparedColumn) -> str:
-    sign, knee = f" in {column.sign}" * bool(column.sign), column_format([column.knee])(column.knee)
+    sign, knee = f" in {column.sign}" if column.sign else "", column_format([column.knee])(column.knee)
     if column.kind == Kind.CATEGORY:
         names = [printable(name, 30) for name in column.categories[:-1]]
-        return f"categories {_listed(names, MOST_CATEGORIES_NAMED, hint='')}; any rare or new one is (other)"
+        return f"categories {listing(names, MOST_CATEGORIES_NAMED)}; any rare or new one is (other)"
     return {
         Kind.NUMBER: f"number{sign}",
         Kind.COMPRESSED: f"amount{sign}, compressed like a logarithm beyond {knee}",
         Kind.DATE: f"date{DATE_ORDERS.get(column.date_order, '')}, as days",
         Kind.TRUTH: "true/false, as 1 or 0",
     }[column.kind]
-
-
-def _listed(names: list[str], most: int = MOST_NAMED, hint: str = " (see summary.json)") -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more{hint}" if len(names) > most else "")
 
 
 def unused_notes(source: Source) -> list[str]:
@@ -86,7 +86,7 @@ def dominance_notes(deviation: np.ndarray, columns: list[str] | None) -> list[st
 
 
 def small_clusters(sizes: Sequence[int], weights: Sequence[float] | None = None) -> list[int]:
-    """A few rows that weigh much are no outliers."""
+    """Return the clusters that are tiny both in rows and in weight."""
     rows, weights = sum(sizes), sizes if weights is None else weights
     limit = min(_OF_THE_AVERAGE * rows / len(sizes), max(_HANDFUL, _OF_ALL_ROWS * rows))
     scale = rows / sum(weights)
@@ -135,8 +135,9 @@ def change_table(summary: dict[str, Any], most: int) -> Changes:
 
 
 def _change(before: int, now: int) -> str:
-    """Only a cluster that is gone has lost 100%."""
-    return f"{max(now / before - 1, -0.99 if now else -1):+z,.0%}" if before else "-"
+    """Round so that only a cluster that is gone shows -100%."""
+    least = -0.99 if now else -1
+    return f"{max(now / before - 1, least):+z,.0%}" if before else "-"
 
 
 def _in_words(radii: float | None, shift: str | None) -> str:

@@ -14,10 +14,9 @@ from matplotlib.figure import Figure
 from kmeans_lit.report.figures import MAX_GROUPS, clusters_figure, colors, curve_figure, png, thumbnail, variant_colors
 from kmeans_lit.report.notes import change_table, outlier_notes
 from kmeans_lit.report.profiles import (
-    CATEGORY,
     MAX_COLUMNS,
     MAX_SUMMARIZED,
-    MISSING,
+    MISSING_CATEGORY,
     NOTABLE,
     ColumnProfile,
     Profiles,
@@ -25,6 +24,7 @@ from kmeans_lit.report.profiles import (
 )
 from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, scoreboard
 from kmeans_lit.report.snapshot import Snapshot
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.wording import counted, number, percent, printable
 
 SHADES = 6  # categories that have a color. The rarer ones and the missing share grey.
@@ -68,7 +68,7 @@ def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[li
     """Return the cells of all rows together, and the `most` largest clusters, the largest first."""
     places = profiles.largest(summary["sizes"], most)
     columns, clusters = [column.of(places) for column in profiles.columns], profiles.clusters[places]
-    overall, *means = zip(*(_mix(one) if one.kind == CATEGORY else _amounts(one) for one in columns), strict=True)
+    overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
     values = list(zip(*map(_representatives, columns), strict=True))
     names, ids, outliers = summary.get("cluster_names"), summary.get("representative_ids"), set(summary["outliers"])
     return list(overall), [
@@ -98,11 +98,13 @@ def _amounts(column: ColumnProfile) -> list[Cell]:
 
 
 def _mix(column: ColumnProfile) -> list[Cell]:
-    order = sorted(enumerate(column.categories), key=lambda each: (each[1] == MISSING, -column.overall[each[0]]))
+    order = sorted(
+        enumerate(column.categories), key=lambda each: (each[1] == MISSING_CATEGORY, -column.overall[each[0]])
+    )
     cells = []
     for shares in np.nan_to_num([column.overall, *column.means]).tolist():
         parts = [
-            Share(printable(name, _LONGEST), shares[at], SHADES if name == MISSING else min(rank, SHADES))
+            Share(printable(name, _LONGEST), shares[at], SHADES if name == MISSING_CATEGORY else min(rank, SHADES))
             for rank, (at, name) in enumerate(order)
             if shares[at]
         ]
@@ -115,7 +117,7 @@ def _mix(column: ColumnProfile) -> list[Cell]:
 
 
 def _representatives(column: ColumnProfile) -> list[tuple[str, bool]]:
-    """A filled-in mean has no say in the decimals."""
+    """Filled-in means do not count when the number of decimals is chosen."""
     values = column.representatives
     write = value_format(column.kind, column.categories, values[~column.filled], column.deviation, digits=5)
     return [(printable(write(value), _LONGEST), filled) for value, filled in zip(values, column.filled, strict=True)]
@@ -123,7 +125,8 @@ def _representatives(column: ColumnProfile) -> list[tuple[str, bool]]:
 
 def _tint(offset: float) -> str:
     level = np.searchsorted([NOTABLE, 1, 2], abs(offset), side="right")
-    return f"{'up' if offset > 0 else 'down'}{level}" if level else ""
+    side = "up" if offset > 0 else "down"
+    return f"{side}{level}" if level else ""
 
 
 def render_page(ranking: Ranking, snapshot_of: Callable[[JobResult], Snapshot | None]) -> str:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.preparation import OTHER
+from kmeans_lit.tabular.roles import column_name
 from kmeans_lit.wording import Formatter, column_format, printable
 
-NUMBER, DATE, CATEGORY = "number", "date", "category"
-MISSING = "(missing)"
+MISSING_CATEGORY = "(missing)"
 _TIMED_WITHIN = 2  # days. Dates that deviate less are shown with their time.
 
 MAX_COLUMNS = 24
@@ -21,13 +22,13 @@ NOTABLE, CLEAR, EXTREME = 0.25, 0.5, 1.5  # in standard deviations from the mean
 TRAITS, MOST_TRAITS = 4, 6
 MOSTLY, OFTEN = 0.6, 0.25  # shares of a cluster
 _LONGEST_NAME = 40
-_SIDES = {NUMBER: ("low", "high"), DATE: ("early", "recent")}
+_SIDES = {Kind.NUMBER: ("low", "high"), Kind.DATE: ("early", "recent")}
 _ANSWERS = {"true", "false", "yes", "no", "none", "other", "unknown", "missing", "low", "medium", "high"}
 
 
 @dataclass(frozen=True)
 class ColumnProfile:
-    """Of C clusters. Values are in the input's units: a date is days since 1970, and a category one of G positions."""
+    """One input column in C clusters. A date is days since 1970, and a category one of G positions."""
 
     name: str
     means: np.ndarray  # C, or C x G shares; NaN where a cluster has no value
@@ -39,7 +40,7 @@ class ColumnProfile:
     # These two are measured as the clustering saw the column.
     offsets: np.ndarray  # C: standard deviations from the mean of all rows; 0 for a category
     separation: float  # the share of its variance that lies between the clusters
-    kind: str = NUMBER
+    kind: Kind = Kind.NUMBER
     sign: str = ""  # a currency's, or %
     compressed: bool = False  # the center is then a typical value, and not the mean
     categories: list[str] = field(default_factory=list)
@@ -53,18 +54,24 @@ class ColumnProfile:
 
 
 def value_format(
-    kind: str, categories: Sequence[str], values: Iterable[float], spread: float | None = None, digits: int = 3
+    kind: Kind, categories: Sequence[str], values: Iterable[float], spread: float | None = None, digits: int = 3
 ) -> Formatter:
-    """Return what writes any of `values`, all alike. `spread` is the deviation of the column's rows."""
+    """Return a function that writes all of `values` alike. `spread` is the deviation of the column's rows."""
     write: Formatter = _time if spread and spread < _TIMED_WITHIN else _day
-    if kind == NUMBER:
+    if kind == Kind.NUMBER:
         write = column_format(values, digits, spread=spread)
-    return lambda value: "-" if np.isnan(value) else categories[int(value)] if kind == CATEGORY else write(value)
+
+    def written(value: float) -> str:
+        if np.isnan(value):
+            return "-"
+        return categories[int(value)] if kind == Kind.CATEGORY else write(value)
+
+    return written
 
 
-def plain_values(kind: str, categories: Sequence[str], values: np.ndarray, spread: float) -> list[Any]:
+def plain_values(kind: Kind, categories: Sequence[str], values: np.ndarray, spread: float) -> list[Any]:
     """Return `values` for JSON or CSV: numbers in full, and dates and categories as text."""
-    write = float if kind == NUMBER else value_format(kind, categories, values, spread)
+    write = float if kind == Kind.NUMBER else value_format(kind, categories, values, spread)
     return [write(value) if np.isfinite(value) else None for value in values]
 
 
@@ -78,7 +85,7 @@ def _time(days: float) -> str:
 
 @dataclass(frozen=True)
 class RunView:
-    """Rows and centers are float64, in the input's units. Those of a prepared table are its D features."""
+    """What pictures and profiles are made from. Rows are float64, in the input's units or else as prepared."""
 
     columns: list[str] | None
     sample: Any  # M x D, dense or SciPy's: at most 10,000 fitted rows, the same ones for every job of a sweep
@@ -103,7 +110,7 @@ class RunView:
     def name(self, column: int) -> str:
         if self.table is not None:
             return self.table[column].name
-        return self.columns[column] if self.columns else f"column {column}"
+        return column_name(self.columns, column)
 
     def by_column(self, values: np.ndarray) -> np.ndarray:
         """Add up a value per feature to one per column of the input."""
@@ -127,14 +134,14 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 
 class Trait(NamedTuple):
     strength: float  # in standard deviations
-    kind: str
+    kind: Kind
     text: str
     separation: float = 1.0  # of its column
 
 
 @dataclass(frozen=True)
 class Profiles:
-    """Of C clusters, none of them empty."""
+    """The descriptions and the columns of C clusters, none of which is empty."""
 
     clusters: np.ndarray  # C numbers, ascending
     descriptions: list[str]  # C
@@ -142,7 +149,7 @@ class Profiles:
 
     @classmethod
     def of(cls, view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray) -> Self:
-        """`weights` has all K clusters'."""
+        """Profile the given `clusters`. `weights` has an entry for each of all K."""
         if view.table is None:
             columns, traits = _of_numbers(view, sample, clusters, weights)
         else:
@@ -160,8 +167,8 @@ class Profiles:
         return largest(np.take(sizes, self.clusters), count)
 
     def entries(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """Return those of summary.json."""
-        if is_embedding(summary):
+        """Return the entries `separation` and `profiles` of summary.json."""
+        if _is_embedding(summary):
             return {}
         places = np.sort(self.largest(summary["sizes"], MAX_SUMMARIZED))
         columns = [column.of(places) for column in self.columns]
@@ -180,7 +187,7 @@ class Profiles:
         return {"separation": separation, "profiles": profiles}
 
 
-def is_embedding(summary: dict[str, Any]) -> bool:
+def _is_embedding(summary: dict[str, Any]) -> bool:
     """Many columns without names mean nothing to a reader."""
     return summary["columns"] is None and summary["width"] > MAX_COLUMNS
 
@@ -188,7 +195,7 @@ def is_embedding(summary: dict[str, Any]) -> bool:
 def _of_numbers(
     view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray
 ) -> tuple[list[ColumnProfile], list[list[Trait]]]:
-    """The scores have the clusters' means already, so any number of columns takes no further look at the rows."""
+    """Profile plain numbers from the means that scoring has found, without another look at the rows."""
     means = view.centers if view.means is None else view.means
     overall = view.mean if view.means is None else weights @ means / weights.sum()
     gaps, deviation = means - overall, view.deviation
@@ -218,7 +225,7 @@ def _of_numbers(
 
 
 def _means(column: ColumnProfile) -> list[Any]:
-    if column.kind != CATEGORY:
+    if column.kind != Kind.CATEGORY:
         return column.plain(column.means)
     return [
         {name: share for name, share in zip(column.categories, shares.tolist(), strict=True) if share > 0}
@@ -236,8 +243,10 @@ def describe(clusters: Sequence[Sequence[Trait]]) -> list[str]:
     ]
 
 
-def amount_trait(name: str, offset: float, kind: str = NUMBER, separation: float = 1.0) -> Trait:
-    degree = "very " if abs(offset) >= EXTREME else "" if abs(offset) >= CLEAR else "slightly "
+def amount_trait(name: str, offset: float, kind: Kind = Kind.NUMBER, separation: float = 1.0) -> Trait:
+    degree = "slightly "
+    if abs(offset) >= CLEAR:
+        degree = "very " if abs(offset) >= EXTREME else ""
     text = f"{degree}{_SIDES[kind][int(offset > 0)]} {printable(name, _LONGEST_NAME)}"
     return Trait(abs(offset), kind, text, separation)
 
@@ -247,7 +256,7 @@ def table_traits(columns: Sequence[ColumnProfile], count: int) -> list[list[Trai
     uses = Counter(category.casefold() for column in columns for category in column.categories)
     traits = [
         _category_traits(column, uses)
-        if column.kind == CATEGORY
+        if column.kind == Kind.CATEGORY
         else [amount_trait(column.name, offset, column.kind, column.separation) for offset in column.offsets]
         for column in columns
     ]
@@ -255,10 +264,10 @@ def table_traits(columns: Sequence[ColumnProfile], count: int) -> list[list[Trai
 
 
 def _line(traits: Sequence[Trait], least: float, most: int) -> str:
-    """Columns that separate all clusters get in first. The chosen keep their order, which makes lines comparable."""
+    """Prefer the columns that separate all clusters. The traits keep their order, so that lines are comparable."""
     strongest = sorted(traits, key=lambda trait: -trait.strength * trait.separation**0.5)[:most]
     chosen = [trait for trait in traits if trait in strongest and trait.strength >= least]
-    chosen.sort(key=lambda trait: (NUMBER, DATE, CATEGORY).index(trait.kind))
+    chosen.sort(key=lambda trait: (Kind.NUMBER, Kind.DATE, Kind.CATEGORY).index(trait.kind))
     return ", ".join(trait.text for trait in chosen)
 
 
@@ -266,15 +275,12 @@ def _category_traits(column: ColumnProfile, uses: Counter) -> list[Trait]:
     """Name the category that a cluster has most in excess of all rows, or else the one that it lacks."""
     shares, overall = np.nan_to_num(column.means), column.overall
     excess = (shares - overall) / np.sqrt(overall * (1 - overall)).clip(1e-6)
-    own_names = [name for name in column.categories if name not in (OTHER, MISSING)]
+    own_names = [name for name in column.categories if name not in (OTHER, MISSING_CATEGORY)]
     telling = all(uses[name.casefold()] == 1 and _speaks_for_itself(name) for name in own_names)
-    names = [
-        f"{printable(column.name, _LONGEST_NAME)} " * (not telling or name in (OTHER, MISSING))
-        + printable(name, _LONGEST_NAME)
-        for name in column.categories
-    ]
+    title, names = printable(column.name, _LONGEST_NAME), [printable(name, _LONGEST_NAME) for name in column.categories]
+    names = [name if telling and name not in (OTHER, MISSING_CATEGORY) else f"{title} {name}" for name in names]
     if truth := own_names == ["false", "true"]:
-        names[:2] = f"not {printable(column.name, _LONGEST_NAME)}", printable(column.name, _LONGEST_NAME)
+        names[:2] = f"not {title}", title
     traits = []
     for own, gaps in zip(shares, excess, strict=True):
         best, lacking = int(np.where(own >= OFTEN, gaps, -np.inf).argmax()), int(gaps.argmin())
@@ -283,13 +289,14 @@ def _category_traits(column: ColumnProfile, uses: Counter) -> list[Trait]:
             strength, text = -gaps[lacking], f"{'rarely' if own[lacking] else 'never'} {names[lacking]}"
         elif truth and own[0] > 1 - 1e-12:
             text = f"never {names[1]}"
+        elif own[best] > 1 - 1e-12:
+            text = f"all {names[best]}"
         else:
-            word = "all" if own[best] > 1 - 1e-12 else "mostly" if own[best] >= MOSTLY else "often"
-            text = f"{word} {names[best]}"
-        traits.append(Trait(strength, CATEGORY, text, column.separation))
+            text = f"{'mostly' if own[best] >= MOSTLY else 'often'} {names[best]}"
+        traits.append(Trait(strength, Kind.CATEGORY, text, column.separation))
     return traits
 
 
 def _speaks_for_itself(category: str) -> bool:
-    """Pro does, while true, B or 3 needs the name of its column."""
+    """Whether a category is clear without its column's name: "Pro" is, but "true", "B" and "3" are not."""
     return category.casefold() not in _ANSWERS and sum(map(str.isalpha, category)) > (2 if category.isascii() else 1)

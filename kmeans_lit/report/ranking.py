@@ -122,7 +122,7 @@ class Group:
             texts = list(map(score_format(score, values), values))[: 1 + MOST_TIES]
             doubts.append(
                 f"{listed([f'K={setting.k}' for setting in (best, *ties)], 2 + MOST_TIES)} nearly tie, at "
-                f"{listed(texts)}{' or about that' * (len(ties) > MOST_TIES)}. "
+                f"{listed(texts)}{' or about that' if len(ties) > MOST_TIES else ''}. "
                 "Compare their profiles, and take the one that is easier to act on."
             )
         if score in _FAVOR_LARGE_K:
@@ -130,11 +130,9 @@ class Group:
         if best.k == tried[-1]:
             doubts.append(f"K={best.k} is at the upper edge of the range: a larger K may score better.")
         if best.k == tried[0]:
-            beyond = (
-                "a smaller K may score better"
-                if best.k > 2
-                else "the data may as well be one cluster, which these scores cannot judge"
-            )
+            beyond = "a smaller K may score better"
+            if best.k <= 2:
+                beyond = "the data may as well be one cluster, which these scores cannot judge"
             doubts.append(f"K={best.k} is at the lower edge of the range: {beyond}.")
         dissent = [
             f"{SCORES[other].title} prefers K={choice.k}"
@@ -205,6 +203,12 @@ class Row(NamedTuple):
     chosen: bool = False
     tied: bool = False
 
+    @property
+    def mark(self) -> str:
+        if self.chosen:
+            return "*"
+        return "=" if self.tied else ""
+
 
 class Scoreboard(NamedTuple):
     header: list[str]
@@ -236,7 +240,9 @@ def _score_cells(setting: Setting, score: str, write: Formatter) -> tuple[str, s
     if spread is None:
         return "-", ""
     low, middle, high = map(write, spread.values())
-    return middle, "" if score == "seconds" else f"{low} to {high}" if low != high else "no spread"
+    if score == "seconds":
+        return middle, ""
+    return middle, f"{low} to {high}" if low != high else "no spread"
 
 
 def _caption(ranking: Ranking) -> str:

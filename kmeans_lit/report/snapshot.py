@@ -11,7 +11,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from kmeans_lit.report.profiles import NUMBER, ColumnProfile, Profiles, RunView, largest
+from kmeans_lit.report.profiles import ColumnProfile, Profiles, RunView, largest
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.wording import listed, printable
 
 FILE_NAME = "snapshot.npz"
@@ -98,7 +99,7 @@ def flatten(
 ) -> tuple[list[str], list[np.ndarray]]:
     """Return the axes' names, and the places of the sample, the centers and the representatives."""
     width = len(view.mean)
-    as_typed = all(column.kind == NUMBER and not column.compressed for column in view.table or [])
+    as_typed = all(column.kind == Kind.NUMBER and not column.compressed for column in view.table or [])
     if width > 2 or (width == 2 and not as_typed):
         return _separating(view, sizes, *map(view.as_measured, (sample, centers, representatives)))
     rows = [sample if isinstance(sample, np.ndarray) else sample.toarray(), centers, representatives]

@@ -30,17 +30,15 @@ def run_text(out: Path, summary: dict[str, Any]) -> str:
     if coded:
         parts = [_codebooks(summary)]
     else:
-        parts = [_clusters(summary), _separation(summary), _changes(summary)]
-        parts[1:1] = outlier_notes(summary) if "stopped" in summary else []
-        parts.insert(1, _others(summary))
+        outliers = outlier_notes(summary) if "stopped" in summary else []
+        parts = [_clusters(summary), _others(summary), *outliers, _separation(summary), _changes(summary)]
     return "\n\n".join(filter(None, [headline, *parts, _scores(summary), f"Results are in {printable(out)}"]))
 
 
 def sweep_text(out: Path, ranking: Ranking) -> str:
     board = scoreboard(ranking)
     rows = [row for i, row in enumerate(board.rows) if i < _MAX_SETTINGS or row.chosen]
-    marked = (["*" if row.chosen else "=" if row.tied else "", *row.cells] for row in rows)
-    table = _aligned([["", *board.header], *marked])
+    table = _aligned([["", *board.header], *([row.mark, *row.cells] for row in rows)])
     if len(rows) < len(board.rows):
         table.append("... and more, in sweep.csv")
     parts = ["\n".join([*table, board.caption]).rstrip(), "\n".join(map(printable, [ranking.verdict, *ranking.notes]))]
@@ -106,7 +104,7 @@ def _codebooks(summary: dict[str, Any]) -> str:
     books = enumerate(zip(summary["used"], summary["errors"], strict=True))
     write = score_format("inertia", summary["errors"])
     rows = [[str(book), number(used), write(error)] for book, (used, error) in books]
-    more = [f"... and {len(rows) - _MAX_CLUSTERS:,} more"] * (len(rows) > _MAX_CLUSTERS)
+    more = [f"... and {len(rows) - _MAX_CLUSTERS:,} more"] if len(rows) > _MAX_CLUSTERS else []
     return "\n".join([*_aligned([header, *rows[:_MAX_CLUSTERS]]), *more])
 
 
@@ -117,7 +115,8 @@ def _scores(summary: dict[str, Any]) -> str:
     for name, score in SCORES.items():
         if name in summary:
             rows = samples.get(name) if summary[name] is not None else None
-            remark = f"  on {counted(rows, 'row' if name == 'silhouette' else 'held-out row')}" if rows else ""
+            noun = "row" if name == "silhouette" else "held-out row"
+            remark = f"  on {counted(rows, noun)}" if rows else ""
             text = "-" if (value := summary[name]) is None else score_format(name, [value])(value)
             lines.append(f"{score.title:<19}{text}{remark}")
     return "\n".join(lines)

@@ -18,7 +18,7 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.io.source import Source
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals
-from kmeans_lit.tabular.preparation import Kind
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.variants.codebooks.errors import BookErrors
 from kmeans_lit.variants.codebooks.model import Codebooks
 

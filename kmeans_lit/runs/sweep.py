@@ -65,7 +65,7 @@ def _snapshot(out: Path, job: JobResult) -> Snapshot | None:
 
 
 def _encoded(value: object) -> bytes:
-    """A path need not be UTF-8."""
+    """Escape what UTF-8 cannot hold, as a path may have."""
     return str(value).encode(errors="backslashreplace")
 
 
@@ -75,7 +75,7 @@ def _record(ranking: Ranking, job: JobResult) -> dict[str, Any]:
 
 
 def _text_rows(ranking: Ranking) -> list[dict[str, str]]:
-    """All is text, since an option's values may differ in type."""
+    """Return every cell as text, since an option's values may differ in type."""
     rows = (_record(ranking, job).items() for job in ranking.jobs)
     return [{key: "" if cell is None else _encoded(cell).decode() for key, cell in row} for row in rows]
 

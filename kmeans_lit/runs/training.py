@@ -18,7 +18,7 @@ from kmeans_lit.io.remote import locate
 from kmeans_lit.lightning.processes import Signals, share_signals
 from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.folder import Folder, tidily, writing_to
+from kmeans_lit.runs.folder import Folder, removing_if_empty, writing_to
 
 CHECKPOINT = "checkpoints/step-{:012d}.ckpt"
 
@@ -51,13 +51,13 @@ def saved_in(out: Path) -> list[Path]:
 
 
 class CheckpointFiles(TorchCheckpointIO):
-    """Lightning's own writer neither syncs nor reports every failure."""
+    """Hands checkpoints to `Folder`, since Lightning's own writer neither syncs nor reports every failure."""
 
     def __init__(self) -> None:
         self._pending: dict[str, Any] | None = None
 
     def serialize(self, trainer: lightning.Trainer) -> memoryview:
-        """All processes must ask, and the leader gets the bytes. torch would turn a full disk into a cryptic error."""
+        """Return the checkpoint as bytes, as torch reports a full disk cryptically. All processes must call this."""
         trainer.save_checkpoint("", weights_only=False)
         checkpoint, self._pending, contents = self._pending, None, io.BytesIO()
         torch.save(checkpoint, contents)
@@ -129,7 +129,7 @@ def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[li
 def tidy_logs(trainer: lightning.Trainer) -> AbstractContextManager:
     """Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind."""
     logs = trainer.logger.log_dir if trainer.logger and trainer.is_global_zero else None
-    return tidily(Path(logs)) if logs else nullcontext()
+    return removing_if_empty(Path(logs)) if logs else nullcontext()
 
 
 def limit_reached(trainer: lightning.Trainer, passes: int, limits: Limits) -> str:

@@ -38,7 +38,7 @@ _number_like = re.compile(NUMBER_LIKE, re.IGNORECASE)
 CURRENCIES = "USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR"
 SIGN = rf"(?P<sign>%|[A-Z]{{0,2}}\p{{Sc}}|{CURRENCIES}|Rs\.?|kr\.?|zł|Kč|元|円)"
 BLANKS, MINUS = " \u00a0\u202f", "-\u2212"
-# What only a number with this decimal mark looks like.
+# For each decimal mark, the pattern of the numbers that cannot be read with the other mark.
 SHOWS = {
     mark: rf"[{mark}](\d\d?|\d{{4,}})(\D*$|e)|[{other}]\d{{3}}[.,]\d|(^\D*0?|\d{{4}})[{mark}]\d"
     for mark, other in (".,", ",.")
@@ -140,11 +140,15 @@ def infer_notation(name: str, cells: Iterable[tuple[int, str]], semicolons: bool
     if doubtful and not any(certain.values()) and len(hinted) == 1:
         certain[hinted.pop()] = 1
     if doubtful and not any(certain.values()):
-        raise UserError(
-            f"{doubtful} may have decimals or be in the thousands. "
-            "Name the decimal mark: data.decimal=point or data.decimal=comma."
-        )
+        raise unclear_decimal_mark(doubtful)
     return Notation("," if certain[","] > certain["."] else ".", shown=any(certain.values()), semicolons=semicolons)
+
+
+def unclear_decimal_mark(example: str) -> UserError:
+    return UserError(
+        f"{example} may have decimals or be in the thousands. "
+        "Name the decimal mark: data.decimal=point or data.decimal=comma."
+    )
 
 
 def present(cells: pa.Array) -> pa.Array:
@@ -172,7 +176,7 @@ def sign_among(cells: pa.Array) -> str:
 
 
 def decimal_mark(cells: pa.Array, sign: str, notation: Notation) -> str | None:
-    """Go by data.decimal, the column and the rest of its table, in that order. None says that nothing tells."""
+    """Return the mark that data.decimal gives, or else the column, or else its table. Return None if none tells."""
     if notation.grouped:
         return notation.decimal
     cells = _unsigned(cells, sign)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import count_numbers_and_words, quantity_among
-from kmeans_lit.tabular.columns import AMOUNT, CATEGORY, DATE, NUMBER, TRUTH, ColumnReading, Expected
+from kmeans_lit.tabular.columns import ColumnReading, Expected, Kind
 from kmeans_lit.tabular.dates import is_date
 from kmeans_lit.tabular.identifiers import (
     DATES,
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnChoice:
-    """Columns by position. It is kept in the cache as JSON."""
+    """The role of each column of a table, by its position. It is kept in the cache as JSON."""
 
     features: list[int]
     embedding: int  # the length of the lists if the one feature column holds lists, else 0
@@ -55,7 +55,7 @@ class ColumnChoice:
     label: int | None
     weight: int | None
     identifying: list[int]  # the identifiers and the label
-    # Left out for what their first rows hold, which the other rows may yet overturn.
+    # The columns whose first rows are text or empty. They become features if most of their rows hold numbers.
     watched: list[int]
     left_out: dict[str, str]
     notes: list[str]
@@ -66,7 +66,7 @@ class ColumnChoice:
     @cached_property
     def summable(self) -> "ColumnChoice":
         """The choice of only those features that a row of totals adds up."""
-        kept = [at for at, reading in enumerate(self.readings) if reading.kind in (NUMBER, AMOUNT)]
+        kept = [at for at, reading in enumerate(self.readings) if reading.is_numeric]
         if len(kept) == len(self.readings):
             return self
         return replace(self, features=[self.features[at] for at in kept], readings=[self.readings[at] for at in kept])
@@ -74,9 +74,8 @@ class ColumnChoice:
     @property
     def in_doubt(self) -> bool:
         """Whether only a read of all rows settles how the features are read."""
-        return any(
-            (one.kind == CATEGORY and not one.closed) or (one.kind == TRUTH and not one.asked) for one in self.readings
-        )
+        growing = any(one.kind == Kind.CATEGORY and not one.closed for one in self.readings)
+        return growing or any(one.kind == Kind.TRUTH and not one.asked for one in self.readings)
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -150,8 +149,10 @@ def choose_columns(
         return column < len(table.types) - table.added and names_rows(name, sample.columns[column])
 
     identifying = [column for column in judged if column == roles.label or identifies(column)]
-    numbers = [at for at, one in zip_longest(features, readings) if one is None or one.kind in (NUMBER, AMOUNT)]
-    categories = [at for at, one in zip(features, readings, strict=False) if one.kind == CATEGORY and not one.asked]
+    numbers = [at for at, one in zip_longest(features, readings) if one is None or one.is_numeric]
+    categories = [
+        at for at, one in zip(features, readings, strict=False) if one.kind == Kind.CATEGORY and not one.asked
+    ]
     told = reasons | {at: key_reason(table.column_name(at), sample.columns[at], reasons[at]) for at in identifying}
     return ColumnChoice(
         features=features,
@@ -191,8 +192,8 @@ def _check_types(
         for column in [*features, *([] if roles.weight is None else [roles.weight])]:
             kind = table.types[column]
             scalar = is_number(kind) or kind in (pa.string(), pa.null())
-            scalar |= read_as.get(column) == DATE and is_date(kind)
-            scalar |= read_as.get(column) == CATEGORY and not pa.types.is_nested(kind)
+            scalar |= read_as.get(column) == Kind.DATE and is_date(kind)
+            scalar |= read_as.get(column) == Kind.CATEGORY and not pa.types.is_nested(kind)
             vectors = is_embedding(kind) or is_text_list(kind) or kind in (pa.string(), pa.null(), pa.list_(pa.null()))
             if not (vectors if embedded and column in features else scalar):
                 raise UserError(

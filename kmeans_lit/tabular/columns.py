@@ -3,25 +3,36 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from kmeans_lit.errors import UserError
 
-NUMBER, AMOUNT, DATE, CATEGORY, TRUTH = "number", "amount", "date", "category", "true/false"
 MOST_CATEGORIES = 1000
 TOO_MANY = "too many categories"
 
-# In lower case. Features share these spellings.
+# How a missing label, category or number is spelt, in lower case.
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n")
 MAX_CLASSES = 50_000
 
 
-class ColumnReading(NamedTuple):
-    """An amount is text that may have a sign and separators. A date is days since 1970, and true is 1."""
+class Kind(StrEnum):
+    """What a column holds. Checkpoints, summaries and snapshots store these values."""
 
-    kind: str = NUMBER
+    NUMBER = "number"
+    AMOUNT = "amount"  # a number whose text may have a currency and separators; only while a table is read
+    COMPRESSED = "compressed amount"  # a number that is clustered by its logarithm; only in a preparation
+    DATE = "date"  # as days since 1970
+    CATEGORY = "category"
+    TRUTH = "true/false"  # as 1 and 0
+
+
+class ColumnReading(NamedTuple):
+    """How the cells of one feature become one number each."""
+
+    kind: Kind = Kind.NUMBER
     sign: str = ""  # of an amount
     form: str = ""  # an amount's decimal mark, or "dmy" or "mdy" for dates like 31/01/2024
     values: Sequence[str] = ()  # a category's number is its place among these, or their count if it is none of them
@@ -30,19 +41,23 @@ class ColumnReading(NamedTuple):
     log: bool = False  # whether data.log names it
     name: str = ""
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in (Kind.NUMBER, Kind.AMOUNT)
+
 
 # A model's features, which pick and order a table's columns: their names, and perhaps how the fit read them.
 Expected = list[str] | dict[str, ColumnReading] | None
 
 
 def category_name(value: object) -> str:
-    """One missing value turns a column of integers into floats, in a file too."""
+    """Return a cell's category. 3.0 is 3, since one missing value turns a column of integers into floats."""
     text = class_name(value) or (value if isinstance(value, str) else "")
     return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(text.split()))
 
 
 def category_key(name: str) -> str:
-    """What all spellings of a category share."""
+    """Return the form that all spellings of a category share."""
     return unicodedata.normalize("NFKC", name).casefold().strip("\0\u200b\ufeff ").rstrip(".,;")
 
 
@@ -78,7 +93,7 @@ def class_name(value: object) -> str:
 
 
 def unlabelled_note(spellings: Mapping[str, int]) -> list[str]:
-    """`spellings` counts the labels, such as NA, that are taken for none although they might be a class."""
+    """Point out the labels, such as NA, that count as missing although they might be a class."""
     rows, names = sum(spellings.values()), " or ".join(map(repr, sorted(spellings)[:4]))
     note = f"{rows:,} row{'s have' if rows > 1 else ' has'} the label {names}, which counts as no label."
     return [f"{note} If it is a class, give it another name."] if rows else []

@@ -9,21 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import BadCell, is_number_like, read_amounts, sign_among, to_floats
+from kmeans_lit.tabular.cells import BadCell, is_number_like, present, read_amounts, sign_among, to_floats
 from kmeans_lit.tabular.choice import ColumnChoice
-from kmeans_lit.tabular.columns import (
-    AMOUNT,
-    CATEGORY,
-    DATE,
-    MOST_CATEGORIES,
-    NUMBER,
-    TRUTH,
-    CategoryCoder,
-    ClassCoder,
-    ColumnReading,
-)
+from kmeans_lit.tabular.columns import MOST_CATEGORIES, CategoryCoder, ClassCoder, ColumnReading, Kind
 from kmeans_lit.tabular.dates import ORDERS, read_dates
-from kmeans_lit.tabular.kinds import read_categories, read_truths
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.tabular.vectors import vectors
 
@@ -32,7 +21,7 @@ MEND, LEAVE_OUT = "Correct the cell or empty it", ", or leave the column out wit
 
 
 class Misjudged(Exception):
-    """A column that nobody asked for is not what its first rows showed. The arguments are it and its supposed kind."""
+    """A column is not of the kind that was guessed from its first rows. The arguments are the column and that kind."""
 
 
 def in_pieces(blocks: Iterable[CellBlock], choice: ColumnChoice) -> Iterator[CellBlock]:
@@ -43,13 +32,13 @@ def in_pieces(blocks: Iterable[CellBlock], choice: ColumnChoice) -> Iterator[Cel
 
 
 class Decoder:
-    """It numbers the classes and the categories that it meets, after those that it is given."""
+    """Decodes blocks of cells. It numbers new classes and categories as it meets them."""
 
     def __init__(self, choice: ColumnChoice, classes: Sequence[str] = ()) -> None:
         self.choice, self.classes = choice, ClassCoder(classes)
         self.readings = dict(zip(choice.features, choice.readings, strict=False))
         self.coders = {
-            at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == CATEGORY
+            at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == Kind.CATEGORY
         }
 
     def concluded(self) -> ColumnChoice:
@@ -64,8 +53,7 @@ class Decoder:
         """`numbers` are the features of `choice.summable`, if they have been decoded already."""
         choice, (columns, _, dtype) = self.choice, self.choice.parts[part]
         if part == "labels":
-            values = pc.unique(labels := block.columns[columns[0]])
-            return self.classes.encode(values.to_pylist())[pc.index_in(labels, values).to_numpy()][:, None]
+            return _encoded(block.columns[columns[0]], self.classes)[:, None]
         if numbers is not None and choice.summable is choice:
             return numbers
         if part == "features" and choice.embedding:
@@ -76,7 +64,7 @@ class Decoder:
             reading, is_text = self.readings.get(column, ColumnReading()), table.types[column] == pa.string()
             if column in known:
                 by_column[index] = known[column]
-            elif reading.kind in (DATE, CATEGORY) or (is_text and reading.kind != NUMBER):
+            elif reading.kind in (Kind.DATE, Kind.CATEGORY) or (is_text and reading.kind != Kind.NUMBER):
                 by_column[index] = self._read(table, block, column, reading)
             elif is_text:
                 texts.append(index)
@@ -90,37 +78,54 @@ class Decoder:
         """Return features that are all numbers or amounts in text, with NaN for any other cell."""
         readings = [(block.columns[at], self.readings.get(at, ColumnReading())) for at in self.choice.features]
         columns = [
-            read_amounts(cells, one.sign, one.form)[0] if one.kind == AMOUNT else table.notation.parse_leniently(cells)
+            read_amounts(cells, one.sign, one.form)[0]
+            if one.kind == Kind.AMOUNT
+            else table.notation.parse_leniently(cells)
             for cells, one in readings
         ]
         return np.stack(columns, 1)
 
     def _read(self, table: Table, block: CellBlock, column: int, reading: ColumnReading) -> np.ndarray:
         cells = block.columns[column]
-        if reading.kind == CATEGORY:
-            codes = read_categories(cells, self.coders[column])
+        if reading.kind == Kind.CATEGORY:
+            codes = _encoded(cells, self.coders[column])
             if len(self.coders[column].values) <= MOST_CATEGORIES:
                 return codes
             if not reading.asked:
-                raise Misjudged(column, CATEGORY)
+                raise Misjudged(column, Kind.CATEGORY)
             raise UserError(
                 f"Column '{table.column_name(column)}' of {table.name} has over {MOST_CATEGORIES:,} different values, "
                 "too many for categories. Group them, or take it out of data.categories and data.columns."
             )
-        if reading.kind == AMOUNT:
+        if reading.kind == Kind.AMOUNT:
             values, bad = read_amounts(cells, reading.sign, reading.form)
         else:
-            values, bad = read_dates(cells, reading.form) if reading.kind == DATE else read_truths(cells)
+            values, bad = read_dates(cells, reading.form) if reading.kind == Kind.DATE else read_truths(cells)
         if not bad.any():
             return values
-        if reading.kind == TRUTH and not reading.asked:
-            raise Misjudged(column, TRUTH)
+        if reading.kind == Kind.TRUTH and not reading.asked:
+            raise Misjudged(column, Kind.TRUTH)
         row = int(bad.argmax())
         raise _misread(table.locate(block.places[row], column), str(cells[row].as_py()), reading, self.choice.by_model)
 
 
+def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return 1 or 0 for each cell, and which are neither that nor missing."""
+    cells = pc.ascii_lower(present(cells.cast(pa.string())))
+    places = pc.index_in(cells, pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]))
+    values = places.to_numpy(zero_copy_only=False) % 2.0
+    return values, np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _encoded(cells: pa.Array, coder: ClassCoder | CategoryCoder) -> np.ndarray:
+    """Look up each distinct value once."""
+    values = pc.unique(cells)
+    places = np.zeros(len(cells), int) if pa.types.is_null(cells.type) else pc.index_in(cells, values).to_numpy()
+    return np.asarray(coder.encode(values.to_pylist()))[places]
+
+
 def _plain_numbers(table: Table, block: CellBlock, columns: list[int], by_model: bool) -> np.ndarray:
-    """In one call, since a wide table has few rows to a block."""
+    """Parse all columns in one call, since a block of a wide table has few rows."""
     cells = pa.concat_arrays([block.columns[column] for column in columns])
     try:
         return table.notation.parse(cells).reshape(len(columns), -1)
@@ -143,11 +148,11 @@ def _not_a_number(place: str, cell: str, by_model: bool) -> UserError:
 
 def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> UserError:
     fault, mend, options = "is neither true nor false", MEND, LEAVE_OUT
-    if reading.kind == DATE:
+    if reading.kind == Kind.DATE:
         fault = f"is not a date{f' in the order {ORDERS[reading.form]}' if reading.form else ''}"
         mend = "Write it as 2024-01-31 or empty it"
         options = ", or name the column in data.categories, or omit it by data.columns"
-    elif reading.kind == AMOUNT:
+    elif reading.kind == Kind.AMOUNT:
         sign = sign_among(pa.array([cell]))
         fault = f"is not a number with a decimal {'point' if reading.form == '.' else 'comma'}"
         if not is_number_like(cell) and not sign:

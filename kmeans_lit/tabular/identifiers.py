@@ -30,7 +30,7 @@ MOSTLY = 0.9  # of the values of an identifier are distinct, where a few rows we
 TEXT, DATES = "text", "dates or times"
 SAVED, IDENTIFIER, ROW_NUMBER = IDENTIFIERS = "a saved index", "an identifier", "the row number"
 SHARED_CODE = "a code that rows share"  # such as a zip code, which cannot stand for a row
-# Of columns that are no features in any case.
+# Words that mark a key, in the name of a column that is no feature anyway.
 KEY_WORDS = ID_WORDS | {"ids", "key", "hash", "url", "uri", "path", "file", "filename"}
 LONGEST_KEY = 1024
 
@@ -73,7 +73,7 @@ def names_rows(name: str, cells: pa.Array) -> bool:
 
 
 def key_reason(name: str, cells: pa.Array, reason: str) -> str:
-    """Return what to call a column that `names_rows`, or is an identifier, and was left out for `reason`."""
+    """Return the reason to show for an identifying column that was left out, which depends on its being distinct."""
     letters = "".join(_words(name))
     named = _is_named_as_key(name) or any(re.fullmatch(form, letters) for form in (THINGS, NUMBERED_THING, CODE_NAME))
     if not (reason == IDENTIFIER or (reason == TEXT and named and cells.type == pa.string())):
@@ -83,7 +83,7 @@ def key_reason(name: str, cells: pa.Array, reason: str) -> str:
 
 
 def naming_rank(name: str, reason: str) -> int:
-    """Lower names a row better: an identifier, what merely is distinct, a zip code or phone, then a row's number."""
+    """Rank a column as a name for rows: an identifier, then distinct values, a zip code or phone, and a row number."""
     if re.fullmatch(f"{CONTACT}|(tele)?phone", "".join(_words(name))):
         return 2
     return {IDENTIFIER: 0, SAVED: 3, ROW_NUMBER: 3}.get(reason, 1)

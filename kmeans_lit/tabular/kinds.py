@@ -20,18 +20,9 @@ from kmeans_lit.tabular.cells import (
     read_amounts,
     sign_among,
     to_floats,
+    unclear_decimal_mark,
 )
-from kmeans_lit.tabular.columns import (
-    AMOUNT,
-    CATEGORY,
-    DATE,
-    MOST_CATEGORIES,
-    NUMBER,
-    TOO_MANY,
-    TRUTH,
-    CategoryCoder,
-    ColumnReading,
-)
+from kmeans_lit.tabular.columns import MOST_CATEGORIES, TOO_MANY, ColumnReading, Kind
 from kmeans_lit.tabular.dates import ORDERS, YEAR_LAST, is_date, may_start_with_year, orders_shown, read_dates
 from kmeans_lit.tabular.identifiers import DATES, TEXT, holds_date_numbers, identifier_reason, names_rows
 from kmeans_lit.tabular.roles import Roles, columns_to_prepare
@@ -88,7 +79,7 @@ class ReadingChoice:
             return None
         if not self.auto or column in self.table.excluded:
             return plain_fault
-        if (column, CATEGORY) in self.misjudged:
+        if (column, Kind.CATEGORY) in self.misjudged:
             return TOO_MANY
         if plain_fault is None and is_calendar_year(self.table, column, cells):
             return YEAR
@@ -107,10 +98,10 @@ class ReadingChoice:
             wanted = list(self.fitted.values())
         else:
             raise UserError(f"The model has {len(self.fitted)} columns, but this input has {len(features)}.")
-        if not self.auto and all(reading.kind == NUMBER for reading in wanted):
+        if not self.auto and all(reading.kind == Kind.NUMBER for reading in wanted):
             return []
         if self.config.date_order:
-            wanted = [one._replace(form=self.config.date_order) if one.kind == DATE else one for one in wanted]
+            wanted = [one._replace(form=self.config.date_order) if one.kind == Kind.DATE else one for one in wanted]
         return [
             reading_of(self.tables, self.sample, column, reading._replace(name=self.table.column_name(column)))
             for column, reading in zip(features, wanted, strict=True)
@@ -119,24 +110,26 @@ class ReadingChoice:
     def _wanted(self, column: int, asked: bool) -> ColumnReading:
         cells = self.sample.columns[column]
         if column in self.categories or column in self.logs:
-            return ColumnReading(AMOUNT if column in self.logs else CATEGORY, asked=True, log=column in self.logs)
+            return ColumnReading(
+                Kind.AMOUNT if column in self.logs else Kind.CATEGORY, asked=True, log=column in self.logs
+            )
         if self._is_truth(column) and (cells.type == pa.string() or self.auto or self.categories or self.logs):
-            return ColumnReading(TRUTH, asked=asked)
+            return ColumnReading(Kind.TRUTH, asked=asked)
         if not self.auto:
             return ColumnReading()
         kind = guess_kind(self.table, column, cells)
-        return ColumnReading(CATEGORY if kind in (None, TRUTH) else str(kind), asked=asked)
+        return ColumnReading(Kind.CATEGORY if kind is None or kind == Kind.TRUTH else kind, asked=asked)
 
     def _is_truth(self, column: int) -> bool:
-        return (column, TRUTH) not in self.misjudged and is_true_or_false(self.sample.columns[column])
+        return (column, Kind.TRUTH) not in self.misjudged and is_true_or_false(self.sample.columns[column])
 
     def _can_prepare(self, column: int, fault: str | None) -> bool:
-        """Text whose first rows are empty or numbers, but whose later rows are not, stays out."""
+        """Whether data.scale=auto can use a column that was left out as text or as dates."""
         cells = self.sample.columns[column]
         kind = guess_kind(self.table, column, cells) if fault in (TEXT, DATES) else None
-        if kind == CATEGORY:
+        if kind == Kind.CATEGORY:
             return not names_rows(self.table.column_name(column), cells)
-        return kind in (DATE, TRUTH) or (kind == AMOUNT and bool(sign_among(cells)))
+        return kind in (Kind.DATE, Kind.TRUTH) or (kind == Kind.AMOUNT and bool(sign_among(cells)))
 
 
 def is_true_or_false(cells: pa.Array) -> bool:
@@ -147,65 +140,50 @@ def is_true_or_false(cells: pa.Array) -> bool:
 
 
 def is_calendar_year(table: Table, column: int, cells: pa.Array) -> bool:
-    """Named only so, it says when the row was recorded. A `birth_year` says something about the row."""
+    """A column named just `year` says when a row was recorded, while `birth_year` describes the row."""
     if not YEAR_NAME.fullmatch(table.column_name(column)):
         return False
     years = table.notation.parse_leniently(cells)
     return bool(np.isin(years[~np.isnan(years)], np.arange(1800, 2200)).all())
 
 
-def guess_kind(table: Table, column: int, cells: pa.Array) -> str | None:
+def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
     """Return how data.scale=auto reads a column, or None if it cannot."""
     if is_true_or_false(cells):
-        return TRUTH
+        return Kind.TRUTH
     if is_date(cells.type) or holds_date_numbers(table, column, cells):
-        return DATE
+        return Kind.DATE
     if pa.types.is_dictionary(table.stored_types[column]) and is_number(cells.type):  # a Categorical of numbers
-        return CATEGORY
+        return Kind.CATEGORY
     if cells.type != pa.string():
-        return NUMBER if is_number(cells.type) else None
+        return Kind.NUMBER if is_number(cells.type) else None
     numbers, words = count_numbers_and_words(cells)
     if numbers >= words:
-        return AMOUNT
+        return Kind.AMOUNT
     texts = present(cells).drop_null()
     some = texts.take(np.arange(0, len(texts), 1 + len(texts) // TRIED_CELLS))
     if pc.mean(pc.utf8_length(some)).as_py() > LONGEST_VALUE:
         return None
     if (sign := sign_among(some)) and min(read_amounts(some, sign, mark)[1].mean() for mark in ".,") < 0.5:
-        return AMOUNT
+        return Kind.AMOUNT
     if min((read_dates(some, order)[1] | matching(some, VERSION)).mean() for order in ORDERS) < 0.5:
-        return DATE
+        return Kind.DATE
     distinct = pc.count_distinct(pc.utf8_lower(texts)).as_py()
-    return CATEGORY if 2 * distinct <= len(texts) and distinct <= MOST_CATEGORIES else None
+    return Kind.CATEGORY if 2 * distinct <= len(texts) and distinct <= MOST_CATEGORIES else None
 
 
 def reading_of(tables: list[Table], sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
     """Add to `wanted`, which may be a model's, how this input writes the column."""
     table, cells = tables[0], sample.columns[column]
-    if wanted.kind == AMOUNT:
+    if wanted.kind == Kind.AMOUNT:
         return _as_amount(table, sample, column, wanted)
-    if wanted.kind == DATE and not wanted.form and cells.type == pa.string():
+    if wanted.kind == Kind.DATE and not wanted.form and cells.type == pa.string():
         return wanted._replace(form=_date_order(tables, sample, column, by_model=wanted.closed))
-    if wanted.kind == CATEGORY and not wanted.closed and cells.type == pa.string():
+    if wanted.kind == Kind.CATEGORY and not wanted.closed and cells.type == pa.string():
         values = pc.unique(cells)
         if matching(values, r"^\s*NA\s*$").any() and matching(values, REGION_CODE).sum() > 1:
             return wanted._replace(values=["NA"])
     return wanted
-
-
-def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return 1 or 0 for each cell, and which are neither that nor missing."""
-    cells = pc.ascii_lower(present(cells.cast(pa.string())))
-    places = pc.index_in(cells, pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]))
-    values = places.to_numpy(zero_copy_only=False) % 2.0
-    return values, np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False)
-
-
-def read_categories(cells: pa.Array, coder: CategoryCoder) -> np.ndarray:
-    if pa.types.is_null(cells.type):
-        return np.full(len(cells), np.nan)
-    values = pc.unique(cells)
-    return np.array(coder.encode(values.to_pylist()), float)[pc.index_in(cells, values).to_numpy()]
 
 
 def _as_amount(table: Table, sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
@@ -214,10 +192,7 @@ def _as_amount(table: Table, sample: CellBlock, column: int, wanted: ColumnReadi
     if cells.type == pa.string() and (abroad or not _is_plain(cells)):
         sign = sign_among(cells)
         if (found := decimal_mark(cells, sign, table.notation)) is None:
-            raise UserError(
-                f"{_example(table, sample, column, '[.,][0-9]{3}')} may have decimals or be in the thousands. "
-                "Name the decimal mark: data.decimal=point or data.decimal=comma."
-            )
+            raise unclear_decimal_mark(_example(table, sample, column, "[.,][0-9]{3}"))
         decimal, cells = found, present(cells)
     clash = sign != wanted.sign and ("%" in (sign, wanted.sign) or (sign and wanted.sign))
     if wanted.closed and clash and matching(cells.cast(pa.string()), "[1-9]").any():
@@ -238,7 +213,7 @@ def _is_plain(cells: pa.Array) -> bool:
 
 
 def _date_order(tables: list[Table], sample: CellBlock, column: int, by_model: bool) -> str:
-    """Only if the first rows leave it open are the others read for it."""
+    """Return "dmy" or "mdy" for dates like 01/02/2024. Later rows are read only if the first leave it open."""
     cells, table = sample.columns[column], tables[0]
     if not matching(cells, YEAR_LAST).any():
         return ""

@@ -40,7 +40,7 @@ class TextRow(NamedTuple):
 
     def __str__(self) -> str:
         text = " ".join(" ".join(self.cells).split())
-        return f"line {self.line} ('{text[:40]}{'...' * (len(text) > 40)}')"
+        return f"line {self.line} ('{text[:40]}{'...' if len(text) > 40 else ''}')"
 
 
 def usual_width(rows: list[TextRow]) -> int:
@@ -49,8 +49,8 @@ def usual_width(rows: list[TextRow]) -> int:
     return Counter(len(row.cells) for row in reversed(numeric)).most_common(1)[0][0]
 
 
-class TypedTable(Table):
-    """A table of strings that a person may have laid out."""
+class LaidOutTable(Table):
+    """A table of strings that a person may have laid out, with titles, units and totals."""
 
     may_hold_summaries, typed = True, False
 
@@ -306,16 +306,18 @@ def _refuse_lone_decimal_commas(name: str, lines: Lines, rows: list[TextRow]) ->
 
 
 def ends_inside_vector(line: str, began_inside: bool) -> bool:
-    """NumPy prints a vector over many lines."""
+    """Whether a quoted vector goes on in the next line, as when NumPy printed it."""
     return (began_inside and '"' not in line) or bool(QUOTED_OPENING.search(line))
 
 
 def lines_with_numbers_for_vectors(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Replace each vector in brackets by one number, so that its commas and spaces do not pass for the delimiter."""
     text = VECTOR.sub("0", whole := "".join(text for _, text in lines))
     return lines if text == whole else list(zip((line for line, _ in lines), text.split("\n"), strict=False))
 
 
 def rows_with_numbers_for_vectors(name: str, rows: list[TextRow]) -> list[TextRow]:
+    """Replace each vector in brackets by one number, so that its row does not pass for the header."""
     later = rows[len(rows) // 2 :]
     if all(any(map(TORN.fullmatch, row.cells[:-1])) and "]" in "".join(row.cells) for row in later):
         raise UserError(f"{name}, {later[0]} holds a vector that its delimiter splits. Put each vector in quotes.")

@@ -5,7 +5,6 @@ as its place among the categories, and NaN where the value is missing. A *prepar
 """
 
 from dataclasses import asdict, dataclass, replace
-from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,13 +13,11 @@ import numpy as np
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.columns import (
-    CATEGORY,
-    DATE,
     MISSING,
     MOST_CATEGORIES,
     TOO_MANY,
-    TRUTH,
     ColumnReading,
+    Kind,
     category_key,
     category_name,
 )
@@ -32,14 +29,6 @@ MOST_KEPT = 100  # categories of one column
 HEAVY_SKEW, HEAVY_KURTOSIS = 1.0, 9.0  # the second is an exponential's, and finds heavy tails on both sides
 KNEES = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9)  # the quantiles of the magnitudes that are tried
 LEAST_GAIN = 0.05  # in log-likelihood per row, for which a column gives up its own units
-
-
-class Kind(StrEnum):
-    NUMBER = "number"
-    COMPRESSED = "compressed amount"
-    DATE = "date"
-    CATEGORY = "category"
-    TRUTH = "true/false"
 
 
 @dataclass(frozen=True)
@@ -55,6 +44,11 @@ class PreparedColumn:
     knee: float = 0.0  # an amount is compressed to asinh(amount / knee): linear below the knee, logarithmic above
 
     @property
+    def shown_as(self) -> Kind:
+        """Reports show true/false as a category, and a compressed amount as a number."""
+        return {Kind.TRUTH: Kind.CATEGORY, Kind.COMPRESSED: Kind.NUMBER}.get(self.kind, self.kind)
+
+    @property
     def model_columns(self) -> list[str]:
         if self.kind == Kind.CATEGORY:
             return [f"{self.name}={category}" for category in self.categories]
@@ -63,7 +57,7 @@ class PreparedColumn:
 
 @dataclass(frozen=True)
 class Preparation:
-    """It is `model.preparation`. `model.columns`, `model.centers` and the scaler are then those of prepared rows.
+    """What became of each input column. A model that has one keeps its columns and centers in prepared form.
 
     It scales nothing. Where the scaler standardizes, the columns of a category share one deviation, so that their
     variances add up to 1, like that of a number. `Dataset.readable` has an opened input's readable rows.
@@ -143,7 +137,7 @@ def learn(
     left_out = {
         name: "mostly empty"
         for name, reading, share in zip(names, readings, weights @ gaps, strict=True)
-        if reading.kind in (CATEGORY, DATE) and not reading.asked and share > 0.5
+        if reading.kind in (Kind.CATEGORY, Kind.DATE) and not reading.asked and share > 0.5
     }
     fitted = ~gaps[:, [name not in left_out for name in names]].any(1) if drops else np.ones(len(rows), bool)
     columns = []
@@ -161,13 +155,17 @@ def _learn_column(
     name: str, reading: ColumnReading, values: np.ndarray, weights: np.ndarray, auto: bool
 ) -> PreparedColumn | str:
     weights = weights / (weights.sum() or 1)
-    if reading.kind == CATEGORY:
+    if reading.kind == Kind.CATEGORY:
         return _category(name, reading, values, weights)
-    if reading.kind == DATE:
+    if reading.kind == Kind.DATE:
         return PreparedColumn(name, Kind.DATE, date_order=reading.form)
-    if reading.kind == TRUTH:
+    if reading.kind == Kind.TRUTH:
         return PreparedColumn(name, Kind.TRUTH, ("false", "true"))
-    knee = _logarithm_knee(values, weights) if reading.log else _best_knee(values, weights) if auto else 0.0
+    knee = 0.0
+    if reading.log:
+        knee = _logarithm_knee(values, weights)
+    elif auto:
+        knee = _best_knee(values, weights)
     return PreparedColumn(name, Kind.COMPRESSED if knee else Kind.NUMBER, sign=reading.sign, knee=knee)
 
 
@@ -213,7 +211,7 @@ def _best_knee(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _logarithm_knee(values: np.ndarray, weights: np.ndarray) -> float:
-    """Far enough below positive values, it gives their logarithm plus a constant. Zeros must not end up far away."""
+    """Return a knee that gives positive values their logarithm plus a constant, and leaves zeros near the others."""
     if not values.any():
         return 1.0
     if values.min() > 0:
@@ -222,5 +220,5 @@ def _logarithm_knee(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray, levels: tuple[float, ...]) -> np.ndarray:
-    """Just below each level, so that the rounding of the weights cannot choose between two values."""
+    """Take them just below each level, so that the rounding of the weights cannot choose between two values."""
     return np.quantile(values, np.array(levels) - 1e-9, weights=weights, method="inverted_cdf")

@@ -18,7 +18,7 @@ from kmeans_lit.tabular.columns import Expected, unlabelled_note
 from kmeans_lit.tabular.decode import Decoder, Misjudged, in_pieces
 from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
 from kmeans_lit.tabular.table import CellBlock, Table
-from kmeans_lit.wording import listing
+from kmeans_lit.wording import counted, listing
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Scan:
 
 
 class RowStore:
-    """Takes the decoded rows. This one drops them."""
+    """Where a scan puts the decoded rows: memory, the cache, or their place in the file. This base drops them."""
 
     # Per shard, the blocks as they were read, if the store keeps them too.
     cells: dict[int, list[CellBlock]] | None = None
 
     @property
     def keeps_rows(self) -> bool:
-        """If not, the scan may leave out what the table's first use will check anyway."""
+        """If it is false, the scan may skip the features, which their first use will check anyway."""
         return True
 
     def start(self, choice: ColumnChoice, rows: int) -> None:
@@ -50,6 +50,7 @@ class RowStore:
 
 
 def scan(tables: list[Table], config: DataConfig, expected: Expected, store: RowStore, progress: bool) -> Scan:
+    """Choose the columns by the first rows, and decode all rows. Start again if later rows overturn the choice."""
     for table in tables:
         if (table.names, len(table.types)) != (tables[0].names, len(tables[0].types)):
             raise UserError(f"{_describe(table)}, but {_describe(tables[0])}. All shards must have the same columns.")
@@ -79,7 +80,7 @@ def scan(tables: list[Table], config: DataConfig, expected: Expected, store: Row
     if any(is_numeric(*seen) or (seen[1] and was_empty(column)) for column, seen in tallies.items()):
         result, _ = decode_all({}, tallies)
     if not (choice := result.choice).features:
-        categories = "set data.scale=auto to use categories and dates, " * bool(choice.preparable)
+        categories = "set data.scale=auto to use categories and dates, " if choice.preparable else ""
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
         raise UserError(
             f"{leader.name} has no numeric column to cluster. Left out: {left_out}. "
@@ -172,6 +173,8 @@ def _spellings(cells: pa.Array) -> Counter[str]:
 
 
 class BlankRows:
+    """Counts the blank rows that a reader passed over, from the gaps between the line numbers of the others."""
+
     def __init__(self) -> None:
         self.count, self.first = 0, ""
         self.expected: dict[Table, int] = {}
@@ -186,5 +189,5 @@ class BlankRows:
         self.expected[table] = ends[-1] + 1
 
     def notes(self) -> list[str]:
-        rows = f"{self.count:,} blank row{'s' * (self.count > 1)}"
+        rows = counted(self.count, "blank row")
         return [f"Skipped {rows} among the data, from {self.first} on."] if self.count else []

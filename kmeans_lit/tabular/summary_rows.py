@@ -22,12 +22,12 @@ from kmeans_lit.tabular.decode import Decoder
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.wording import listing
 
-SEPARATOR = "[-\u2013\u2014 \u00a0_:\uff1a.,;/*=()\\[\\]]"
+GAP = "[-\u2013\u2014 \u00a0_:\uff1a.,;/*=()\\[\\]]"
 SUM = (
-    f"(^|{SEPARATOR})((grand|sub)?totals?|totale|totaal|sum|(gesamt|zwischen)?summe|s[uo]ma|somme|gesamt|(gesamt)?ergebnis"
-    f"|insgesamt|razem|toplam|итого?|всего)($|{SEPARATOR})|合计|总计|小计|汇总|合計|總計|総計|小計|集計|합계|소계"
+    f"(^|{GAP})((grand|sub)?totals?|totale|totaal|sum|(gesamt|zwischen)?summe|s[uo]ma|somme|gesamt|(gesamt)?ergebnis"
+    f"|insgesamt|razem|toplam|итого?|всего)($|{GAP})|合计|总计|小计|汇总|合計|總計|総計|小計|集計|합계|소계"
 )
-MEAN = f"(^|{SEPARATOR})(mean|average|avg|mittelwert|durchschnitt|moyenne|promedio|среднее)($|{SEPARATOR})|平均值?|평균"
+MEAN = f"(^|{GAP})(mean|average|avg|mittelwert|durchschnitt|moyenne|promedio|среднее)($|{GAP})|平均值?|평균"
 MARGIN = "^ *(all|overall) *$"
 STATISTIC = "^ *(median|min(imum)?|max(imum)?|count|sd|std?[ .]*(dev)?|standard deviation|variance)[ .:]*$"
 QUALIFIER = r"\b(grand|sub|sous|overall|column|general|général|geral)\b|\(.*\)"
@@ -45,7 +45,7 @@ MOST_NESTED = 8  # levels of totals that stand above their rows
 Verdict = Literal["data", "summary", "unclear"]
 
 
-class Label(NamedTuple):
+class SummaryLabel(NamedTuple):
     text: str
     column: int
     recurs: bool
@@ -60,7 +60,7 @@ class Label(NamedTuple):
 
     @property
     def subject(self) -> str:
-        """What else it says: "north" for "North Total", "recall" for "Total Recall", and nothing for "Total"."""
+        """The rest of the label: "north" for "North Total", "recall" for "Total Recall", and nothing for "Total"."""
         return _words(re.sub(f"{SUM}|{MEAN}|{STATISTIC}", " ", re.sub(QUALIFIER, " ", self.text.lower())))
 
     @property
@@ -86,8 +86,10 @@ def _words(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", text.lower()))
 
 
-def find_labels(block: CellBlock, but: Container[int], categories: dict[int, set[str]]) -> dict[int, list[Label]]:
-    """Return, by row, the cells that may label a summary, `but` for some columns and for the `categories` of others."""
+def find_labels(
+    block: CellBlock, but: Container[int], categories: dict[int, set[str]]
+) -> dict[int, list[SummaryLabel]]:
+    """Return, by row, the cells that may label a summary. The columns in `but`, and known `categories`, never do."""
     if not (columns := [column for column in sorted(block.columns) if column not in but]):
         return {}
     cells = pa.concat_arrays([block.columns[column] for column in columns])  # a pattern is slow to compile
@@ -100,9 +102,9 @@ def find_labels(block: CellBlock, but: Container[int], categories: dict[int, set
     for column, known in categories.items():
         new &= (owners != column) | ~pc.is_in(texts, pa.array(known)).to_numpy(zero_copy_only=False)
     found = list(zip(texts.filter(new).to_pylist(), owners[new].tolist(), strict=True))
-    counts, labels = Counter(found), dict[int, list[Label]]()
+    counts, labels = Counter(found), dict[int, list[SummaryLabel]]()
     for row, cell in zip(rows[new].tolist(), found, strict=True):
-        labels.setdefault(row, []).append(Label(*cell, recurs=counts[cell] > 1))
+        labels.setdefault(row, []).append(SummaryLabel(*cell, recurs=counts[cell] > 1))
     return labels
 
 
@@ -113,7 +115,7 @@ class Agreement(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """Of some rows, by column. Missing values do not count."""
+    """The sums, counts and ranges of some rows, by column. Missing values do not count."""
 
     sums: np.ndarray
     counts: np.ndarray
@@ -181,7 +183,7 @@ class ColumnSums:
 
 
 def _near(row: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return where the row is `wanted` but for rounding, and the width of the range that it had to hit for that."""
+    """Return which numbers equal `wanted` up to rounding, and the width of the range that each had to hit."""
     whole = np.abs(row * 10.0**DECIMALS - np.round(row * 10.0**DECIMALS)) < 1e-6
     last_digit = np.where(whole, 10.0**-DECIMALS, 0).max(0)
     error = np.abs(row - wanted)
@@ -191,7 +193,7 @@ def _near(row: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> tuple[np.nd
 
 class _Candidate(NamedTuple):
     numbers: np.ndarray
-    label: Label | None
+    label: SummaryLabel | None
     closing: bool  # whether it is among the last rows of its shard
     names_its_group: bool
     below: np.ndarray  # the rows of its block down to the next total
@@ -203,7 +205,7 @@ class _Withheld:
 
     name: str
     numbers: np.ndarray
-    label: Label | None
+    label: SummaryLabel | None
     trusted: bool
     below: ColumnSums
 
@@ -213,7 +215,7 @@ class _Withheld:
 
 
 class SummaryFilter:
-    """Takes the blocks of all shards in order."""
+    """Tells the rows of data from the summaries. It must be given the blocks of all shards in order."""
 
     def __init__(self, choice: ColumnChoice, answer: str) -> None:
         self.choice, self.answer, self.decoder = choice.summable, answer, Decoder(choice.summable)
@@ -263,7 +265,7 @@ class SummaryFilter:
         return [f"{what} ({len(rows):,}): {listing(rows, 6)}." for what, rows in told.items() if rows]
 
     def _candidates(
-        self, block: CellBlock, rows: np.ndarray, labels: dict[int, list[Label]], last: bool
+        self, block: CellBlock, rows: np.ndarray, labels: dict[int, list[SummaryLabel]], last: bool
     ) -> Iterator[tuple[int, _Candidate]]:
         """Yield the rows that have a label, close the shard or add up their group. Take those between as data."""
         totals = sorted([len(rows), *(row for row in labels if any(label.of_sums for label in labels[row]))])
@@ -292,21 +294,21 @@ class SummaryFilter:
         yield from enumerate(islice(accumulate(reversed(self.groups)), most), 1)
         yield len(self.groups), self.whole
 
-    def _trusts(self, row: _Candidate, label: Label) -> bool:
+    def _trusts(self, row: _Candidate, label: SummaryLabel) -> bool:
         """Whether the label alone rules out an ordinary row."""
         return label.certain or row.names_its_group or label.form in self.forms
 
     def _judge_unlabelled(self, row: _Candidate) -> Verdict:
         for _, span in self._spans(2):
             sums, means = span.as_sums(row.numbers, least_terms=3), span.as_means(row.numbers)
-            doubt = NEGLIGIBLE if not row.closing else UNLIKELY if sums.share > 0.5 else RARE
-            if sums.share >= 0.5 and sums.chance <= doubt:
+            at_the_end = UNLIKELY if sums.share > 0.5 else RARE
+            if sums.share >= 0.5 and sums.chance <= (at_the_end if row.closing else NEGLIGIBLE):
                 return "unclear"
             if row.closing and means.share == 1 and means.chance <= NEGLIGIBLE:
                 return "unclear"
         return "data"
 
-    def _judge_total(self, row: _Candidate, label: Label) -> Verdict:
+    def _judge_total(self, row: _Candidate, label: SummaryLabel) -> Verdict:
         trusted = self._trusts(row, label)
         for groups, span in self._spans(MOST_GROUPS if trusted else 3):
             sums, means = span.as_sums(row.numbers), span.as_means(row.numbers)
@@ -322,7 +324,7 @@ class SummaryFilter:
         outsized = ((np.abs(row.numbers) > 2 * largest) & (largest > 0)).sum()
         return "unclear" if trusted or partly or 2 * outsized >= np.isfinite(row.numbers).sum() else "data"
 
-    def _judge_statistic(self, row: _Candidate, label: Label) -> Verdict:
+    def _judge_statistic(self, row: _Candidate, label: SummaryLabel) -> Verdict:
         """Ratings are called "Average" too, and have middling numbers, so the place of a label counts as well."""
         below_summary = not self.groups[-1].counts.any() and any(form[0] == label.column for form in self.forms)
         trusted = (below_summary and not label.subject) or self._trusts(row, label)

@@ -69,7 +69,7 @@ class Table:
     place = "row"
     first_place = 0  # where the data may start
     may_hold_summaries = False
-    may_lie_raw = False  # whether blocks may tell where their numbers lie
+    may_be_in_place = False  # whether blocks may tell where their numbers lie
     typed = True  # whether the file has types, and not only text
 
     @cached_property

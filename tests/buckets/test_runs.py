@@ -16,7 +16,7 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.io.remote import locate
 from kmeans_lit.runs.folder import lock
 from kmeans_lit.runs.folder.bucket import folder_at, scratch_folder
-from kmeans_lit.runs.folder.lock import owning
+from kmeans_lit.runs.folder.lock import locking
 from kmeans_lit.runs.results import profiling
 from tests.processes import PREDICT, TRAIN, finish
 from tests.support import blobs, brute_force
@@ -153,14 +153,14 @@ def test_one_command_at_a_time(s3, monkeypatch):
     out = locate(f"{s3.bucket}/sweep")
     for first, second in [((out, False), (out, False)), ((out, True), (out / "k-2", False))]:
         for held, wanted in {(first, second), (second, first)}:
-            with owning(*held), pytest.raises(UserError, match="Another command is working"), owning(*wanted):
+            with locking(*held), pytest.raises(UserError, match="Another command is working"), locking(*wanted):
                 pass
     assert s3.names(s3.bucket) == []
 
     monkeypatch.setattr(lock, "STALE_SECONDS", 0.3)
     s3.put(f"{out}/.kmeans-lit/lock", json.dumps({"machine": "another", "process": 1, "token": "old"}).encode())
     began = time.monotonic()
-    with owning(out, False):
+    with locking(out, False):
         assert time.monotonic() - began >= 0.3
 
 
@@ -176,7 +176,7 @@ def test_a_command_that_has_lost_its_folder_writes_no_more(s3):
 def test_the_lock_and_the_results_take_few_requests(s3, monkeypatch):
     monkeypatch.setattr(lock, "RENEW_SECONDS", 3600)
     folder, names = folder_at(out := locate(f"{s3.bucket}/run")), ["a", "b", "c"]
-    with owning(out, False), folder.staging():
+    with locking(out, False), folder.staging():
         assert len(s3.requests) <= 4
         folder.require_free(names)
         folder.stage(names)
@@ -188,7 +188,7 @@ def test_the_lock_and_the_results_take_few_requests(s3, monkeypatch):
 
 def test_the_empty_lock_of_a_folder_that_was_copied_from_a_disk_is_taken_over(s3):
     s3.put(f"{s3.bucket}/run/.kmeans-lit/lock", b"")
-    with owning(locate(f"{s3.bucket}/run"), False):
+    with locking(locate(f"{s3.bucket}/run"), False):
         assert json.loads(s3.get(f"{s3.bucket}/run/.kmeans-lit/lock"))["process"] == os.getpid()
 
 

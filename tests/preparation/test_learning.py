@@ -7,7 +7,8 @@ import pytest
 from kmeans_lit import KMeansDataModule
 from kmeans_lit.errors import UserError
 from kmeans_lit.report.notes import dominance_notes
-from kmeans_lit.tabular.preparation import OTHER, Kind, Preparation, PreparedColumn
+from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.preparation import OTHER, Preparation, PreparedColumn
 from scripts.benchmarks.segments import customers
 from tests.support import train
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import read_amounts
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.dates import read_dates
 from kmeans_lit.tabular.identifiers import SHARED_CODE
-from kmeans_lit.tabular.preparation import OTHER, Kind
+from kmeans_lit.tabular.preparation import OTHER
 
 DAYS = [datetime(2021, 1, 1) + timedelta(days=37 * n) for n in range(30)]
 

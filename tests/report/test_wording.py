@@ -6,16 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kmeans_lit.report.notes import small_clusters
-from kmeans_lit.report.profiles import (
-    CATEGORY,
-    DATE,
-    NUMBER,
-    ColumnProfile,
-    amount_trait,
-    describe,
-    table_traits,
-    value_format,
-)
+from kmeans_lit.report.profiles import ColumnProfile, amount_trait, describe, table_traits, value_format
+from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.wording import column_format, percent
 
 
@@ -46,8 +38,8 @@ def test_any_column_lines_up_and_is_true(values):
 
 
 def test_dates_have_their_time_only_when_it_tells_them_apart():
-    assert value_format(DATE, [], [19753.4], spread=30)(19753.4) == "2024-01-31"
-    assert value_format(DATE, [], [19753.5], spread=0.3)(19753.5) == "2024-01-31 12:00:00"
+    assert value_format(Kind.DATE, [], [19753.4], spread=30)(19753.4) == "2024-01-31"
+    assert value_format(Kind.DATE, [], [19753.5], spread=0.3)(19753.5) == "2024-01-31 12:00:00"
 
 
 def test_only_none_and_all_are_0_and_100_percent():
@@ -56,7 +48,7 @@ def test_only_none_and_all_are_0_and_100_percent():
 
 def column(name, kind, values, categories=()):
     values, blank = np.array(values, float), np.zeros(len(values))
-    offsets = blank if kind == CATEGORY else values
+    offsets = blank if kind == Kind.CATEGORY else values
     return ColumnProfile(
         name, values, values.mean(0), 1, blank, blank, blank > 0, offsets, 0, kind, "", False, [*categories]
     )
@@ -64,10 +56,10 @@ def column(name, kind, values, categories=()):
 
 def test_a_line_has_amounts_then_dates_then_categories():
     columns = [
-        column("plan", CATEGORY, [[0.8, 0.1, 0.1], [0, 1, 0], [0.3, 0.35, 0.35]], ["Pro", "Basic", "Team"]),
-        column("sign-up", DATE, [1, -2, 0]),
-        column("spend", NUMBER, [1.2, -0.7, 0.1]),
-        column("churned", CATEGORY, [[0.7, 0.3], [0.1, 0.9], [0.7, 0.3]], ["false", "true"]),
+        column("plan", Kind.CATEGORY, [[0.8, 0.1, 0.1], [0, 1, 0], [0.3, 0.35, 0.35]], ["Pro", "Basic", "Team"]),
+        column("sign-up", Kind.DATE, [1, -2, 0]),
+        column("spend", Kind.NUMBER, [1.2, -0.7, 0.1]),
+        column("churned", Kind.CATEGORY, [[0.7, 0.3], [0.1, 0.9], [0.7, 0.3]], ["false", "true"]),
     ]
     assert describe(table_traits(columns, 3)) == [
         "high spend, recent sign-up, mostly Pro",
@@ -99,7 +91,7 @@ def test_outliers_are_few_rows_beside_the_other_clusters(sizes, weights, small):
 
 def test_a_cluster_is_told_by_what_it_lacks():
     shares = [[0, 0.5, 0.5], [0.02, 0.49, 0.49], [0.9, 0.05, 0.05], [0.9, 0.05, 0.05]]
-    plan = column("plan", CATEGORY, shares, ["Free", "Pro", "Team"])
-    paid = column("paid", CATEGORY, [[1, 0], [0.1, 0.9]], ["false", "true"])
+    plan = column("plan", Kind.CATEGORY, shares, ["Free", "Pro", "Team"])
+    paid = column("paid", Kind.CATEGORY, [[1, 0], [0.1, 0.9]], ["false", "true"])
     assert describe(table_traits([plan], 4))[:2] == ["never Free", "rarely Free"]
     assert describe(table_traits([paid], 2)) == ["never paid", "mostly paid"]

@@ -27,7 +27,7 @@ SPARE_DISK_BYTES = 1 << 30  # left free for checkpoints and results
 
 
 class InputRecord(NamedTuple):
-    """What an entry was decoded from. It is kept there as JSON."""
+    """The input that an entry was made from. It is kept in the entry as JSON."""
 
     path: str  # data.path, resolved
     stamps: dict[str, Any]  # by resolved file
@@ -37,7 +37,7 @@ class Lease:
     """An entry's folder, which is safe from eviction for as long as this object lives."""
 
     def __init__(self, root: Path, key: str, origin: InputRecord, keep: Collection[str] | None = None) -> None:
-        """Unless another process uses the entry, its rows go that are not in the files to `keep`."""
+        """With `keep`, delete the entry's other .bin files, unless another process is using the entry."""
         self.root, self.key, self.origin, self.folder = root, key, origin, root / f"{PREFIX}{key}"
         root.mkdir(0o700, parents=True, exist_ok=True)
         with locked(root / ".lock"):
@@ -91,7 +91,7 @@ def prepare_cache(config: DataConfig) -> None:
 
 
 def remove_outdated(root: Path, successor: InputRecord | None = None) -> None:
-    """Also remove the other entries of the input that `successor` is made from. The caller holds the folder's lock."""
+    """Remove idle entries whose input has changed, or is that of `successor`. The caller holds the cache's lock."""
     for folder in entries(root):
         if not _is_current(folder, successor) and is_idle(folder):
             shutil.rmtree(folder)

@@ -15,9 +15,9 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.io.cache import MANIFEST, TURNED_OFF, InputRecord, Lease, cache_folder, locked, make_room, open_private
 from kmeans_lit.io.changes import FileStamps, content_digest, digest
-from kmeans_lit.io.matrix import FileMatrix, Matrix
+from kmeans_lit.io.matrix import FileMatrix, Matrix, in_blocks
 from kmeans_lit.io.source import Source
-from kmeans_lit.progress import tracked
+from kmeans_lit.progress import progress_bar
 from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.columns import ColumnReading
 from kmeans_lit.tabular.scan import RowStore, Scan
@@ -85,7 +85,7 @@ class CacheEntry(RowStore):
         for part in scan.choice.parts:
             with (self.folder / f"{part}.bin").open("rb+") as file:
                 os.fsync(file.fileno())
-        # Half of it is not JSON, so it needs no atomic rename.
+        # A manifest that was cut short is not valid JSON, so it needs no atomic rename.
         with open(self.folder / MANIFEST, "w", encoding="ascii", opener=open_private) as file:
             json.dump(asdict(scan), file)
 
@@ -126,7 +126,7 @@ class _LeasedMatrix(FileMatrix):
 
 
 def cache_entry(stamps: FileStamps, config: DataConfig, *options: object) -> CacheEntry:
-    """Its key hashes all that the rows depend on: the files, the `options` and the code that reads them."""
+    """Return the entry whose key hashes the files, the `options` and the source code of the readers."""
     files = [file.resolve() for file in stamps.files]
     package = Path(__file__).parents[2]
     code = content_digest(sorted(file for part in ("io", "tabular") for file in (package / part).rglob("*.py")))
@@ -145,16 +145,17 @@ def uncached_note(entry: CacheEntry, source: Source) -> str:
 
 
 def unpacked(source: Source, stamps: FileStamps, config: DataConfig, progress: bool) -> Source:
+    """Copy a compressed array into the cache, where any of its rows can be read at once."""
     matrix, entry = source.features, cache_entry(stamps, config, config.key)
     (rows, width), dtype = matrix.shape, matrix.dtype
 
     def copy_into(store: RowStore) -> Scan:
         store.start(choice := ColumnChoice([0], width, dtype.str, None, None, [], [], {}, []), rows)
-        step = max(1, BLOCK_BYTES // (width * dtype.itemsize))
-        for start in tracked("Unpacking", range(0, rows, step), progress):
-            if store.keeps_rows:
-                block = matrix.read(np.array([start]), np.array([min(rows, start + step)]))
+        blocks = in_blocks(matrix, BLOCK_BYTES // dtype.itemsize)
+        with progress_bar("Unpacking", rows, progress) as bar:
+            while store.keeps_rows and (block := next(blocks, None)) is not None:
                 store.write(0, {"features": np.ascontiguousarray(block)}, CellBlock({}, np.empty(0)))
+                bar.update(len(block))
         return Scan(choice, [rows], [[]], [], [])
 
     if kept := entry.fill(copy_into)[1]:

@@ -21,7 +21,7 @@ from kmeans_lit.progress import progress_bar
 
 
 def fetched(root: Path, files: list, config: DataConfig, progress: bool = False) -> tuple[list, list[str]]:
-    """Return the `files` of the input at `root`, which read from copies if there is room, and else a note."""
+    """Return the `files` of the input at `root`, now reading from local copies, or a note if there is no room."""
     if not isinstance(root, Url):
         return files, []
     files, cache = [file.described() for file in files], cache_folder(config)
@@ -50,7 +50,7 @@ def fetched(root: Path, files: list, config: DataConfig, progress: bool = False)
 
 
 def _identity(url: Url) -> str:
-    """A query may choose the file, so it counts. A password does not, and a weak one could be found from its digest."""
+    """Keep the query, which may choose the file. Drop the password: a weak one could be found from its digest."""
     return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url.address)
 
 

@@ -72,7 +72,7 @@ def format_of(file: Path, config: DataConfig) -> FileFormat:
 
 
 class Member(NamedTuple):
-    """The matrix that was chosen."""
+    """The array that was chosen from a file that holds several by name."""
 
     matrix: Matrix
     notes: Sequence[str] = ()
@@ -111,7 +111,7 @@ def damaged(path: Path | str, kind: str, cause: object) -> UserError:
 
 @contextmanager
 def parsing(path: Path | str, kind: str) -> Iterator[None]:
-    """Around a library's reader, where damage can surface as nearly anything."""
+    """Report an error of a library's reader as damage to the file, which can surface as nearly any exception."""
     try:
         yield
     except (UserError, MemoryError):

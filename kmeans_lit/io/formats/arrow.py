@@ -25,7 +25,7 @@ ROWS_PER_BLOCK = 1 << 16
 
 
 class ArrowTable(Table):
-    may_lie_raw = True
+    may_be_in_place = True
 
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
@@ -64,7 +64,7 @@ class ArrowTable(Table):
 
 
 class _Watched(io.RawIOBase):
-    """Remembers its last read. Arrow's arrays point into that, unless they were compressed."""
+    """A file that remembers its last read. Uncompressed arrays point into those bytes, which tells their offset."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.offset, self.last = file, 0, b""

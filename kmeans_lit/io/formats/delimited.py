@@ -24,8 +24,8 @@ from kmeans_lit.tabular.layout import (
     HEAD_ROWS,
     MAX_LINE_BYTES,
     SPACES,
+    LaidOutTable,
     Lines,
-    TypedTable,
     ends_inside_vector,
     find_delimiter,
     lines_with_numbers_for_vectors,
@@ -33,12 +33,13 @@ from kmeans_lit.tabular.layout import (
     split_head,
 )
 from kmeans_lit.tabular.table import CellBlock
+from kmeans_lit.wording import counted
 
 BLOCK_BYTES = MAX_LINE_BYTES
 UNIT_SEPARATOR = "\x1f"  # in no real table, so as a delimiter it leaves lines whole
 
 
-class TextTable(TypedTable, TextFileTable):
+class TextTable(LaidOutTable, TextFileTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
         super().__init__(path, config)
         lines = self._read_head(config.skip_rows or 0)
@@ -164,7 +165,7 @@ class TextTable(TypedTable, TextFileTable):
 
     def _ragged(self, line: int, fields: int) -> UserError:
         return UserError(
-            f"{self.locate(line)} has {fields} field{'s' * (fields != 1)}, but the table has {len(self.types)}. "
+            f"{self.locate(line)} has {counted(fields, 'field')}, but the table has {len(self.types):,}. "
             "Mend or remove that line, or check data.delimiter, data.skip_rows and data.encoding."
         )
 
@@ -188,7 +189,7 @@ class _Reader:
 
 @contextmanager
 def _lending(callback: Callable, file: IO[bytes]) -> Iterator[list[Any]]:
-    """Wait until Arrow drops both, on threads of its own, which abort Python if that is exiting."""
+    """Lend Arrow a callback and a file, and wait until it drops both. If it did so at exit, Python would abort."""
     loan, returned = [partial(callback), _Reader(file)], SimpleQueue[None]()
     for index in range(2):
         weakref.finalize(loan[index], returned.put, None)

@@ -18,14 +18,14 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.tabular.cells import Notation, stated_notation
-from kmeans_lit.tabular.layout import HEAD_ROWS, TextRow, TypedTable
+from kmeans_lit.tabular.layout import HEAD_ROWS, LaidOutTable, TextRow
 from kmeans_lit.tabular.table import CellBlock
 from kmeans_lit.wording import listing
 
 CELLS_PER_BLOCK = 100_000
 
 
-class SheetTable(TypedTable):
+class SheetTable(LaidOutTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         self.notation = stated_notation(config.decimal) or Notation()

@@ -25,7 +25,7 @@ BLOCK_BYTES = 16 << 20
 LEAST_READ_BYTES, MOST_READ_BYTES = 64 << 10, 32 << 20
 COLUMN_BYTES = 3 << 20  # a page, its unpacked copy and a dictionary, which decoding holds of every column
 SLAB_BYTES = 32 << 20
-SPOOLED_GROUP_BYTES = 1 << 28  # wide groups larger than this would fill the temporary folder if many were open
+SPOOLED_GROUP_BYTES = 1 << 28  # many open groups of wide rows, each above this size, would fill TMPDIR
 FOOTER_BYTES = 16 << 20  # of all the footers that are kept
 
 
@@ -108,7 +108,7 @@ def _slabs(chunks: dict[str, _Chunk]) -> list[list[str]]:
 
 
 class _Footers:
-    """Those last read. Parsing one for each of its row groups would take quadratic time."""
+    """The footers last read. Parsing a file's footer again for each row group would take quadratic time."""
 
     def __init__(self) -> None:
         self.kept: WeakKeyDictionary[ParquetTable, pq.FileMetaData] = WeakKeyDictionary()

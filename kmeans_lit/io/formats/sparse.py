@@ -39,7 +39,7 @@ class SparseMatrix:
 class StoredSparseMatrix:
     """The three vectors of a CSR matrix in a file.
 
-    `begins` and `ends` both read the rows' edges, so that neither goes back in a compressed one.
+    `begins` and `ends` are two readers of `indptr`, so that neither has to seek backwards in a compressed file.
     """
 
     def __init__(

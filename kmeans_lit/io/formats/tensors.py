@@ -46,7 +46,7 @@ def open_torch(path: Path, config: DataConfig) -> Member:
 
 
 def open_safetensors(path: Path, config: DataConfig) -> Member:
-    """Its library opens only local files, and maps them. The header is a length and then JSON."""
+    """Parse the header, which is a length and then JSON. The library would open only local files, and map them."""
     with path.open("rb") as file, parsing(path, "a .safetensors file"):
         if (length := int.from_bytes(file.read(8), "little")) > MOST_HEADER_BYTES:
             raise ValueError("it has no header")

@@ -29,7 +29,7 @@ MOST_LINE_CHARACTERS = 64 << 20
 
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan")
 SUMMARY = re.compile(r"(sub)?totals?:?|sum|mean|average", re.IGNORECASE)
-LEAST_LENGTH = 8  # of vectors that only their look tells from a table with a column of names
+LEAST_LENGTH = 8  # shorter vectors, without a line of counts, are taken for a table with a column of names
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(\{{|[a-z]+)", re.IGNORECASE)
@@ -71,7 +71,8 @@ class TextFile:
             while len(lines) < HEAD_ROWS and (size < HEAD_CHARACTERS or len(lines) < 2):
                 if not (line := text.readline(BLOCK_CHARACTERS)):
                     break
-                lines += [line.removesuffix("\n")] * bool(line.strip())
+                if line.strip():
+                    lines.append(line.removesuffix("\n"))
                 size += len(line)
         return lines
 
@@ -103,6 +104,7 @@ class TextFileTable(Table):
 
 
 def open_text(path: Path, config: DataConfig) -> Any:
+    """Choose the reader by the file's first lines, unless an option says that it is delimited text."""
     from kmeans_lit.io.formats.delimited import TextTable
 
     if (config.delimiter, config.header, config.skip_rows, config.decimal) == (None,) * 4:
@@ -148,6 +150,8 @@ def _are_words(head: list[str]) -> bool:
 
 
 class WordTable(TextFileTable):
+    """A word and its numbers on each line. word2vec starts with a line of counts, and GloVe does not."""
+
     def __init__(self, path: Path, config: DataConfig) -> None:
         super().__init__(path, config)
         self.take_schema(pa.schema({"word": pa.string(), "vector": pa.list_(pa.float64())}))
@@ -188,6 +192,8 @@ class WordTable(TextFileTable):
 
 
 class ArffTable(TextFileTable):
+    """Weka's ARFF: a line for each attribute, and then rows of values between commas."""
+
     typed = False
 
     def __init__(self, path: Path, config: DataConfig) -> None:

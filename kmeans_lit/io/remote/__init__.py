@@ -66,7 +66,7 @@ class Url:
     inside: str
     tail: str = ""
     info: dict[str, Any] | None = field(default=None, compare=False)  # as the store described it; None asks each time
-    copy: Path | None = field(default=None, compare=False)  # which is read in its place
+    copy: Path | None = field(default=None, compare=False)  # a local copy, which is read instead
     lease: Any = field(default=None, compare=False)  # keeps the copy in the cache
 
     @property
@@ -87,9 +87,7 @@ class Url:
         return Url(self.head, f"{self.inside}/{name}" if self.inside else str(name), self.tail)
 
     name = property(lambda self: PurePosixPath(self.inside).name)
-    stem = property(lambda self: PurePosixPath(self.inside).stem)
     suffix = property(lambda self: PurePosixPath(self.inside).suffix)
-    suffixes = property(lambda self: PurePosixPath(self.inside).suffixes)
     parts = property(lambda self: (redacted(self.head), *PurePosixPath(self.inside).parts))
     parent = property(lambda self: Url(self.head, self.inside.rpartition("/")[0], self.tail))
     parents = property(lambda self: (self.parent, *self.parent.parents) if self.inside else ())
@@ -97,7 +95,7 @@ class Url:
     def resolve(self) -> "Url":
         return self
 
-    absolute = expanduser = resolve
+    absolute = resolve
 
     def relative_to(self, folder: "Url") -> PurePosixPath:
         return PurePosixPath(self.inside).relative_to(folder.inside)
@@ -108,7 +106,7 @@ class Url:
 
     @property
     def at_once(self) -> int:
-        """A store without an event loop takes a connection, and perhaps a login, for each request under way."""
+        """How many requests to make at once. A synchronous client opens a connection for each, so it gets few."""
         return AT_ONCE if self.ask(lambda system, _: system.async_impl or self.head.startswith("hf:")) else 4
 
     def ask(self, question: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
@@ -126,7 +124,7 @@ class Url:
 
     @property
     def version(self) -> tuple[int, str]:
-        """What any write changes. Where a store does not tell, no other process may trust this one's copy."""
+        """The size, and a checksum or a time. Without either it is random, so no other process trusts our copy."""
         info = self.described().info or {}
         return info["size"], str(_first(info, _CHECKSUMS + _TIMES) or _THIS_PROCESS).strip('"')
 
@@ -209,7 +207,7 @@ class Url:
         return self.ask(lambda system, path: system.cat_file(path))
 
     def read_text(self) -> str:
-        """From S3 a download is one request, where a read is two. FTP's does not tell that a file is absent."""
+        """On S3 a download takes one request and a read two. Elsewhere we read, as FTP's download hides absence."""
         if not self.head.startswith("s3"):
             return self.read_bytes().decode()
         with tempfile.TemporaryDirectory() as folder:
@@ -238,7 +236,7 @@ def is_streamed(file: Path) -> bool:
 
 
 def for_each(files: list[Path], work: Callable[[Path], T]) -> list[T]:
-    """Side by side, if the files are streamed."""
+    """Return `work(file)` for each file, computed in parallel if the files are streamed from a store."""
     return several_at_a_time(work, files, AT_ONCE if is_streamed(files[0]) else 1)
 
 

@@ -89,9 +89,9 @@ def request(root: str, url: str, ask: Callable[[fsspec.AbstractFileSystem, str],
 
 @cache
 def _file_system(root: str, process: int, thread: int) -> fsspec.AbstractFileSystem:
-    """A forked worker needs its own, and must keep its parent's alive, or it would close their shared sockets.
+    """Return a client for each process and thread, which fsspec shares between threads where that is safe.
 
-    fsspec shares one between threads where that is safe.
+    A forked worker needs its own. It must also keep its parent's alive, or it would close their shared sockets.
     """
     options: dict[str, Any] = {"use_listings_cache": False}
     if root.startswith("s3://"):  # whose client would hold only ten connections
@@ -123,7 +123,7 @@ def _is_final(error: BaseException) -> bool:
 
 
 def _reason(error: BaseException, url: str) -> str:
-    """Libraries quote parts of a URL too, so whatever `redacted` takes out of it goes wherever it stands."""
+    """Return the error's text without the URL's secrets, which libraries also quote outside a whole URL."""
     text = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__)
     words = re.compile(r"[^:/@?&=]{3,}").findall
     for secret in sorted(set(words(url)) - set(words(redacted(url))), key=len, reverse=True):
@@ -166,7 +166,7 @@ class _Fetched(NamedTuple):
 
 
 class RangeStream(io.RawIOBase):
-    """A file to read and seek in. It reads ever further ahead wherever reading goes on, as in a table's columns."""
+    """A remote file to read and seek in. Wherever reading is sequential, as in a column, it doubles its read-ahead."""
 
     def __init__(self, size: int, fill: Callable[[list[int], list[int], memoryview], None], ahead: int = 0) -> None:
         self.size, self.fill, self.ahead, self.place = size, fill, ahead or AHEAD_BYTES, 0
@@ -200,7 +200,7 @@ class RangeStream(io.RawIOBase):
         return self.place - top
 
     def _fetch(self, wanted: int) -> int:
-        """Take a little more than is `wanted`, since a buffered reader asks for the last bytes apart."""
+        """Fetch a little more than is `wanted`, since a buffered reader asks for its last bytes separately."""
         before = self.held.pop(self.place).length if self.place in self.held else 0
         length = min(max(wanted + FIRST_BYTES, min(2 * before, self.ahead)), AHEAD_BYTES, self.size - self.place)
         while sum(len(kept) for kept, _ in self.held.values()) + length > HELD_BYTES:

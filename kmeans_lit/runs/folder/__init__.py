@@ -21,7 +21,7 @@ _COPYING_SECONDS = 2  # a copy of a folder gets its files in any order
 
 
 class Folder:
-    """A file is ours if the ledger has its name and checksum. Both are entered before the file is put in place."""
+    """A file is ours to replace if the ledger has its name and checksum, which are entered before it is published."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._ledger, self._staging = path, path / LEDGER, path / PRIVATE / "staging"
@@ -52,7 +52,7 @@ class Folder:
         until = last.stat().st_mtime + _COPYING_SECONDS if last else math.inf
         for name in names:
             if (file := self.path / name).is_file() and file.stat().st_mtime <= until:
-                self._adopted.append(entry(name, file))
+                self._adopted.append(ledger_line(name, file))
 
     def present(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if os.path.lexists(self.path / name)]
@@ -72,7 +72,7 @@ class Folder:
         """Yield where results are made, so that `out` never holds half of one. The leader clears it away."""
         with ExitStack() as afterwards:
             if leader:
-                afterwards.enter_context(tidily(self._staging))
+                afterwards.enter_context(removing_if_empty(self._staging))
                 afterwards.callback(shutil.rmtree, self._staging, ignore_errors=True)
             yield self._staging
 
@@ -111,13 +111,13 @@ class Folder:
     def _is_ours(self, name: str) -> bool:
         file = self.path / name
         entries = "".join(self._adopted) + (self._ledger.read_text() if self.has_ledger else "")
-        return bool(entries) and file.is_file() and not file.is_symlink() and entry(name, file) in entries
+        return bool(entries) and file.is_file() and not file.is_symlink() and ledger_line(name, file) in entries
 
     def _put(self, staged: dict[str, Path]) -> None:
-        """The last of several files vouches for the rest, so an older one of its name goes first."""
+        """Move files into place. The last one shows that all are there, so an older file of its name goes first."""
         self._ledger.parent.mkdir(exist_ok=True)
         with self._ledger.open("a") as ledger:
-            ledger.write("".join(self._adopted + [entry(name, file) for name, file in staged.items()]))
+            ledger.write("".join(self._adopted + [ledger_line(name, file) for name, file in staged.items()]))
         self._adopted = []
         for file in (self._ledger, *staged.values()):
             _sync(file)
@@ -164,7 +164,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def tidily(folder: Path) -> Iterator[None]:
+def removing_if_empty(folder: Path) -> Iterator[None]:
     """Remove `folder`, and those above it, if the block made them and left them empty."""
     absent = [place for place in (folder.resolve(), *folder.resolve().parents) if not place.exists()]
     try:
@@ -182,13 +182,13 @@ def _mode_like(status: os.stat_result, group: int) -> int:
     return 0o660 if status.st_mode & stat.S_IRGRP and status.st_gid == group else 0o600
 
 
-def entry(name: str, file: Path) -> str:
+def ledger_line(name: str, file: Path) -> str:
     with file.open("rb") as contents:
         return f"{hashlib.file_digest(contents, 'sha256').hexdigest()}  {name}\n"
 
 
 def _link(source: Path, target: Path) -> bool:
-    """Unlike a rename, this cannot replace a file that has just appeared. Not every file system has it."""
+    """Try a hard link, which unlike a rename cannot replace a file that has just appeared."""
     with suppress(OSError):
         target.hardlink_to(source)
         return True

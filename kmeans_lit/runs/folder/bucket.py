@@ -16,7 +16,7 @@ from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
 from kmeans_lit.io.cache import is_idle, locked
 from kmeans_lit.io.remote import Url
 from kmeans_lit.io.remote.store import several_at_a_time
-from kmeans_lit.runs.folder import Folder, entry
+from kmeans_lit.runs.folder import Folder, ledger_line
 
 LOGS = "logs"
 UPLOADS_AT_ONCE = 4  # a store's package sends the parts of each side by side, and holds them in memory
@@ -79,7 +79,7 @@ class BucketFolder(Folder):
         with suppress(FileNotFoundError):
             file, entries = (self.path / name).described(), self._entries + "".join(self._adopted)
             listed = file.is_file() and f"  {name}\n" in entries
-            if listed and (file.version == self._ours.get(name) or entry(name, file) in entries):
+            if listed and (file.version == self._ours.get(name) or ledger_line(name, file) in entries):
                 self._ours[name] = file.version
                 return True
         return False
@@ -98,7 +98,7 @@ class BucketFolder(Folder):
         if ledger != self._entries:  # this process stood still for so long that it lost the lock
             raise UserError(f"Another command has taken over {self.path}, so this one ends.")
         self.require_free(taken)
-        self._entries += "".join(self._adopted + [entry(name, file) for name, file in staged.items()])
+        self._entries += "".join(self._adopted + [ledger_line(name, file) for name, file in staged.items()])
         self._ledger.write_text(self._entries)
         self._adopted = []
         *rest, last = staged
@@ -128,6 +128,7 @@ class BucketFolder(Folder):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yield a private folder under TMPDIR, and remove any that a killed command has left there."""
     prefix = f"kmeans-lit-{socket.gethostname()}-"  # nodes that share a TMPDIR may not see each other's locks
     for lease in Path(tempfile.gettempdir()).glob(f"{prefix}????????/lease"):
         with suppress(OSError):

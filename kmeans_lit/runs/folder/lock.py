@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 
 from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
 from kmeans_lit.io.remote import Url
-from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, busy, require_writable, tidily, writing_to
+from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, busy, removing_if_empty, require_writable, writing_to
 
 _FOLDER, _JOBS = 0, 1  # the bytes of the lock file which stand for the folder itself, and for those of a sweep's jobs
 
@@ -29,14 +29,14 @@ RENEW_SECONDS = 5
 STALE_SECONDS = 30  # measured by whoever waits, so that no clocks need agree
 
 
-def owning(out: Path, sweep: bool) -> AbstractContextManager:
-    return _owning_bucket(out, sweep) if isinstance(out, Url) else _owning_folder(out, sweep)
+def locking(out: Path, sweep: bool) -> AbstractContextManager:
+    return _lock_bucket(out, sweep) if isinstance(out, Url) else _lock_folder(out, sweep)
 
 
 @contextmanager
-def _owning_folder(out: Path, sweep: bool) -> Iterator[None]:
+def _lock_folder(out: Path, sweep: bool) -> Iterator[None]:
     require_writable(out)
-    with tidily(out / PRIVATE), _take(out, [_FOLDER, _JOBS] if sweep else [_FOLDER]):
+    with removing_if_empty(out / PRIVATE), _take(out, [_FOLDER, _JOBS] if sweep else [_FOLDER]):
         try:
             # A sweep and a run in one of its jobs' folders each lock before they look, so one must see the other.
             if out.resolve().match(JOB_FOLDERS):
@@ -74,7 +74,7 @@ def _lock(file: BinaryIO, kind: int, part: int, folder: Path) -> None:
 
 
 @contextmanager
-def _owning_bucket(out: Url, sweep: bool) -> Iterator[None]:
+def _lock_bucket(out: Url, sweep: bool) -> Iterator[None]:
     if out.is_web:
         raise UserError(f"Cannot write to {out}: web addresses are only read. Give out a folder, or such as s3://.")
     lock, ended = out / LOCK, threading.Event()

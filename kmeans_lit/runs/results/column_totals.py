@@ -1,4 +1,4 @@
-"""A table's clusters in its own columns, from the values that are there, where the scores' means will not do."""
+"""Each cluster's means in a table's own columns, without missing values, for when the scores' means will not do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +14,16 @@ from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.report.profiles import MAX_COLUMNS, divided
-from kmeans_lit.tabular.preparation import Kind, Preparation, PreparedColumn
+from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.preparation import Preparation, PreparedColumn
+from kmeans_lit.tabular.roles import column_name
 
 MOST_PLAIN_COLUMNS = 256
 
 
 def preparation_of(model: Model) -> Preparation:
-    """A model of plain numbers has the one that changes nothing."""
-    names = model.columns or [f"column {at}" for at in range(len(model.scaler.mean))]
+    """Return the model's preparation or, for plain numbers, one that changes nothing."""
+    names = [column_name(model.columns, at) for at in range(len(model.scaler.mean))]
     return model.preparation or Preparation(tuple(map(PreparedColumn, names)))
 
 
@@ -38,7 +40,7 @@ def needs_totals(model: Model, dataset: Dataset) -> bool:
 
 @dataclass(frozen=True)
 class ColumnMeans:
-    """Of one input column, which became F of the model's. A compressed amount has itself as a further one."""
+    """The means of the F model columns made from one input column. A compressed amount adds its plain mean last."""
 
     present: np.ndarray  # K: the weight of the rows that have a value
     means: np.ndarray  # K x F; NaN where there are none
@@ -51,7 +53,7 @@ class ColumnMeans:
 
 
 class ColumnTotals:
-    """Takes batches in which missing values are still NaN."""
+    """Adds up the columns by cluster, from batches in which missing values are still NaN."""
 
     def __init__(self, model: Model, world: World) -> None:
         self.preparation, self.world, self.device = preparation_of(model), world, totals_device(model.device)
@@ -79,7 +81,7 @@ class ColumnTotals:
             self.squares += (weighted * gaps).sum(0)
 
     def compute(self) -> list[ColumnMeans]:
-        """All processes must ask."""
+        """All processes must call this."""
         totals = self.world.all_reduce(*(part.to(self.device) for part in (self.present, self.sums, self.squares)))
         return list(self._by_column(*(part.cpu().numpy() for part in totals)))
 

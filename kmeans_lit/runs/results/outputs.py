@@ -25,6 +25,8 @@ Block = TypeVar("Block", bound=Sized)
 
 
 class RowIds:
+    """The identifiers of a few rows, picked up while the input's columns are read for a result table."""
+
     def __init__(self, own: OwnColumns, column: str, rows: Sequence[int | None]) -> None:
         self.own, self.column, self.rows = own, column, rows
         self._wanted, self._found = np.unique([row for row in rows if row is not None]), dict[int, str]()
@@ -61,16 +63,18 @@ class RowIds:
 
 @dataclass
 class Stage:
+    """All that the writer of a result gets to work with."""
+
     folder: Path  # local, and holding an empty file for each result
     model: Model
     dataset: Dataset
     world: World
     progress: bool
-    # These are there once the rows are labelled, and all but the first only after a fit.
+    # These are set once the rows are labelled. `predict` sets only the summary.
     summary: dict[str, Any] = field(default_factory=dict)
     checkpoint: bytes | memoryview = b""
     sample: tuple[Tensor, Tensor] | None = None  # rows and their weights
-    measures: Measures | None = None  # of clusters, as the next
+    measures: Measures | None = None  # not for codebooks
     ids: RowIds | None = None  # of the representatives, where the input has any
 
     def tracked(self, task: str, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -89,7 +93,7 @@ class Output:
     observer: Callable[[Stage], Observer] | None = None  # fed in every process, as the rows are labelled
     write: Callable[[Stage], str | None] | None = None  # run by the leader afterwards; may return a note for the user
     optional: bool = False  # whether `results.*` decides that they are written
-    setting: Any = None  # what the user asked of their content. Files that were written for another are replaced.
+    setting: Any = None  # the option that their content depends on. Files that were written for another are replaced.
     source: bool = False  # whether other results are made from them
 
 
@@ -104,7 +108,7 @@ class Results:
 
     @property
     def names(self) -> list[str]:
-        """All that is to be published, in order. The summary comes last, to vouch for the rest."""
+        """All that is to be published, in order. The summary comes last, so it shows that all is there."""
         names = [*(name for output in self.outputs for name in output.names), SUMMARY]
         return [name for name in names if name not in self.kept]
 

@@ -16,10 +16,9 @@ from kmeans_lit.report.csv_files import write_centers_csv
 from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results import result_table as table
 from kmeans_lit.runs.results.label_files import CODES, LABELS, NEAREST, label_files, nearest_files
-from kmeans_lit.runs.results.outputs import SUMMARY as SUMMARY
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
-from kmeans_lit.tabular.preparation import Kind
+from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
 VIEW_ROWS = 10_000
@@ -82,9 +81,11 @@ def view_size(width: int) -> int:
 
 
 def omitted_for(model: Model) -> list[str]:
-    """Return the results whose arrays could not tell the truth about a prepared table."""
+    """Return the files that are left out, since plain arrays cannot express this model's preparation."""
     kinds = set() if model.preparation is None else {column.kind for column in model.preparation.columns}
-    return [PORTABLE] * bool(kinds - {Kind.NUMBER}) + [CENTERS] * bool(kinds - {Kind.NUMBER, Kind.COMPRESSED})
+    if kinds - {Kind.NUMBER, Kind.COMPRESSED}:
+        return [PORTABLE, CENTERS]
+    return [PORTABLE] if Kind.COMPRESSED in kinds else []
 
 
 def write_centers(stage: Stage) -> None:
@@ -115,7 +116,7 @@ def write_checkpoint(stage: Stage) -> None:
 
 
 def write_portable_model(stage: Stage) -> None:
-    """Its centers are in the kernel's coordinates, so that a large offset costs the reader no digits either."""
+    """Write model.npz. Its centers are in the kernel's coordinates, so that a large offset costs no digits."""
     model, scaler = stage.model, stage.model.scaler
     arrays: dict[str, Any] = {
         "centers": model.state.centers.cpu().double().numpy(),

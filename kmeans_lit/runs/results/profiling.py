@@ -12,12 +12,9 @@ from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.report.figures import write_clusters
 from kmeans_lit.report.notes import BARELY, small_clusters
 from kmeans_lit.report.profiles import (
-    CATEGORY,
-    DATE,
     MAX_COLUMNS,
     MAX_SUMMARIZED,
-    MISSING,
-    NUMBER,
+    MISSING_CATEGORY,
     ColumnProfile,
     RunView,
     divided,
@@ -28,7 +25,8 @@ from kmeans_lit.report.profiles import (
 from kmeans_lit.report.snapshot import profiled
 from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
 from kmeans_lit.runs.results.outputs import Stage
-from kmeans_lit.tabular.preparation import Kind, PreparedColumn
+from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.preparation import PreparedColumn
 from kmeans_lit.wording import percent, printable
 
 
@@ -67,13 +65,9 @@ def center_columns(model: Model) -> list[tuple[str, Any]]:
     prepared = model.preparation
     for column, span, values in zip(prepared.columns, prepared.spans, prepared.restore(model.centers), strict=True):
         spread = float(model.scaler.deviation[span.start])
-        found.append((column.name, plain_values(kind_of(column), column.categories, _single(values), spread)))
+        found.append((column.name, plain_values(column.shown_as, column.categories, _single(values), spread)))
         found += [(f"{column.name}={name}", values[:, at].round(6)) for at, name in enumerate(column.categories)]
     return found
-
-
-def kind_of(column: PreparedColumn) -> str:
-    return CATEGORY if column.categories else DATE if column.kind == Kind.DATE else NUMBER
 
 
 def _single(restored: np.ndarray) -> np.ndarray:
@@ -81,7 +75,7 @@ def _single(restored: np.ndarray) -> np.ndarray:
 
 
 def _representatives(stage: Stage) -> dict[str, Any]:
-    """Read those that will be shown. Return the view's fields that rest on them."""
+    """Read the representatives that will be shown, and return the fields of `RunView` that depend on them."""
     assert stage.measures is not None
     model, dataset, totals = stage.model, stage.dataset, stage.measures.columns
     clusters = [
@@ -116,8 +110,8 @@ def _column(
         counts = np.c_[counts, absent * (absent > 1e-9 * totals.present)]  # the rest is rounding
         means, overall = divided(counts, counts.sum(1, keepdims=True)), counts.sum(0) / counts.sum()
         offsets, deviation, features = np.zeros(len(means)), 0.0, slice(None)
-        categories.append(MISSING)
-        restored = np.full(len(means), categories.index(MISSING), float)
+        categories.append(MISSING_CATEGORY)
+        restored = np.full(len(means), categories.index(MISSING_CATEGORY), float)
     else:
         means, overall, features = totals.means[:, -1], np.array(totals.overall[-1]), slice(1)
         offsets = np.nan_to_num(divided(totals.means[:, 0] - totals.overall[0], np.sqrt(totals.variance[0])))
@@ -132,7 +126,7 @@ def _column(
         filled=filled,
         offsets=offsets,
         separation=totals.separation(features),
-        kind=kind_of(column),
+        kind=column.shown_as,
         sign=column.sign,
         compressed=column.kind == Kind.COMPRESSED,
         categories=categories,
@@ -162,11 +156,11 @@ def changes_since(origin: Model, model: Model, radii: torch.Tensor) -> dict[str,
 
 
 def _shift(column: PreparedColumn, before: Any, now: Any, deviation: float) -> str | None:
-    name = "typical " * (column.kind == Kind.COMPRESSED) + printable(column.name, 40)
+    name = ("typical " if column.kind == Kind.COMPRESSED else "") + printable(column.name, 40)
     if column.categories:
         grown = int((now - before).argmax())
         name, texts = f"{name} {printable(column.categories[grown], 40)}", [percent(before[grown]), percent(now[grown])]
     else:
-        write = value_format(kind_of(column), [], [before, now], deviation if column.kind == Kind.DATE else None)
+        write = value_format(column.shown_as, [], [before, now], deviation if column.kind == Kind.DATE else None)
         texts = [write(before), write(now)]
     return None if texts[0] == texts[1] else f"{name}, from {texts[0]} to {texts[1]}"

@@ -29,7 +29,9 @@ WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 def table_format(option: str, source: Source) -> str:
     if option != "auto":
         return option
-    return "none" if source.own is None else "parquet" if source.own.typed else "csv"
+    if source.own is None:
+        return "none"
+    return "parquet" if source.own.typed else "csv"
 
 
 def carried_columns(option: Any, source: Source, table: str) -> list[str]:
