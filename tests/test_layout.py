@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "lightning": BASE | FITTING | {"tabular", "data", "checkpoint"},
     "report": BASE | {"io", "tabular"},
     "runs": BASE | FITTING | {"io", "tabular", "data", "checkpoint", "lightning", "report"},
-    "estimator": BASE | FITTING | {"io", "tabular", "data", "lightning"},
+    "estimator": BASE | FITTING | {"io", "data", "lightning"},
     "cli": BASE | {"io", "report", "runs"},
 }
 PARTS = {path.stem: path for path in (ROOT / "kmeans_lit").iterdir() if not path.name.startswith(("_", "."))}

@@ -1,7 +1,7 @@
 """Open files, data in memory or a built-in set as a `Source`.
 
-`paths` finds the shards, and each goes to its reader in `formats`. A reader returns numbers, which `arrays` makes a
-source of, or cells, which `tables` does. Arrow and the other table libraries load only when a table is opened.
+`paths` finds the shards, and each goes to its reader in `formats`. A reader returns numbers, which `arrays` joins,
+or cells, which `tables` decodes. Arrow and the other table libraries load only when a table is opened.
 """
 
 from dataclasses import replace

@@ -11,7 +11,6 @@ import numpy as np
 from kmeans_lit.config import DataConfig, is_side_file, names_a_column
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps, reporting_os_errors
-from kmeans_lit.io.formats import Member
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
 from kmeans_lit.io.formats.npz import SparseArchive
 from kmeans_lit.io.matrix import (
@@ -34,24 +33,23 @@ CELLS_PER_READ = 1 << 20
 
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
-    """Join the shards, each of which is a `Matrix`, a `Member` or a `SparseArchive`, into one source."""
+    """Join the shards, each of which is a `Source` or a `SparseArchive`, into one source."""
     sparse = isinstance(shards[0], SparseArchive)
-    shards = [shard if isinstance(shard, Member | SparseArchive) else Member(shard) for shard in shards]
-    for file, shard in zip(files, shards, strict=True):
+    widths = [(shard if isinstance(shard, SparseArchive) else shard.features).shape[1] for shard in shards]
+    for file, shard, width in zip(files, shards, widths, strict=True):
         if sparse != isinstance(shard, SparseArchive):
             raise UserError(f"Of {files[0]} and {file}, only one is sparse. Give data.path only shards of one kind.")
         if not sparse:
-            check_real(str(file), shard.matrix.dtype)
-        if shard.shape[1] != shards[0].shape[1]:
+            check_real(str(file), shard.features.dtype)
+        if width != widths[0]:
             raise UserError(
-                f"{file} has {shard.shape[1]} columns, but {files[0]} has {shards[0].shape[1]}. "
-                "Give data.path only shards of one width."
+                f"{file} has {width} columns, but {files[0]} has {widths[0]}. Give data.path only shards of one width."
             )
     if sparse:
-        from kmeans_lit.io.formats.sparse import StackedSparseMatrix, sparse_members
+        from kmeans_lit.io.formats.sparse import StackedSparseMatrix, open_sparse
 
-        shards = sparse_members(shards, config, progress)
-    matrices = [shard.matrix for shard in shards]
+        shards = open_sparse(shards, config, progress)
+    matrices = [shard.features for shard in shards]
     stacked = StackedSparseMatrix(matrices) if sparse else StackedMatrix(matrices, is_streamed(files[0]))
     whole = stacked if len(shards) > 1 else matrices[0]
     features = whole if sparse else loaded_if_small(whole)
@@ -148,10 +146,9 @@ def _to_numpy(name: str, data: Any) -> np.ndarray:
     if hasattr(data, "tocsr") or "sparse" in str(getattr(data, "layout", "")):
         raise UserError(f"{name} is sparse, and must be dense. Pass x.toarray() or x.to_dense().")
     if hasattr(data, "detach"):
-        data = data.detach().cpu()
-        if data.is_floating_point() and data.element_size() < 4 and str(data.dtype) != "torch.float16":
-            data = data.float()  # NumPy has neither bfloat16 nor the 8-bit floats
-        data = data.numpy(force=True)
+        from kmeans_lit.io.formats.tensors import as_numpy
+
+        data = as_numpy(data)
     if np.ma.is_masked(data):
         data = data.astype(float).filled(np.nan)
     try:
@@ -165,7 +162,7 @@ def _to_numpy(name: str, data: Any) -> np.ndarray:
 def _open_vector(option: str, given: Any, rows: int) -> Matrix:
     vector: Matrix
     if is_side_file(given):
-        vector = loaded_if_small(open_npy(locate(given), DataConfig()))
+        vector = loaded_if_small(open_npy(locate(given), DataConfig()).features)
     else:
         values = _to_numpy(option, given)
         if values.dtype.kind in "OT" and option == "data.label":

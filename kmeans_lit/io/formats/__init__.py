@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.matrix import Matrix
 from kmeans_lit.wording import listing
 
 
 class FileFormat(NamedTuple):
     reader: str  # "module:name", called with a path and the options, and imported only then
-    is_table: bool  # whether the reader returns a `Table` of cells, or a `Matrix` of numbers
+    is_table: bool  # whether the reader returns a `Table` of cells, or a `Source` of numbers
     suffixes: tuple[str, ...]
     signature: bytes | None = None  # the first four bytes, which overrule the suffix
     has_keys: bool = False
@@ -69,18 +68,6 @@ def format_of(file: Path, config: DataConfig) -> FileFormat:
     if file.suffix.lower() == ".gz" or (known and (known != FORMATS["text"] or suffix not in (".dat", ".data"))):
         raise UserError(f"data.dtype and data.width are for headerless binary files, not for {file}. Leave them out.")
     return FORMATS["raw"]
-
-
-class Member(NamedTuple):
-    """The array that was chosen from a file that holds several by name."""
-
-    matrix: Matrix
-    notes: Sequence[str] = ()
-    seekable: bool = True  # false where a few rows cost as much as many, such as in a compressed array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape
 
 
 def choose_member(path: Path, shapes: dict[str, tuple[int, ...]], key: str | None) -> tuple[str, list[str]]:

@@ -12,6 +12,7 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.io.matrix import DerivedMatrix, FileMatrix, Matrix, positions
+from kmeans_lit.io.source import Source
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
 COUNTED_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1", ".ibin": "<i4"}
@@ -64,7 +65,7 @@ def read_npy_header(name: str, file: IO[bytes]) -> NpyHeader:
         raise UserError(f"{name} is truncated or is not a .npy file. Write it again with numpy.save.") from error
 
 
-def open_npy(path: Path, config: DataConfig) -> Matrix:
+def open_npy(path: Path, config: DataConfig) -> Source:
     with path.open("rb") as file:
         stored_shape, by_column, dtype, offset = read_npy_header(str(path), file)
     refuse_objects(str(path), dtype)
@@ -72,10 +73,10 @@ def open_npy(path: Path, config: DataConfig) -> Matrix:
     require_bytes(path, needed := offset + shape[0] * shape[1] * dtype.itemsize)
     if spare := path.stat().st_size - needed:
         raise UserError(f"{path} has {spare:,} bytes after its array. Save each array to a file of its own.")
-    return laid_out(lambda form: FileMatrix(path.absolute(), form, dtype, offset), shape, by_column)
+    return Source(laid_out(lambda form: FileMatrix(path.absolute(), form, dtype, offset), shape, by_column))
 
 
-def open_counted(path: Path, config: DataConfig) -> Matrix:
+def open_counted(path: Path, config: DataConfig) -> Source:
     """Open a file that starts with its numbers of rows and columns, as DiskANN and the Big ANN benchmarks write."""
     dtype = np.dtype(COUNTED_DTYPES[path.suffix.lower()])
     require_bytes(path, 8)
@@ -86,10 +87,10 @@ def open_counted(path: Path, config: DataConfig) -> Matrix:
             f"{path} is truncated or is not a {path.suffix} file: it has {size:,} bytes, and its header's {rows:,} x "
             f"{width:,} numbers take {needed:,}. Copy it again or, if it was cut on purpose, correct its first 4 bytes."
         )
-    return FileMatrix(path.absolute(), (rows, width), dtype, 8)
+    return Source(FileMatrix(path.absolute(), (rows, width), dtype, 8))
 
 
-def open_raw(path: Path, config: DataConfig) -> Matrix:
+def open_raw(path: Path, config: DataConfig) -> Source:
     if config.dtype is None or config.width is None:
         raise UserError(
             f"If {path} is binary with no header, give both data.dtype and data.width, such as data.dtype=float32 "
@@ -109,14 +110,14 @@ def open_raw(path: Path, config: DataConfig) -> Matrix:
             "Check data.dtype and data.width, and that it is not truncated and has no header."
         )
     matrix = FileMatrix(path.absolute(), (rows, width), dtype)
-    return DerivedMatrix(matrix, _from_bfloat16, matrix.shape, np.dtype(np.float32)) if bfloat else matrix
+    return Source(DerivedMatrix(matrix, _from_bfloat16, matrix.shape, np.dtype(np.float32)) if bfloat else matrix)
 
 
 def _from_bfloat16(bits: np.ndarray) -> np.ndarray:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def open_vecs(path: Path, config: DataConfig) -> Matrix:
+def open_vecs(path: Path, config: DataConfig) -> Source:
     dtype = np.dtype(VECS_DTYPES[path.suffix.lower()])
     with path.open("rb") as file:
         width = int.from_bytes(file.read(4), "little", signed=True)
@@ -129,7 +130,7 @@ def open_vecs(path: Path, config: DataConfig) -> Matrix:
     rows = size // row_bytes
     matrix = VecsMatrix(FileMatrix(path.absolute(), (rows, row_bytes // dtype.itemsize), dtype), (rows, width), dtype)
     matrix.read(np.array([rows - 1]), np.array([rows]))  # a change of width on the way shows in the last row
-    return matrix
+    return Source(matrix)
 
 
 @dataclass(frozen=True)

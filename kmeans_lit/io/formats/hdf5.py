@@ -11,15 +11,16 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import Member, choose_member, parsing
+from kmeans_lit.io.formats import choose_member, parsing
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, require_bytes
 from kmeans_lit.io.matrix import FileMatrix, positions
+from kmeans_lit.io.source import Source
 
 BAND_BYTES = 16 << 20  # the most that is read at once for the sake of some rows in it
 SEEKABLE_BAND_BYTES = 1 << 20
 
 
-def open_hdf5(path: Path, config: DataConfig) -> Member:
+def open_hdf5(path: Path, config: DataConfig) -> Source:
     try:
         import h5py
     except ImportError:
@@ -47,10 +48,11 @@ def open_hdf5(path: Path, config: DataConfig) -> Member:
         offset = stored.id.get_offset()
         if offset is not None and stored.id.get_type() == h5py.h5t.py_create(dtype):
             require_bytes(path, offset + stored.nbytes)
-            return Member(FileMatrix(path.absolute(), shape, dtype, offset), notes)
+            return Source(FileMatrix(path.absolute(), shape, dtype, offset), notes=notes)
         height, filters = (stored.chunks or (1,))[0], stored.id.get_create_plist().get_nfilters()
     matrix = _ChunkedMatrix(path.absolute(), FileStamps(path), key, shape, dtype, height)
-    return Member(matrix, notes, not filters and height * shape[1] * dtype.itemsize <= SEEKABLE_BAND_BYTES)
+    seekable = not filters and height * shape[1] * dtype.itemsize <= SEEKABLE_BAND_BYTES
+    return Source(matrix, notes=notes, seekable=seekable)
 
 
 @contextmanager

@@ -13,9 +13,10 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import Member, choose_member, parsing
+from kmeans_lit.io.formats import choose_member, parsing
 from kmeans_lit.io.formats.binary import laid_out, matrix_shape, read_npy_header, refuse_objects
 from kmeans_lit.io.matrix import FileMatrix
+from kmeans_lit.io.source import Source
 
 PIECE_BYTES = 16 << 20
 VERIFIED_BYTES = 64 << 20  # a stored array up to this size is read for its checksum
@@ -31,7 +32,7 @@ class SparseArchive(NamedTuple):
     size: int  # in bytes, unpacked
 
 
-def open_npz(path: Path, config: DataConfig) -> Member | SparseArchive:
+def open_npz(path: Path, config: DataConfig) -> Source | SparseArchive:
     with path.open("rb") as file, parsing(path, "an .npz file"), ZipFile(file) as archive:
         entries = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
         if {"format", "shape", "data"} <= entries.keys() and config.key is None:
@@ -51,11 +52,11 @@ def open_npz(path: Path, config: DataConfig) -> Member | SparseArchive:
                 archive.read(entry)
             start = data_offset(file, entry) + offset
             matrix = laid_out(lambda form: FileMatrix(path.absolute(), form, dtype, start), shape, by_column)
-            return Member(matrix, notes)
+            return Source(matrix, notes=notes)
     if by_column and entry.file_size > MOST_FORTRAN_BYTES:
         raise UserError(f"{name} is compressed in Fortran order, and over 1 GB. Save numpy.ascontiguousarray(x).")
     matrix = laid_out(lambda form: _PackedMatrix(path, entry.filename, form, dtype, offset), shape, by_column)
-    return Member(matrix, notes, seekable=False)
+    return Source(matrix, notes=notes, seekable=False)
 
 
 def _sparse_archive(path: Path, archive: ZipFile, size: int) -> SparseArchive:

@@ -15,7 +15,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import matrix
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import Member, damaged, parsing
+from kmeans_lit.io.formats import damaged, parsing
 from kmeans_lit.io.formats.binary import check_real
 from kmeans_lit.io.formats.npz import SparseArchive, open_npz
 from kmeans_lit.io.matrix import Matrix, StackedMatrix, positions
@@ -76,7 +76,7 @@ class StackedSparseMatrix(StackedMatrix):
         return vstack([csr_array((0, self.shape[1]), dtype=self.dtype), *parts], format="csr")
 
 
-def sparse_members(archives: list[SparseArchive], config: DataConfig, progress: bool) -> list[Member]:
+def open_sparse(archives: list[SparseArchive], config: DataConfig, progress: bool) -> list[Source]:
     others = [archive for archive in archives if archive.layout != "csr"]
     if sum(archive.size for archive in others) > MOST_LOADED_BYTES:
         raise UserError(
@@ -90,23 +90,22 @@ def sparse_members(archives: list[SparseArchive], config: DataConfig, progress: 
     ]
 
 
-def _loaded(archive: SparseArchive) -> Member:
+def _loaded(archive: SparseArchive) -> Source:
     with archive.path.open("rb") as file, parsing(archive.path, "a sparse matrix"):
         rows = load_npz(file)
         if hasattr(rows, "check_format"):  # converting would trust the indices
             rows.check_format()
     check_real(str(archive.path), rows.dtype)
-    return Member(SparseMatrix(csr_array(rows)))
+    return Source(SparseMatrix(csr_array(rows)))
 
 
-def _streamed(archive: SparseArchive, config: DataConfig, progress: bool) -> Member:
+def _streamed(archive: SparseArchive, config: DataConfig, progress: bool) -> Source:
     """Compressed vectors go into the cache, where any of their rows can be read at once."""
     from kmeans_lit.io.cache.decoded import unpacked
 
     def vector(key: str) -> Source:
-        member: Any = open_npz(archive.path, keyed := replace(config, key=key))
-        source = Source(member.matrix, seekable=member.seekable)
-        return source if member.seekable else unpacked(source, FileStamps(archive.path), keyed, progress)
+        source: Any = open_npz(archive.path, keyed := replace(config, key=key))
+        return source if source.seekable else unpacked(source, FileStamps(archive.path), keyed, progress)
 
     parts = [vector(key) for key in ("data", "indices", "indptr", "indptr")]
     values, columns, begins, ends = (part.features for part in parts)
@@ -114,4 +113,5 @@ def _streamed(archive: SparseArchive, config: DataConfig, progress: bool) -> Mem
     if values.shape != columns.shape or begins.shape != (archive.shape[0] + 1, 1) or columns.dtype.kind != "i":
         raise damaged(archive.path, "a sparse matrix", "its vectors do not fit its shape")
     rows = StoredSparseMatrix(str(archive.path), archive.shape, values, columns, begins, ends)
-    return Member(rows, [note for part in parts for note in part.notes], all(part.seekable for part in parts))
+    notes = [note for part in parts for note in part.notes]
+    return Source(rows, notes=notes, seekable=all(part.seekable for part in parts))

@@ -14,10 +14,11 @@ import torch
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.formats import Member, choose_member, damaged, parsing
+from kmeans_lit.io.formats import choose_member, damaged, parsing
 from kmeans_lit.io.formats.binary import laid_out, matrix_shape, require_bytes
 from kmeans_lit.io.formats.npz import data_offset
 from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, FileMatrix, Matrix
+from kmeans_lit.io.source import Source
 
 LOADED_BYTES = 1 << 28  # the limit for a tensor that cannot be read in place
 MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -29,7 +30,7 @@ SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-def open_torch(path: Path, config: DataConfig) -> Member:
+def open_torch(path: Path, config: DataConfig) -> Source:
     storages = _stored_sizes(path)
     tensors = _load(path, "meta" if storages else "cpu")
     key, notes = choose_member(path, {name: tuple(tensor.shape) for name, tensor in tensors.items()}, config.key)
@@ -40,12 +41,14 @@ def open_torch(path: Path, config: DataConfig) -> Member:
     start = getattr(storage, "_checkpoint_offset", -1)
     if storages.get(start) == storage.nbytes() and (tensor.is_contiguous() or tensor.t().is_contiguous()):
         start += int(tensor.storage_offset()) * tensor.element_size()
-        return Member(laid_out(partial(_in_place, path, start, tensor.dtype), shape, not tensor.is_contiguous()), notes)
-    tensor = (_load(path, "cpu")[key] if storages else tensor).detach().reshape(shape)
-    return Member(ArrayMatrix((tensor.float() if _is_foreign(tensor.dtype) else tensor).contiguous().numpy()), notes)
+        return Source(
+            laid_out(partial(_in_place, path, start, tensor.dtype), shape, not tensor.is_contiguous()), notes=notes
+        )
+    tensor = _load(path, "cpu")[key] if storages else tensor
+    return Source(ArrayMatrix(as_numpy(tensor.reshape(shape).contiguous())), notes=notes)
 
 
-def open_safetensors(path: Path, config: DataConfig) -> Member:
+def open_safetensors(path: Path, config: DataConfig) -> Source:
     """Parse the header, which is a length and then JSON. The library would open only local files, and map them."""
     with path.open("rb") as file, parsing(path, "a .safetensors file"):
         if (length := int.from_bytes(file.read(8), "little")) > MOST_HEADER_BYTES:
@@ -61,7 +64,12 @@ def open_safetensors(path: Path, config: DataConfig) -> Member:
     shape = matrix_shape(f"'{key}' of {path}", shapes[key])
     if min(*shape, spans[key].start) < 0 or len(spans[key]) != math.prod(shape) * dtype.itemsize:
         raise damaged(path, "a .safetensors file", f"'{key}' has another size than its shape needs")
-    return Member(_in_place(path, 8 + length + spans[key].start, dtype, shape), notes)
+    return Source(_in_place(path, 8 + length + spans[key].start, dtype, shape), notes=notes)
+
+
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if _is_foreign(tensor.dtype) else tensor).numpy(force=True)
 
 
 def _stored_sizes(path: Path) -> dict[int, int]:
