@@ -188,7 +188,7 @@ else:  # Gloo may wait five times the timeout, so this meeting gets a short one
 
 
 def test_a_warning_to_a_follower_alone_before_the_job_saves_and_requeues(srun, job):
-    code = "stopping = __import__('kmeans_lit.parallel.stopping').stopping; stopping.REQUEUE_SECONDS = 250\n"
+    code = "from kmeans_lit.parallel import stopping; stopping.REQUEUE_SECONDS = 250\n"
     code += signalling("SIGUSR1", "os.environ['SLURM_PROCID'] == '1'") + "; stopping.REQUEUE_SECONDS = 3"
     fail(srun(2, MEDDLE, "kmeans_lit.cli.commands._run_once", code, *RUN))
     assert job() == ["requeue 77"] and list(Path("out/checkpoints").iterdir())

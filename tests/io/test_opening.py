@@ -1,3 +1,4 @@
+import hashlib
 import os
 import pickle
 import subprocess
@@ -8,6 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from kmeans_lit.checkpoint import format_1
+from kmeans_lit.config import DataConfig
+from kmeans_lit.io import open_builtin, open_memory
 from kmeans_lit.io.formats.delimited import TextTable
 from kmeans_lit.io.formats.excel import SheetTable
 from kmeans_lit.io.formats.parquet import ParquetTable
@@ -59,6 +63,13 @@ def test_fingerprints_are_those_of_format_1_checkpoints(path, options, stored, t
     np.save("y.npy", np.arange(4, dtype="u1"))
     Path("x.csv").write_text("a,b,c\n1.5,2,x\n7,3,y\n")
     assert fingerprint(path, **options) == stored
+
+
+def test_format_1_knows_a_built_in_set_by_its_name_and_rows_in_memory_by_their_values():
+    config = DataConfig(name="iris")
+    assert format_1.fingerprint(open_builtin(config), config) == "iris"
+    expected = hashlib.sha256(FRAME.x[::2].to_numpy().tobytes()).hexdigest()
+    assert format_1.fingerprint(open_memory(FRAME, config), config) == expected
 
 
 def test_a_glob_follows_links_and_passes_over_hidden_folders(tmp_path, load, rows):

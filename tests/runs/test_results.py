@@ -276,8 +276,10 @@ def test_a_run_of_format_1_gains_results():
     shutil.rmtree(OUT / ".kmeans-lit")
     (OUT / "model.npz").unlink()
     shutil.copy(stored / "model.ckpt", OUT)
-    (OUT / "summary.json").write_text(json.dumps({key: summary[key] for key in summary.keys() - {"results"}}))
-    train(OUT, data, {"sample_size": 10}, k=3, resume=True, results=ResultsConfig(members=True, nearest=2))
+    then = {key: summary[key] for key in summary.keys() - {"results", "outliers"}}
+    (OUT / "summary.json").write_text(json.dumps(then))
+    for results in (ResultsConfig(members=True, nearest=2), ResultsConfig()):
+        assert train(OUT, data, {"sample_size": 10}, k=3, resume=True, results=results)["outliers"] == []
     np.testing.assert_array_equal(np.load(OUT / "nearest.npy")[:, 0], np.load(stored / "labels.npy"))
     assert (OUT / "model.ckpt").read_bytes() == (stored / "model.ckpt").read_bytes() and (OUT / "model.npz").exists()
     assert members()["cluster"].to_pylist() == sorted(np.load(stored / "labels.npy"))

@@ -5,7 +5,7 @@ A file may be remote, so a reader opens it with `path.open("rb")`, and never han
 
 import pkgutil
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
