@@ -1,15 +1,77 @@
-"""Say why torch cannot use a GPU."""
+"""Choose the devices, and say why a GPU cannot be used, or has run out of memory."""
 
 import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from kmeans_lit.errors import UserError
+from kmeans_lit.errors import UserError, require_choice, require_whole
 
 WHEELS = "docs/gpu.md lists the wheel and the driver for each card."
+APPLE = "Apple's GPU has no float64, which exact k-means needs, so kmeans_lit runs on the CPU instead."
+
+
+def choose_devices(accelerator: str, devices: Any) -> list[torch.device]:
+    """Return a device for each process, as Lightning's options of these names would, without importing it."""
+    require_choice("accelerator", accelerator, ("cpu", "gpu", "cuda", "mps", "auto"))
+    wanted, cpu = _parsed(devices), torch.device("cpu")
+    if declines_apple_gpu(accelerator):
+        return [cpu]
+    if accelerator == "cpu" or (accelerator == "auto" and _kind_of_gpu() != "cuda"):
+        return [cpu] * (1 if wanted == "auto" else require_whole("devices on a CPU", wanted, 1))
+    if (kind := _kind_of_gpu()) != "cuda" or accelerator == "mps":
+        cause = why_no_gpu(accelerator) if kind is None else f"the one here is {kind}"
+        raise UserError(f"accelerator={accelerator!r} needs a GPU, but {cause}. {WHEELS}")
+    present = range(torch.accelerator.device_count())
+    if not isinstance(wanted, list | tuple):
+        wanted = present if wanted in ("auto", -1) else range(require_whole("devices", wanted, 1))
+    if not wanted or len(set(wanted) & set(present)) < len(wanted):
+        raise UserError(f"devices={devices!r} must count or list some of the GPUs here, which are {list(present)}.")
+    for device in (chosen := [torch.device(kind, index) for index in wanted]):
+        require_kernels_for(device)
+    return chosen
+
+
+def _parsed(devices: Any) -> Any:
+    """Read "2" as a count, and "2," or "0,2" as a list."""
+    if not isinstance(devices, str) or devices == "auto":
+        return devices
+    try:
+        return [int(index) for index in devices.split(",") if index.strip()] if "," in devices else int(devices)
+    except ValueError:
+        raise UserError(f"devices must be a count, a list of GPUs or 'auto', not {devices!r}.") from None
+
+
+def _kind_of_gpu() -> str | None:
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    return None if gpu is None else gpu.type
+
+
+def declines_apple_gpu(accelerator: str) -> bool:
+    """Tell whether `accelerator` would mean Apple's GPU, and if so warn that the CPU stands in."""
+    apple = accelerator in ("gpu", "auto", "mps") and _kind_of_gpu() == "mps"
+    if apple:
+        warnings.warn(APPLE, RuntimeWarning, stacklevel=1)
+    return apple
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch has reserved and does not use is free too, though not to the driver."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@contextmanager
+def reporting_full_gpu(options: str) -> Iterator[None]:
+    """Turn torch's paragraph and its traceback into one line, which names the `options` that take the memory."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory. Lower {options}, or free the GPU of other work.") from None
 
 
 def require_gpu(accelerator: str) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import send
+from kmeans_lit.core.transfers import computing_device, picked, send
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.kernels.sparse import SparseRows, is_sparse
 
 TORCH_DTYPES = frozenset(map(np.dtype, ("f2", "f4", "f8", "u1", "i1", "i2", "i4", "i8")))
@@ -32,7 +31,7 @@ def as_tensor(values: Any) -> Tensor:
     if is_sparse(values):
         return SparseRows.of(values)
     if isinstance(values, Tensor):
-        return values.detach()
+        return values.detach().to(computing_device(values.device))
     array = np.asarray(values)
     native = array.dtype.newbyteorder("=")
     array = np.ascontiguousarray(array, native if native in TORCH_DTYPES else np.float64)
@@ -81,12 +80,13 @@ class Batch:
         return cls(rows, weights)
 
     def select(self, chosen: Tensor, pinned: bool = False) -> "Batch":
+        """Return the rows at the `chosen` positions."""
         if pinned and not is_sparse(self.rows):
             out = torch.empty(len(chosen), self.rows.shape[1], dtype=self.rows.dtype, pin_memory=True)
             rows = torch.index_select(self.rows, 0, chosen, out=out)
         else:
-            rows = self.rows.index_select(0, chosen)
-        return Batch(rows, None if self.weights is None else self.weights[chosen])
+            rows = self.rows.index_select(0, send(chosen, self.rows.device))
+        return Batch(rows, None if self.weights is None else picked(self.weights, chosen))
 
     def weights_or_ones(self) -> Tensor:
         return torch.ones(len(self.rows), dtype=torch.float64) if self.weights is None else self.weights
@@ -116,6 +116,7 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         """Move in place, so that a batch which its loader keeps stays on the device."""
+        device = computing_device(device)
         self.rows = _send(self.rows, device)
         self.weights = None if self.weights is None else _send(self.weights, device)
         return self
@@ -126,10 +127,8 @@ def _holds_rows(value: Any) -> bool:
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    if is_sparse(tensor):
+    if is_sparse(tensor) or device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
-    if device.type != "cuda" or not tensor.is_cpu:
-        return tensor.to(totals_device(device) if tensor.dtype == torch.float64 else device)
     # On a stream of its own, the copy runs while the step before is still computing.
     compute, copy = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copy):

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.threads import threads_for
+from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.sparse import SparseRows
 
 TILE_CELLS = 2**16  # in float64, a tile stays in cache
+GPU_TILE_CELLS = 2**25
+NARROW = 32  # with fewer columns, a tile is laid out by column: sums are quick only along a long run of memory
 
 
 @dataclass(frozen=True)
@@ -23,28 +27,15 @@ class Moments:
     @classmethod
     def of(cls, rows: Tensor, weights: Tensor | None = None, gaps: bool = False) -> "Moments":
         """With `gaps`, NaN is a missing value. Without, any value that is not finite shows in `squares`."""
+        if not len(rows):
+            return cls(*np.zeros((3, rows.shape[1])))
         if isinstance(rows, SparseRows):
-            return cls._of_sparse(rows, np.ones(len(rows)) if weights is None else weights.numpy())
-        values, width = (rows.float() if rows.dtype == torch.bfloat16 else rows).cpu().numpy(), rows.shape[1]
-        zeros, tile_rows = np.zeros(width), max(64, TILE_CELLS // width)
-        total, all_weights = cls(zeros, zeros, zeros), None if weights is None else weights.numpy()
+            return cls._of_sparse(rows, np.ones(len(rows)) if weights is None else weights.cpu().numpy())
+        with threads_for(0):  # so that the bits do not depend on the number of threads
+            origin, weight, sums, squares = (part.numpy() for part in read(*_sums(rows, weights, gaps)))
         with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(values), tile_rows):
-                # NumPy is quick only along a long run of memory.
-                tile = values[start : start + tile_rows].astype(np.float64, order="F" if width < 32 else "C")
-                masses = np.ones(len(tile)) if all_weights is None else all_weights[start : start + tile_rows]
-                # Measured from a value of their own, the columns lose no digits to a large offset.
-                weight, origin = np.full(width, masses.sum()), tile[masses.argmax()].copy()
-                if gaps:
-                    absent = np.isnan(tile)
-                    weight, origin = np.einsum("i,ij->j", masses, ~absent), np.nan_to_num(np.fmax.reduce(tile))
-                    np.copyto(tile, origin, where=absent)
-                tile -= origin
-                weighted = tile if all_weights is None else tile * masses[:, None]
-                shift = _share(weighted.sum(0), weight)
-                squares = np.einsum("ij,ij->j", weighted, tile) - weight * shift**2
-                total += cls(weight, origin + shift, squares.clip(0))
-        return total
+            shift = _share(sums, weight)
+            return cls(weight, origin + shift, (squares - weight * shift**2).clip(0))
 
     @classmethod
     def _of_sparse(cls, rows: SparseRows, weights: np.ndarray) -> "Moments":
@@ -64,6 +55,37 @@ class Moments:
     def mean_and_deviation(self, weight: float) -> tuple[Tensor, Tensor]:
         """The deviation is the population's, over rows of this `weight`, of which the missing ones sit at the mean."""
         return torch.from_numpy(self.mean), torch.from_numpy(np.sqrt(self.squares / (weight or 1)))
+
+
+def _sums(rows: Tensor, weights: Tensor | None, gaps: bool) -> tuple[Tensor, ...]:
+    """Return an origin for each column, and the weight, sum and sum of squares of its values as measured from there.
+
+    The origin is one of the column's own values, so that no digits are lost to a large offset.
+    """
+    count, width = rows.shape
+    origin = rows[0 if weights is None else int(weights.argmax())].double()
+    gaps = gaps and rows.is_floating_point()
+    if gaps:
+        origin = rows.masked_fill(rows.isnan(), -torch.inf).amax(0).double().nan_to_num(neginf=0)
+    size = min(count, max(16, (TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // width))
+    buffer = origin.new_empty(width, size).T if width < NARROW else origin.new_empty(size, width)
+    weight = torch.full_like(origin, count if weights is None else float(weights.sum()))
+    masses = None if weights is None else send(weights, rows.device)[:, None]
+    present, sums, squares = origin.new_zeros(3, width)
+    for start in range(0, count, size):
+        part = rows[start : start + size]
+        if part.is_cpu and part.dtype == torch.float16:  # only the way to float32 is vectorized
+            part = part.float()
+        tile = buffer[: len(part)].copy_(part).sub_(origin)
+        mass = 1.0 if masses is None else masses[start : start + size]
+        if gaps:
+            absent = tile.isnan()
+            present += (mass * ~absent).sum(0)
+            tile.masked_fill_(absent, 0)
+        weighted = tile if masses is None else tile * mass
+        sums += weighted.sum(0)
+        squares += tile.mul_(weighted).sum(0)
+    return origin, present if gaps else weight, sums, squares
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import send
+from kmeans_lit.core.transfers import read, send
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.kernels.sparse import SparseRows, dense
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy
 SAFE_SPREAD = 2.0**30  # beyond this, or its inverse, squares come near the limits of float32
 MEDIAN_ROWS = 1024
+ROUNDING_MARGIN = 16  # over the measured squares, since their effect on the inertia is a matter of chance
+RIGHT_ANGLE = 2.0  # the squared distance between unit vectors whose cosine is 0
 MOST_CENTERED_CELLS = 2**26  # of sparse rows at once, for a model of dense ones
 
 
@@ -53,8 +54,10 @@ class Scaler:
             return cls(mean, deviation, torch.zeros_like(mean), unit, standardized, cosine)
         # Medians, since a few stand-ins such as 0 among timestamps pull the mean far from where digits are needed.
         some = sample[:MEDIAN_ROWS].double()
-        middle = some.median(0).values
-        usual = float((some - middle).norm(dim=1).median())
+        # CUDA has no deterministic `median` along a dimension.
+        middle = some.median(0).values if some.is_cpu else some.sort(0).values[(len(some) - 1) // 2]
+        middle, radii = read(middle, (some - middle).norm(dim=1))
+        usual = float(radii.median())
         far = float(middle.norm()) > FAR * min(usual, spread)
         return cls(mean, deviation, middle * far, unit, standardized, cosine)
 
@@ -63,22 +66,44 @@ class Scaler:
         if isinstance(rows, SparseRows):
             return self._transform_sparse(rows, device, dtype)
         if self._shifts:
-            offset, factor = self._on(totals_device(device))
-            rows = rows.to(offset.device) - offset
+            offset, factor = self._on(device)
+            rows = rows.to(device) - offset
             rows = rows.mul_(factor) if self._scales else rows
         if self.cosine:
             rows = directions(rows.to(torch.promote_types(rows.dtype, dtype)))
-        return rows.to(
-            device, rows.dtype if rows.dtype in KERNEL_DTYPES and dtype == torch.float32 else dtype
-        ).contiguous()
+        as_they_are = rows.dtype in KERNEL_DTYPES and dtype == torch.float32
+        return rows.to(device, rows.dtype if as_they_are else dtype).contiguous()
 
     def rounds(self, rows: Tensor) -> bool:
         """Tell whether such rows may lose digits on their way to float32."""
         return self._shifts or self.cosine or (rows.element_size() > 2 and rows.dtype != torch.float32)
 
+    def rounding(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Return how far, squared and with a margin, rounding to its point moved each of these dense rows."""
+        exact = self.transform(rows, points.device, torch.float64)
+        return ROUNDING_MARGIN * (exact - points).square_().sum(1)
+
     def inverse_transform(self, points: Tensor) -> Tensor:
         """Return `points` in the input's units, as float64 on the CPU."""
-        return points.cpu().to(torch.float64, copy=True).mul_(self.scale).add_(self.offset)
+        rows = points.cpu().to(torch.float64, copy=True)
+        return rows.mul_(self.scale).add_(self.offset) if self._shifts else rows
+
+    def zero_rows(self, points: Tensor) -> Tensor | None:
+        """Under cosine, mark the points that have no direction."""
+        return ~points.any(1) if self.cosine else None
+
+    def settle_zero_rows(self, points: Tensor, squares: Tensor, labels: Tensor | None = None) -> None:
+        """Put zero rows at right angles to every center, in their N or N x n `squares` and `labels`.
+
+        All centers then tie, and so come in order of their numbers.
+        """
+        if (zero := self.zero_rows(points)) is None:
+            return
+        zero = zero.to(squares.device).view(-1, *[1] * (squares.ndim - 1))
+        squares.masked_fill_(zero, RIGHT_ANGLE)
+        if labels is not None:
+            in_order = torch.arange(math.prod(labels.shape[1:]), dtype=labels.dtype, device=labels.device)
+            labels.copy_(torch.where(zero, in_order, labels))
 
     def _transform_sparse(self, rows: SparseRows, device: torch.device, dtype: torch.dtype) -> Any:
         if self._shifts and self.offset.any():

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 MOST_PINNED_BYTES = 2**30  # torch never gives pinned memory back, so a user's whole array must not be pinned
+
+
+def computing_device(device: torch.device) -> torch.device:
+    """Return where work for `device` is done. Apple's GPU has no float64, which totals and exact labels need."""
+    return CPU if device.type == "mps" else device
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """Which rows of an input take part in a fit, and with what values."""
 
 import os
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,16 +14,20 @@ from kmeans_lit.core.batch import Batch, as_tensor, pinned_like
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.sizes import row_cells
 from kmeans_lit.core.survey import DatasetStats
+from kmeans_lit.core.transfers import CPU, picked, send
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io import open_builtin, open_files, open_memory
-from kmeans_lit.io.matrix import Matrix, nonzeros_of, positions
+from kmeans_lit.io.changes import reporting_os_errors, stamp
+from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, FileMatrix, Matrix, StackedMatrix, nonzeros_of, positions
+from kmeans_lit.io.remote import is_streamed
 from kmeans_lit.io.source import Source
 from kmeans_lit.kernels.sparse import SparseRows, as_csr, is_sparse
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.preparation import Preparation
 
 PREPARED_CELLS = 3  # a prepared value is float64, and is held beside what it is made from
+MOST_READERS = 12  # threads, which together copy about as fast as a GPU's bus
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,12 @@ class Dataset:
 
     source: Source
     config: DataConfig
-    survey: DatasetStats | None = None  # with one, every row has been checked
+    stamps: list[tuple] | None = None  # which any write to its files changes; None if some of it is in memory
+    survey: DatasetStats | None = None  # what the first read found
     digest: str | None = None  # of the rows, their order, weights and classes
+    first_read: dict[str, Any] | None = None  # both, as a checkpoint keeps them for as long as the stamps hold
+    finite: bool = False  # whether every value is known to be
+    resident: Tensor | None = None  # N x D: all the rows, on a GPU, where they are read in place of the source's
     fill: Tensor | None = None  # D: what stands in for a missing value; without it they stay NaN
     preparation: Preparation | None = None  # with one, `source` has the prepared rows and the model's columns
     unprepared: Matrix | None = None  # and these are the rows that they are made from
@@ -45,10 +54,27 @@ class Dataset:
         if data is not None:
             data = as_csr(data) if is_sparse(data) else data
             return cls(open_memory(data, config, expected=columns), config)
-        source = (
-            open_builtin(config) if config.path is None else open_files(config, expected=columns, progress=progress)
-        )
-        return cls(source, config)
+        if config.path is None:
+            return cls(open_builtin(config), config)
+        source = open_files(config, expected=columns, progress=progress)
+        if not all(isinstance(given, str | int | os.PathLike | None) for given in (config.label, config.weight)):
+            return cls(source, config)
+        with reporting_os_errors():
+            return cls(source, config, [stamp(file) for file in source.files])
+
+    @classmethod
+    def of_checked(cls, rows: Any, weights: np.ndarray | None = None, batch_size: int | None = None) -> "Dataset":
+        """Take N x D rows that are known to be finite: an array, `SparseRows`, or a tensor on a GPU."""
+        features: Matrix
+        if isinstance(rows, SparseRows):
+            from kmeans_lit.io.formats.sparse import SparseMatrix
+
+            features = SparseMatrix(rows.csr)
+        else:
+            features = _TensorMatrix(rows) if isinstance(rows, Tensor) else ArrayMatrix(rows)
+        source = Source(features, weights=None if weights is None else ArrayMatrix(weights[:, None]))
+        config = read_options(source, {"batch_size": batch_size})[1]
+        return cls(source, config, finite=True, resident=rows if isinstance(rows, Tensor) else None)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,6 +97,13 @@ class Dataset:
         derived = self.preparation is not None and self.preparation.changes_rows
         return PREPARED_CELLS * self.shape[1] if derived else row_cells(self.shape[1], self.nonzeros)
 
+    @property
+    def readers(self) -> int:
+        """How many threads may read it at once."""
+        matrices = self.source.features, self.source.weights, self.source.labels
+        shared = all(_reads_side_by_side(matrix) for matrix in matrices if matrix is not None)
+        return min(torch.get_num_threads(), MOST_READERS) if shared else 1
+
     def as_fitted(self, model: Model) -> "Dataset":
         """Return the view in which missing values are handled as they were when `model` was fitted."""
         if self.shape[1] != len(model.scaler.mean):
@@ -89,16 +122,25 @@ class Dataset:
 
         `pinned` reads them straight into memory that a GPU can copy from.
         """
-        features, out, pinned = self.source.features, None, pinned and self.nonzeros is None
-        if pinned and not (fitted_only and self.config.holdout):  # there, choosing the rows is the copy
-            out = pinned_like(features.dtype, int((stops - starts).sum()), self.shape[1])
-        buffer = None if out is None else out.numpy()
-        stored = features.read(starts, stops, buffer)
-        # Only through the tensor itself does torch learn to keep the memory until a queued copy has read it.
-        batch = self.batch_of(
-            out if out is not None and stored is buffer else stored, starts, stops, fitted_only, pinned
-        )
+        if self.resident is not None:
+            if len(starts) == 1:
+                return self.batch_of(self.resident[int(starts[0]) : int(stops[0])], starts, stops, fitted_only)
+            return self.gather(self.locate(starts, stops, fitted_only))
+        pinned = pinned and self.nonzeros is None
+        selects = fitted_only and self.config.holdout  # and then choosing the rows is the copy
+        stored = read_matrix(self.source.features, starts, stops, pinned and not selects)
+        batch = self.batch_of(stored, starts, stops, fitted_only, pinned)
         return batch.pin_memory() if pinned else batch
+
+    def locate(self, starts: np.ndarray, stops: np.ndarray, fitted_only: bool = True) -> Batch:
+        """`read` for resident rows, with each one's position in its place. It needs no device, and `gather` ends it."""
+        return self.batch_of(positions(starts, stops)[:, None], starts, stops, fitted_only)
+
+    def gather(self, located: Batch) -> Batch:
+        assert self.resident is not None
+        batch = copy(located)
+        batch.rows = self.resident.index_select(0, send(located.rows[:, 0], self.resident.device))
+        return batch
 
     def batch_of(
         self,
@@ -110,11 +152,9 @@ class Dataset:
     ) -> Batch:
         """`read`, for features that are at hand."""
         rows, kept, missing = as_tensor(stored), None, self.config.missing
-        checked = self.survey is not None and missing == "error"
         if isinstance(rows, SparseRows):
-            kept = None if checked else self._complete_rows(rows, starts, stops)
-        # One sum finds NaN and infinity far sooner than a mask does. An overflow only leads to the closer look.
-        elif rows.is_floating_point() and not checked and not rows.sum(dtype=torch.float32).isfinite():
+            kept = None if self.finite else self._complete_rows(rows, starts, stops)
+        elif not (self.finite or all_finite(rows)):
             gaps = rows.isnan()
             self._refuse(~rows.isfinite() if missing == "error" else rows.isinf(), rows, starts, stops)
             if missing == "drop":
@@ -148,7 +188,7 @@ class Dataset:
         """Return the fitted rows among those at the `wanted` positions, in that order."""
         order = np.argsort(wanted)
         batch = self.read(wanted[order], wanted[order] + 1)
-        return batch.select(torch.from_numpy(np.argsort(order if batch.kept is None else order[batch.kept])))
+        return batch.select(torch.from_numpy(np.argsort(order if batch.kept is None else order[batch.kept]))).to(CPU)
 
     def _refuse(self, bad: Tensor, rows: Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
         if bad.any():
@@ -184,6 +224,43 @@ class Dataset:
                 f"The weight at {place} is {weights[bad.argmax()]:g}. Weights must be finite and not negative."
             )
         return torch.from_numpy(weights)
+
+
+class _TensorMatrix:
+    """A tensor on a GPU, for whatever must have its rows on the host."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.shape = rows, (len(rows), rows.shape[1])
+        self.type = torch.float32 if rows.dtype == torch.bfloat16 else rows.dtype  # NumPy has no bfloat16
+        self.dtype = torch.empty(0, dtype=self.type).numpy().dtype
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return picked(self.rows, torch.from_numpy(positions(starts, stops))).to("cpu", self.type).numpy()
+
+
+def read_matrix(matrix: Matrix, starts: np.ndarray, stops: np.ndarray, pinned: bool) -> np.ndarray | Tensor:
+    """If `pinned`, read straight into memory that a GPU can copy from, where the matrix can do that."""
+    out = pinned_like(matrix.dtype, int((stops - starts).sum()), matrix.shape[1]) if pinned else None
+    buffer = None if out is None else out.numpy()
+    stored = matrix.read(starts, stops, buffer)
+    # Only through the tensor itself does torch learn to keep the memory until a queued copy has read it.
+    return out if out is not None and stored is buffer else stored
+
+
+def all_finite(rows: Tensor) -> bool:
+    """The least and the greatest value show NaN and infinity far sooner than a mask does."""
+    return not (rows.is_floating_point() and rows.numel()) or bool(torch.stack(rows.aminmax()).isfinite().all())
+
+
+def _reads_side_by_side(matrix: Matrix) -> bool:
+    """Any other kind may hold a decoder, or a connection."""
+    if isinstance(matrix, DerivedMatrix):
+        return _reads_side_by_side(matrix.stored)
+    if isinstance(matrix, StackedMatrix):
+        return all(map(_reads_side_by_side, matrix.shards))
+    return isinstance(matrix, ArrayMatrix | _TensorMatrix) or (
+        isinstance(matrix, FileMatrix) and not is_streamed(matrix.path)
+    )
 
 
 def read_options(data: Any, options: dict[str, Any]) -> tuple[Any, DataConfig]:

@@ -3,23 +3,26 @@
 import hashlib
 import json
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.fitter import Fitter, require_rows
 from kmeans_lit.core.init.start import SAMPLE_BYTES
 from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.survey import DatasetStats
+from kmeans_lit.core.threads import read_ahead
+from kmeans_lit.core.transfers import CPU, picked
 from kmeans_lit.data.batch_plan import permute
-from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.data.remembered import RememberedMatrix
+from kmeans_lit.data.dataset import Dataset, read_matrix
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.matrix import Matrix, positions
 from kmeans_lit.kernels.sparse import as_csr, is_sparse
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.progress import progress_bar, tracked
@@ -27,36 +30,161 @@ from kmeans_lit.progress import progress_bar, tracked
 CHUNK_CELLS = 2**23  # stored digests rely on it
 REMEMBERED_ROWS, PICTURE_ROWS = 2**18, 10_000  # as many as a sample for K=1,024 and the picture's sample have
 SPARE = 1.05  # draws for each that should be enough
+RESIDENT_CHUNKS = 16  # that are checked at once if they are on a GPU already
 
 
-def surveyed(dataset: Dataset, world: World, progress: bool = False, identify: bool = True) -> Dataset:
-    """Read every row once, each process its share: refuse what cannot be clustered, and `identify` the rest."""
-    (total, width), source, config = dataset.shape, dataset.source, dataset.config
-    if (sparse := dataset.nonzeros is not None) and (config.scale != "none" or config.missing == "mean"):
+class _Tally(NamedTuple):
+    """Of the fitted rows among some that were read."""
+
+    rows: int
+    weight: float
+    moments: Moments
+
+
+def surveyed(
+    dataset: Dataset, world: World, progress: bool = False, identify: bool = True,
+    device: torch.device = CPU, room: float = 0, earlier: dict[str, Any] | None = None,
+) -> Dataset:  # fmt: skip
+    """Read every row once, each process its share: refuse what cannot be clustered, and `identify` the rest.
+
+    A GPU does the arithmetic, and keeps the rows if they take no more bytes than it has `room` for.
+    Nothing is read if an `earlier` first read was of the same files, unchanged, under the same options.
+    """
+    source, config, sparse = dataset.source, dataset.config, dataset.nonzeros is not None
+    if sparse and (config.scale != "none" or config.missing == "mean"):
         option = f"data.scale={config.scale}" if config.scale != "none" else "data.missing=mean"
         raise UserError(f"{option} is for dense rows, and these are sparse. Leave it out, and prepare them beforehand.")
-    firsts = range(0, total, chunk := max(1, CHUNK_CELLS // (dataset.row_cells + 6)))
-    count, weight, moments, checksums = 0, 0.0, Moments.of(torch.empty(0, width)), list[int]()
+    key = _key_of(dataset)
+    known = earlier is not None and key is not None and earlier["key"] == key
     # A process with a cache must follow the same plan as one without.
-    orders = world.all_gather((source.seekable, source.groups))
-    seekable, groups = all(seekable for seekable, _ in orders), max(groups for _, groups in orders)
-    places, drawn = np.empty(0, int) if seekable or sparse else _likely_draws(dataset), []
-    with world.failing_together():
-        for first in tracked("Checking", firsts[world.share(len(firsts))], progress):
-            ends = np.array([first]), np.array([min(total, first + chunk)])
-            stored = given = dataset.readable.read(*ends)  # unlike a logarithm, it is the same on every machine
-            if dataset.preparation is not None and dataset.preparation.changes_rows:
-                stored = dataset.preparation.prepare(given)
-            batch = dataset.batch_of(stored, *ends)
-            moments += Moments.of(batch.rows, batch.weights, gaps=config.missing == "mean")
-            count += len(batch.rows)
-            drawn.append(stored[places[slice(*np.searchsorted(places, [first, first + chunk]))] - first])
-            weight += len(batch.rows) if batch.weights is None else float(batch.weights.sum())
-            if identify:
-                beside = (matrix.read(*ends) for matrix in (source.weights, source.labels) if matrix is not None)
-                checksums += (zlib.crc32(np.ascontiguousarray(part).data) for part in (*_arrays(given), *beside))
-    shares = world.all_gather((count, weight, moments, checksums))
-    count, weight, moments, checksums = (reduce(add, parts) for parts in zip(*shares, strict=True))
+    all_seekable, all_groups, all_known = zip(*world.all_gather((source.seekable, source.groups, known)), strict=True)
+    seekable, groups = all(all_seekable), max(all_groups)
+    if earlier is not None and seekable and all(all_known):
+        found = earlier
+    else:
+        reader = _Reader(dataset, identify, device, room if world.size == 1 else 0, remember=not (seekable or sparse))
+        found = reader.read(world, progress) | {"key": key}
+        dataset = replace(dataset, resident=reader.resident)
+        if reader.places is not None:
+            rows = np.concatenate([part for share in world.all_gather(reader.drawn) for part in share])
+            source = replace(source, features=RememberedMatrix(source.features, reader.places, rows), groups=groups)
+    mean, deviation = found["mean"].cpu(), found["deviation"].cpu()
+    shuffled, standardize = seekable or bool(groups), config.scale != "none"
+    survey = DatasetStats(
+        found["count"], found["weight"], mean, deviation, shuffled, standardize,
+        source.columns, config.missing, dataset.nonzeros,
+    )  # fmt: skip
+    dataset = replace(dataset, source=source, survey=survey, fill=mean, finite=config.missing == "error")
+    return replace(dataset, digest=found["digest"], first_read=found if key else None)
+
+
+def _key_of(dataset: Dataset) -> str | None:
+    """Hash all that decides what a first read finds. The options may hold credentials."""
+    if dataset.stamps is None:
+        return None
+    preparation = dataset.preparation and dataset.preparation.stored()
+    described = dataset.stamps, dataset.config, dataset.shape, dataset.source.columns, preparation
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+class _Reader:
+    """Threads read and checksum the chunks. They also tally them, unless a GPU does."""
+
+    def __init__(self, dataset: Dataset, identify: bool, device: torch.device, room: float, remember: bool) -> None:
+        self.dataset, self.identify, self.device, self.resident = dataset, identify, device, dataset.resident
+        self.on_gpu = device.type == "cuda" and dataset.nonzeros is None and dataset.config.missing == "error"
+        self.room = room
+        self.places = _likely_draws(dataset) if remember else None  # of the rows to keep in `drawn`
+        self.drawn: list[np.ndarray] = []
+
+    def read(self, world: World, progress: bool) -> dict[str, Any]:
+        dataset, (total, width) = self.dataset, self.dataset.shape
+        size = max(1, CHUNK_CELLS // (dataset.row_cells + 6)) * (1 if dataset.resident is None else RESIDENT_CHUNKS)
+        spans = [slice(first, min(total, first + size)) for first in range(0, total, size)]
+        spans = spans[world.share(len(spans))]
+        threads = dataset.readers if len(spans) > 1 and dataset.resident is None else 0
+        if threads == 1 and not self.on_gpu:  # this thread would only wait for it
+            threads = 0
+        count, weight, moments, checksums = 0, 0.0, Moments.of(torch.empty(0, width)), list[int]()
+        with world.failing_together():
+            chunks = read_ahead(self._read_chunk, spans, threads)
+            for span in tracked("Checking", spans, progress):
+                stored, sums, tally = next(chunks)
+                tally = tally or self._tally(self._upload(stored, span), span)
+                count, weight, moments = count + tally.rows, weight + tally.weight, moments + tally.moments
+                checksums += sums
+                if self.places is not None:
+                    wanted = self.places[slice(*np.searchsorted(self.places, [span.start, span.stop]))]
+                    self.drawn.append(np.asarray(stored)[wanted - span.start])
+        shares = world.all_gather((count, weight, moments, checksums))
+        count, weight, moments, checksums = (reduce(add, parts) for parts in zip(*shares, strict=True))
+        _refuse_unusable(dataset, count, moments)
+        mean, deviation = moments.mean_and_deviation(weight)
+        described = json.dumps([total, width, checksums, dataset.source.classes])
+        digest = hashlib.sha256(described.encode()).hexdigest()[:32] if self.identify else None
+        return {"count": count, "weight": weight, "mean": mean, "deviation": deviation, "digest": digest}
+
+    def _read_chunk(self, span: slice) -> tuple[Any, list[int], _Tally | None]:
+        dataset, ends, checksums = self.dataset, _ends(span), []
+        if dataset.resident is not None:
+            return dataset.resident[span], [], None
+        stored = read_matrix(dataset.readable, *ends, pinned=self.on_gpu)
+        given = stored.numpy() if isinstance(stored, Tensor) else stored
+        if self.identify:  # by the values as given, which unlike their logarithms are the same on every machine
+            beside = (dataset.source.weights, dataset.source.labels)
+            parts = *_arrays(given), *(matrix.read(*ends) for matrix in beside if matrix is not None)
+            checksums = [zlib.crc32(np.ascontiguousarray(part).data) for part in parts]
+        if dataset.preparation is not None and dataset.preparation.changes_rows:
+            stored = dataset.preparation.prepare(given)
+        return stored, checksums, None if self.on_gpu else self._tally(stored, span)
+
+    def _upload(self, stored: Any, span: slice) -> Tensor:
+        rows, shape = Batch(as_tensor(stored)).to(self.device).rows, self.dataset.shape
+        if self.dataset.resident is not None or shape[0] * shape[1] * rows.element_size() > self.room:
+            return rows
+        if self.resident is None:
+            self.resident = rows.new_empty(shape)
+        return self.resident[span].copy_(rows)
+
+    def _tally(self, stored: Any, span: slice) -> _Tally:
+        batch = self.dataset.batch_of(stored, *_ends(span))
+        weight = len(batch.rows) if batch.weights is None else float(batch.weights.sum())
+        moments = Moments.of(batch.rows, batch.weights, gaps=self.dataset.config.missing == "mean")
+        return _Tally(len(batch.rows), weight, moments)
+
+
+@dataclass(frozen=True)
+class RememberedMatrix:
+    """The rows of `stored`, of which those at the ascending `places` are at hand.
+
+    Where rows must be decoded in order, a uniform sample would cost a whole pass. So the first read keeps its rows.
+    """
+
+    stored: Matrix
+    places: np.ndarray
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stored.dtype
+
+    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        firsts, ends = np.searchsorted(self.places, (starts, stops))
+        if (ends - firsts == stops - starts).all():
+            return self.rows[positions(firsts, ends)]
+        return self.stored.read(starts, stops, out)
+
+
+def _ends(span: slice) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([span.start]), np.array([span.stop])
+
+
+def _refuse_unusable(dataset: Dataset, count: int, moments: Moments) -> None:
+    source = dataset.source
 
     def name(columns: np.ndarray) -> str:
         column = int(columns.argmax())
@@ -64,21 +192,11 @@ def surveyed(dataset: Dataset, world: World, progress: bool = False, identify: b
 
     if not count:
         reasons = "dropped or held out" if source.weights is None else "dropped, held out or of weight zero"
-        raise UserError(f"No rows are left to fit: of {total} in the input, all are {reasons}.")
+        raise UserError(f"No rows are left to fit: of {dataset.shape[0]} in the input, all are {reasons}.")
     if not moments.weight.all():
         raise UserError(f"Column {name(moments.weight == 0)} has no values. Leave it out with data.columns.")
     if not np.isfinite(moments.squares).all():
         raise UserError(f"Column {name(~np.isfinite(moments.squares))} has values too large to square. Rescale it.")
-    mean, deviation = moments.mean_and_deviation(weight)
-    if not (seekable or sparse):
-        rows = np.concatenate([part for share in world.all_gather(drawn) for part in share])
-        source = replace(source, features=RememberedMatrix(source.features, places, rows), groups=groups)
-    shuffled, standardize = seekable or bool(groups), config.scale != "none"
-    survey = DatasetStats(
-        count, weight, mean, deviation, shuffled, standardize, source.columns, config.missing, dataset.nonzeros
-    )
-    digest = hashlib.sha256(json.dumps([total, width, checksums, source.classes]).encode()).hexdigest()[:32]
-    return replace(dataset, source=source, survey=survey, digest=digest if identify else None, fill=mean)
 
 
 def _arrays(stored: Any) -> tuple[np.ndarray, ...]:
@@ -105,10 +223,13 @@ def _draws_for(rows: int, fitted_share: float) -> int:
 
 
 def draw_sample(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> tuple[Tensor, Tensor]:
-    """Return the values and weights of up to `size` fitted rows, in random order.
+    """Return the values and weights of up to `size` fitted rows, in random order, on the host."""
+    rows, weights = _draw(dataset, world, seed, progress, size)
+    return rows.cpu(), weights
 
-    Each process reads a share of them, and all get the same sample, however many they are.
-    """
+
+def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> tuple[Tensor, Tensor]:
+    """Each process reads a share of the rows, and all get the same sample. Resident rows stay on their device."""
     total, found = dataset.shape[0], 0
     if total <= size:  # shuffled only now, so that the rows which are not fitted have no say in the order
         whole = dataset.read(np.array([0]), np.array([total]))
@@ -127,7 +248,7 @@ def draw_sample(dataset: Dataset, world: World, seed: int, progress: bool, size:
             shares = world.all_gather((fitted, mine.rows, mine.weights_or_ones()))
             fitted, values, weights = shares[0] if world.size == 1 else map(torch.cat, zip(*shares, strict=True))
             order = fitted.argsort()[: size - found]
-            parts.append((values[order], weights[order]))
+            parts.append((picked(values, order), weights[order]))
             found += len(order)
             bar.update(len(order))
     value_parts, weight_parts = zip(*parts, strict=True)
@@ -140,4 +261,4 @@ def start_fit(fitter: Fitter, dataset: Dataset, progress: bool = False) -> None:
     if dataset.nonzeros is not None:
         fitter.params.require_dense()
     require_rows(fitter.params.k, dataset.survey.count)
-    fitter.start(dataset.survey, partial(draw_sample, dataset, fitter.world, fitter.params.seed, progress))
+    fitter.start(dataset.survey, partial(_draw, dataset, fitter.world, fitter.params.seed, progress))

@@ -7,10 +7,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,14 +19,18 @@ from kmeans_lit.core.init.start import settles_at_start
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.sizes import least_step_rows
-from kmeans_lit.data.batch_plan import BatchPlan
+from kmeans_lit.core.threads import read_ahead
+from kmeans_lit.data.batch_plan import BATCH_BYTES, GPU_BATCH_BYTES, BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
+from kmeans_lit.gpus import free_bytes
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.parallel.distributed import World
 
 KEPT_BYTES = 2**28  # on a CPU, the training batches of an input this small are kept
-KEPT_SHARE = 0.4  # of a GPU's free memory, likewise
+KEPT_SHARE = 0.6  # of what the model leaves free of a GPU's memory, likewise
+AHEAD_BYTES = 2**31  # of pinned memory, that threads may fill ahead of a GPU
+GPU_BYTES_PER_CELL = 32  # of K x D: the least that a fit and its scores need
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,25 @@ class Batches:
     part: str
     pinned: bool = False
 
+    @property
+    def located(self) -> bool:
+        """Whether an item has only the positions of its rows, which are on a GPU."""
+        return self.part == "fitted" and self.dataset.resident is not None
+
     def __getitem__(self, place: tuple[int, bool]) -> Batch:
         step, shuffled = place
         starts, stops = self.plan.ranges(step, self.world, shuffled)
         if self.part == "fitted":
-            batch = self.dataset.read(starts, stops, pinned=self.pinned)
+            if self.located:
+                batch = self.dataset.locate(starts, stops)
+            else:
+                batch = self.dataset.read(starts, stops, pinned=self.pinned)
             batch.last = step == len(self.plan) - 1
             return batch
         batch = self.dataset.read_span(range(starts[0], stops[0]), self.pinned)
         if self.part == "all" or batch.held_out is None:
             return batch
-        return batch.select(batch.held_out.nonzero()[:, 0], self.pinned)
+        return batch.select(batch.held_out.nonzero()[:, 0], self.pinned and batch.rows.is_cpu)
 
 
 class Loader:
@@ -62,32 +72,40 @@ class Loader:
 
     def __init__(self, batches: Batches, device: torch.device, model: Model | None = None) -> None:
         """Every pass begins at the step that `model` has reached, and is in the order that it asks for."""
-        self.batches, self.model, self._steps = batches, model, list[tuple[int, bool]]()
-        cuda, source = device.type == "cuda", batches.dataset.source
-        sparse = batches.dataset.nonzeros is not None  # such rows stay on the host
-        budget = KEPT_SHARE * _free_bytes(device) if cuda and not sparse else KEPT_BYTES
-        size = source.features.shape[0] * (batches.dataset.row_cells * source.features.dtype.itemsize + 8)
-        keep = len(self) == 1 or (batches.part == "fitted" and size <= budget * batches.world.size)
-        here = replace(batches, pinned=cuda)  # a worker cannot pin memory
-        self._kept = lru_cache(len(self))(here.__getitem__) if keep else None
+        dataset, cuda = batches.dataset, device.type == "cuda"
+        self.batches, self.model, self.device = replace(batches, pinned=cuda), model, device
+        self._kept: dict[tuple[int, bool], Batch] = {}
+        self._places: list[tuple[int, bool]] = []  # that the workers are to read in this pass
+        row_bytes = dataset.row_cells * dataset.source.features.dtype.itemsize + 8
+        self._keeps = len(self) == 1 or batches.located
+        if batches.part == "fitted" and not self._keeps:
+            # Sparse rows stay on the host.
+            room = KEPT_SHARE * free_bytes(device) if cuda and dataset.nonzeros is None else KEPT_BYTES
+            self._keeps = dataset.shape[0] * row_bytes <= room * batches.world.size
+        self._threads = _reading_threads(self.batches, row_bytes) if len(self) > 1 else 0
+        self._workers: DataLoader | None = None
         # Workers would each decode a file that cannot be read by position from its start.
-        workers = batches.dataset.config.workers if source.seekable else 0
-        self._read_ahead = not workers and (cuda or not isinstance(source.features, ArrayMatrix))
-        self._reader: DataLoader = DataLoader(
-            batches if workers else here,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._steps,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            worker_init_fn=_outlive_signals,
-            pin_memory=cuda and workers > 0,
-            generator=torch.Generator(),  # or each pass would draw from the user's global one
-        )
+        if dataset.config.workers and dataset.source.seekable and dataset.resident is None and not self._keeps:
+            self._workers = DataLoader(
+                replace(batches, pinned=False),  # type: ignore[arg-type]  # a worker cannot pin memory
+                batch_size=None,
+                sampler=self._places,
+                collate_fn=_unchanged,
+                num_workers=dataset.config.workers,
+                persistent_workers=True,
+                worker_init_fn=_outlive_signals,
+                pin_memory=cuda,
+                generator=torch.Generator(),  # or each pass would draw from the user's global one
+            )
 
     @classmethod
-    def in_order(cls, dataset: Dataset, world: World, device: torch.device, part: str = "all") -> "Loader":
-        plan = BatchPlan.in_order(dataset.shape[0], dataset.row_cells, world.size)
+    def in_order(
+        cls, dataset: Dataset, world: World, device: torch.device, part: str = "all", more_cells: int = 0
+    ) -> "Loader":
+        """A batch leaves room for `more_cells` of four bytes per row."""
+        plan = BatchPlan.in_order(dataset.shape[0], dataset.row_cells + more_cells, world.size)
+        if device.type == "cuda" and dataset.nonzeros is None:
+            plan = replace(plan, batch_size=plan.batch_size * GPU_BATCH_BYTES // BATCH_BYTES)
         return cls(Batches(dataset, plan, world, part), device)
 
     def __len__(self) -> int:
@@ -95,17 +113,26 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         first, shuffled = (self.model.state.steps, self.model.state.shuffled) if self.model else (0, True)
-        self._steps[:] = [(step, shuffled) for step in range(first, len(self))]
-        if self._kept is not None:
-            return map(self._kept, self._steps)
-        if self._reader.num_workers:
-            return _from_workers(self._reader)
-        return _one_ahead(iter(self._reader)) if self._read_ahead else iter(self._reader)
+        places = [(step, shuffled) for step in range(first, len(self))]
+        if self._workers is not None:
+            self._places[:] = places
+            return _from_workers(self._workers)
+        self._kept = {place: batch for place, batch in self._kept.items() if place[1] == shuffled}
+        return self._read(places)
+
+    def _read(self, places: list[tuple[int, bool]]) -> Iterator[Batch]:
+        batches, kept = self.batches, self._kept
+        fresh = read_ahead(batches.__getitem__, [place for place in places if place not in kept], self._threads)
+        for place in places:
+            batch = kept.get(place) or next(fresh)
+            if self._keeps:
+                kept[place] = batch
+            yield batches.dataset.gather(batch.to(self.device)) if batches.located else batch
 
     def release(self) -> None:
-        """Let go of the kept batches, which may be on a device. A Trainer holds its loader long after the fit."""
-        if self._kept is not None:
-            self._kept.cache_clear()
+        """Let go of the rows that may be on a device. A Trainer holds its loader long after the fit."""
+        self._kept.clear()
+        self.batches = replace(self.batches, dataset=replace(self.batches.dataset, resident=None))
 
     # The module's checkpoint holds the step. Having these tells Lightning that the loader can resume.
     def state_dict(self) -> dict:
@@ -113,6 +140,29 @@ class Loader:
 
     def load_state_dict(self, state: dict) -> None:
         pass
+
+
+def _reading_threads(batches: Batches, row_bytes: int) -> int:
+    dataset = batches.dataset
+    if dataset.resident is not None:  # threads can work out positions, and the rest is the device's work
+        return dataset.readers if batches.located else 0
+    if not batches.pinned:
+        return 0 if isinstance(dataset.source.features, ArrayMatrix) else 1
+    batch_bytes = row_bytes * batches.plan.batch_size // batches.world.size
+    return max(1, min(dataset.readers, AHEAD_BYTES // max(1, batch_bytes)))
+
+
+def room_for_rows(device: torch.device, params: Hyperparameters, width: int) -> float:
+    """Return the bytes of rows that a GPU may keep during this fit. Refuse one that has no room for the model."""
+    if device.type != "cuda":
+        return 0
+    needed, free = GPU_BYTES_PER_CELL * params.k * width * (params.levels or 1), free_bytes(device)
+    if needed > free:
+        raise UserError(
+            f"k={params.k:,} centers of {width:,} columns need at least {needed / 1e9:.3g} GB on the GPU, which has "
+            f"{free / 1e9:.3g} GB free. Choose a smaller k, free the GPU, or run on the CPU."
+        )
+    return KEPT_SHARE * (free - needed)
 
 
 def plan_training(dataset: Dataset, params: Hyperparameters, world: World, device: torch.device) -> BatchPlan:
@@ -143,11 +193,6 @@ def reporting_lost_workers() -> Iterator[None]:
         ) from None
 
 
-def _free_bytes(device: torch.device) -> int:
-    """What torch has reserved and does not use is free too, though not to the driver."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
 def _from_workers(reader: DataLoader) -> Iterator[Batch]:
     """Workers start with the first batch, since Lightning hides an error in `iter` behind one of its own."""
     try:
@@ -166,14 +211,6 @@ def _begin_pass(reader: DataLoader) -> Iterator[Batch]:
         return iter(reader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    with ThreadPoolExecutor(1, "kmeans-lit-reader") as reader:
-        coming = reader.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
-            yield batch
 
 
 def _unchanged(batch: Any) -> Any:

@@ -42,11 +42,11 @@ def open_dataset(data: Any, config: DataConfig, model: Model | None = None, prog
     return _prepared(dataset, preparation, list(range(width)))
 
 
-def surveyed_for(dataset: Dataset, model: Model | None, world: World, progress: bool) -> Dataset:
+def surveyed_for(dataset: Dataset, model: Model | None, world: World, progress: bool, **options: Any) -> Dataset:
     """Survey the dataset. The columns of a category share one deviation, so that their variances add up to 1."""
     if model is not None and model.origin is not None:
         dataset = dataset.as_fitted(model.origin)
-    dataset = surveyed(dataset, world, progress)
+    dataset = surveyed(dataset, world, progress, **options)
     assert dataset.survey is not None
     deviation = dataset.survey.deviation.clone()
     for span in dataset.preparation.spans if dataset.preparation else ():

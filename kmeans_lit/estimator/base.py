@@ -13,12 +13,19 @@ from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.estimator.arguments import call_init, restarts
-from kmeans_lit.estimator.devices import CPU, choose_devices
+from kmeans_lit.core.transfers import CPU
 from kmeans_lit.estimator.fitted import FittedCenters
 from kmeans_lit.estimator.fitting import Fit, Problem
 from kmeans_lit.estimator.history import History, checksum, start_stream
-from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
+from kmeans_lit.estimator.inputs import (
+    call_init,
+    check_rows,
+    check_weights,
+    devices_for,
+    float_type,
+    require_samples,
+    restarts,
+)
 from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.parallel.distributed import World
 
@@ -44,7 +51,8 @@ class BaseKMeans(FittedCenters):
 
     def _fit(self, X: Any, sample_weight: Any, batch_size: int | None) -> Fit:
         self._validate_params()
-        devices, rows = choose_devices(self.accelerator, self.devices), check_rows(self, X, reset=True)
+        rows = check_rows(self, X, reset=True)
+        devices = devices_for(self, rows)
         problem = Problem(
             rows, check_weights(sample_weight, rows), devices, self.max_iter, batch_size, bool(self.verbose)
         )
@@ -67,8 +75,9 @@ class BaseKMeans(FittedCenters):
     @torch.inference_mode(False)  # or else the stream's totals could never again be changed outside that mode
     def _step(self, X: Any, sample_weight: Any, describe: bool = True) -> Self:
         self._validate_params()
-        device, first = choose_devices(self.accelerator, self.devices)[0], not self.__sklearn_is_fitted__()
+        first = not self.__sklearn_is_fitted__()
         labeller, rows = (None, check_rows(self, X, reset=True)) if first else self._labeller_and_rows(X)
+        device = devices_for(self, rows)[0]
         weights, dtype = check_weights(sample_weight, rows), float_type(rows if labeller is None else labeller.centers)
         batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights))
         with torch.accelerator.device_index(device.index):

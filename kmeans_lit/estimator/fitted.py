@@ -11,11 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.state import Phase
+from kmeans_lit.core.transfers import CPU
 from kmeans_lit.errors import UserError, require_whole
-from kmeans_lit.estimator.arguments import hyperparameters
-from kmeans_lit.estimator.distances import all_distances
 from kmeans_lit.estimator.history import History, checksum
-from kmeans_lit.estimator.inputs import check_centers, check_rows, check_weights
+from kmeans_lit.estimator.inputs import check_centers, check_rows, check_weights, hyperparameters, labelling_device
 from kmeans_lit.estimator.labeller import Labeller
 from kmeans_lit.export import PlainModel
 from kmeans_lit.variants.fitters import fitter_for
@@ -37,7 +36,8 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
 
     def transform(self, X: Any) -> np.ndarray:
         """Return N x K distances to the centers: Euclidean, or 1 - cos."""
-        return all_distances(*self._labeller_and_rows(X))
+        labeller, rows = self._labeller_and_rows(X)
+        return labeller.all_distances(rows)
 
     def nearest(self, X: Any, n: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's n nearest centers, nearest first, and its distances to them. Both are N x n."""
@@ -98,22 +98,28 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
     def _hyperparameters(self, **overrides: Any) -> Hyperparameters:
         return hyperparameters(self, **overrides)
 
-    def _labeller(self) -> Labeller:
-        """The centers may have been edited in place, which only their values show."""
-        if not self.__sklearn_is_fitted__():
+    def _require_centers(self) -> None:
+        if not self.__sklearn_is_fitted__():  # scikit-learn's own check takes as long as a small `predict`
             check_is_fitted(self)
+
+    def _labeller(self, device: torch.device = CPU) -> Labeller:
+        """The centers may have been edited in place, which only their values show."""
+        self._require_centers()
         centers, known = self.cluster_centers_, self._prepared
         if (
             known is None
-            or (known.distance, known.kernel) != (self.distance, self.kernel)
+            or (known.distance, known.kernel, known.device) != (self.distance, self.kernel, device)
             or getattr(centers, "dtype", None) != known.centers.dtype
             or not np.array_equal(centers, known.centers)
         ):
-            known = self._prepared = Labeller(check_centers(centers, "cluster_centers_"), self.distance, self.kernel)
+            centers = check_centers(centers, "cluster_centers_")
+            known = self._prepared = Labeller(centers, self.distance, self.kernel, device)
         return known
 
     def _labeller_and_rows(self, X: Any) -> tuple[Labeller, np.ndarray]:
-        labeller, rows = self._labeller(), check_rows(self, X, reset=False)
+        self._require_centers()
+        rows = check_rows(self, X, reset=False)
+        labeller = self._labeller(labelling_device(self, rows))
         if rows.shape[1] != (width := labeller.centers.shape[1]):
             raise UserError(f"X has {rows.shape[1]} features, but cluster_centers_ has {width}.")
         return labeller, rows

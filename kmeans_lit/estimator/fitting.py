@@ -1,9 +1,8 @@
 """Drive fits of rows in memory, up to centers in the rows' own type and what those make of the rows."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,21 +11,21 @@ from torch.multiprocessing import ProcessRaisedException
 
 from kmeans_lit.core.batch import as_tensor
 from kmeans_lit.core.evaluate.labelling import LabelRule, labelling
-from kmeans_lit.core.evaluate.repair import fill_empty_clusters
+from kmeans_lit.core.evaluate.repair import KnownLabels, fill_empty_clusters
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.data.dataset import Dataset, read_options
+from kmeans_lit.core.transfers import CPU
+from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import start_fit, surveyed
-from kmeans_lit.data.loader import Batches, Loader, plan_training
+from kmeans_lit.data.loader import Batches, Loader, plan_training, room_for_rows
 from kmeans_lit.errors import TooFewDistinct
-from kmeans_lit.estimator.devices import CPU
-from kmeans_lit.estimator.inputs import float_type
-from kmeans_lit.estimator.labeller import Description, Labeller
-from kmeans_lit.io.matrix import ArrayMatrix, Matrix
-from kmeans_lit.io.source import Source
-from kmeans_lit.kernels.sparse import SparseRows, dense
+from kmeans_lit.estimator.inputs import float_type, on_host
+from kmeans_lit.estimator.labeller import Description, Labeller, batches_of
+from kmeans_lit.gpus import reporting_full_gpu
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.fitters import fitter_for
+
+MEMORY_ARGUMENTS = "batch_size, sample_size or n_clusters"
 
 
 class Fit(NamedTuple):
@@ -38,40 +37,32 @@ class Fit(NamedTuple):
     steps: int
 
 
-def _as_matrix(rows: np.ndarray) -> Matrix:
-    if not isinstance(rows, SparseRows):
-        return ArrayMatrix(rows)
-    from kmeans_lit.io.formats.sparse import SparseMatrix
-
-    return SparseMatrix(rows.csr)
-
-
 @dataclass
 class Problem:
     """Checked rows, and how to train on them. The fits of one problem share their first read."""
 
-    rows: np.ndarray
+    rows: Any  # as `check_rows` returns them
     weights: np.ndarray | None
     devices: list[torch.device]
     passes: int
     batch_size: int | None = None
     verbose: bool = False
+    dataset: Dataset = field(init=False)
 
-    @cached_property
-    def dataset(self) -> Dataset:
-        weights = None if self.weights is None else ArrayMatrix(self.weights[:, None])
-        source = Source(_as_matrix(self.rows), weights=weights)
-        return surveyed(Dataset.open(*read_options(source, {"batch_size": self.batch_size})), World(), identify=False)
+    def __post_init__(self) -> None:
+        if isinstance(self.rows, Tensor) and len(self.devices) > 1:  # each process reads its own share
+            self.rows = on_host(self.rows)
+        self.dataset = Dataset.of_checked(self.rows, self.weights, self.batch_size)
 
+    @reporting_full_gpu(MEMORY_ARGUMENTS)
     def fit(self, params: Hyperparameters) -> Fit:
         """Every cluster gets a row, unless there are fewer distinct rows than clusters."""
+        self._survey(params)
         with torch.accelerator.device_index(self.devices[0].index):
-            if not params.bounded and 0 < len(few := self._rows_that_count(params)[: params.k]) < params.k:
+            if not params.bounded and 0 < len(few := self._rows_that_count(params)) < params.k:
                 model, passes = None, 1
-                centers: np.ndarray = (
-                    dense(as_tensor(self.rows[np.resize(few, params.k)])).numpy().astype(float_type(self.rows))
-                )
-                centers = self._labeller(centers, params).exact.centers.numpy().astype(centers.dtype)
+                centers = on_host(self.rows[np.resize(few, params.k)]).astype(dtype := float_type(self.rows))
+                centers = self._labeller(centers, params).exact.centers.numpy().astype(dtype)
                 found = self._labeller(centers, params).describe(self.rows, self.weights)
             else:
                 centers, found = self._conclude(model := self.train(params), params)
@@ -80,7 +71,9 @@ class Problem:
         self._say(f"Fitted with seed {params.seed}: inertia {found.inertia:g} after {passes} passes")
         return Fit(params, model, centers, found, passes, passes * len(plan))
 
+    @reporting_full_gpu(MEMORY_ARGUMENTS)
     def train(self, params: Hyperparameters) -> Model:
+        self._survey(params)
         if len(self.devices) > 1:
             from kmeans_lit.lightning.spawning import fit_under_trainer
 
@@ -94,6 +87,12 @@ class Problem:
                 if TooFewDistinct.__name__ not in str(error):  # or else one process finds them all in a few passes
                     raise
         return self._train_here(params)
+
+    def _survey(self, params: Hyperparameters) -> None:
+        if self.dataset.survey is None:
+            device = self.devices[0] if len(self.devices) == 1 else CPU
+            room = room_for_rows(device, params, self.dataset.shape[1])
+            self.dataset = surveyed(self.dataset, World(), identify=False, device=device, room=room)
 
     def _train_here(self, params: Hyperparameters) -> Model:
         """Make the module's steps without a Trainer, whose import and start cost more than a small fit."""
@@ -115,46 +114,47 @@ class Problem:
     def _conclude(self, model: Model, params: Hyperparameters) -> tuple[np.ndarray, Description]:
         """Return the centers that users get, with a row in every cluster.
 
-        Empty ones are first filled as the module fills them. Rounding the centers may empty one again, so then it is
-        filled among the rounded ones. Only a direction is rounded after that, and stays float64 if it must.
+        A repair puts centers on rows. Only a direction is rounded after that, and stays float64 if it must.
         """
-        filled, fillable = model, True
-        for attempt, dtype in enumerate([float_type(self.rows)] * 3 + [np.float64]):
-            centers: np.ndarray = (exact := filled.centers.numpy()).astype(dtype, copy=False)
-            if filled is not model or (centers != exact).any():  # the module must have the centers that users get
-                model.state.centers = model.points(as_tensor(centers))
-            labeller = self._labeller(centers, params)
-            found = labeller.describe(self.rows, self.weights, self._bounded_labels(model, params))
-            if found.weights.all() or not fillable or params.bounded:
+        dtype, trained = float_type(self.rows), model.centers
+        centers: np.ndarray = trained.to(getattr(torch, dtype.__name__)).numpy()
+        labeller, batches = self._labeller(centers, params), batches_of(self.dataset, self.devices[0])
+        exact = labeller.exact
+        if not torch.equal(as_tensor(centers).double(), trained):  # the module must have the centers that users get
+            model.state.centers = model.points(as_tensor(centers))
+        if params.bounded:
+            return centers, labeller.describe_batches(batches, self._bounded_rule(labeller, model, params))
+        known, fillable = KnownLabels(exact, {}, labeller.rule), True
+        found = labeller.describe_batches(batches, known)
+        for kept_type in (dtype, dtype, np.float64):
+            if found.weights.all() or not fillable:
                 break
-            if attempt:
+            before = exact.state.centers
+            try:
+                fill_empty_clusters(exact, batches, World(), known)
+            except TooFewDistinct:
+                fillable = False
+            moved = (exact.state.centers != before).any(1).cpu().numpy()
+            centers = np.where(moved[:, None], exact.centers.numpy(), centers).astype(kept_type)
+            exact.state.centers = exact.points(as_tensor(centers).double())
+            found = labeller.describe_batches(batches, known)
+            if model.scaler.rounds(as_tensor(centers)):  # float32 may not tell the new centers from others
                 model.state.use_float64()
-            filled = labeller.exact if attempt else model
-            fillable = self._fill(filled, self._as_predicted(filled, params) if attempt else None)
+            model.state.centers = model.points(as_tensor(centers)).to(model.state.centers.dtype)
         return centers, found
 
-    def _bounded_labels(self, model: Model, params: Hyperparameters) -> Tensor | None:
-        if not params.bounded:
-            return None
+    def _bounded_rule(self, labeller: Labeller, model: Model, params: Hyperparameters) -> LabelRule:
         fitter, loader = fitter_for(params, model), Loader.in_order(self.dataset, World(), model.device)
         fitter.begin(World(), model.device, resume=True)
         start_fit(fitter, self.dataset)
-        return torch.cat([part.labels.cpu() for part in labelling(model, loader, fitter.label_rule(loader))])
-
-    def _as_predicted(self, exact: Model, params: Hyperparameters) -> LabelRule:
-        """Return the rule that `predict` would follow for the centers that this model has at each call."""
-        return lambda batch, points: self._labeller(exact.centers.numpy(), params).rule(batch, points)
-
-    def _fill(self, model: Model, rule: LabelRule | None) -> bool:
-        try:
-            fill_empty_clusters(model, Loader.in_order(self.dataset, World(), model.device), World(), rule)
-        except TooFewDistinct:
-            return False
-        return True
+        labels = torch.cat([part.labels.cpu() for part in labelling(model, loader, fitter.label_rule(loader))])
+        return lambda batch, points: labeller.rule(batch, points, labels[batch.positions()])
 
     def _rows_that_count(self, params: Hyperparameters) -> np.ndarray:
-        counts = np.asarray(self.rows.any(1)) if params.distance == "cosine" else np.ones(len(self.rows), bool)
-        return np.flatnonzero(counts if self.weights is None else counts & (self.weights > 0))
+        """Return the positions of the first K rows that have a weight and, under cosine, a direction."""
+        counts = on_host(self.rows.any(1)) if params.distance == "cosine" else np.ones(len(self.rows), bool)
+        counts = counts if self.weights is None else counts & (self.weights > 0)
+        return np.arange(params.k) if counts[: params.k].all() else np.flatnonzero(counts)[: params.k]
 
     def _labeller(self, centers: np.ndarray, params: Hyperparameters) -> Labeller:
         return Labeller(centers, params.distance, params.kernel, self.devices[0])

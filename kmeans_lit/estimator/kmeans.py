@@ -9,8 +9,8 @@ from sklearn.utils._param_validation import StrOptions
 
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError
-from kmeans_lit.estimator.arguments import CONSTRAINTS, NOT_NEGATIVE, call_init, whole
 from kmeans_lit.estimator.base import BaseKMeans
+from kmeans_lit.estimator.inputs import CONSTRAINTS, NOT_NEGATIVE, call_init, whole
 from kmeans_lit.estimator.labeller import Labeller
 
 

@@ -1,32 +1,31 @@
 """Label rows by centers alone, so that it makes no difference who found them."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.evaluate.labelling import Representatives, labelling
-from kmeans_lit.core.evaluate.nearest import nearest_centers
+from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
+from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.scaler import Scaler
-from kmeans_lit.core.sizes import row_cells
 from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import residuals, rounding_squares
-from kmeans_lit.data.batch_plan import BatchPlan
+from kmeans_lit.core.transfers import CPU, picked
+from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.data.loader import Loader
 from kmeans_lit.errors import UserError, require_choice
-from kmeans_lit.estimator.devices import CPU
 from kmeans_lit.estimator.inputs import float_type
-from kmeans_lit.kernels.base import totals_device
-from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
 LEAST_SQUARE = 1e-30  # smaller ones may have underflowed, as when one far center sets the unit
-TILE_CELLS = 2**17  # of float64, which stay in cache
 
 
 class Description(NamedTuple):
@@ -38,108 +37,116 @@ class Description(NamedTuple):
 
 
 class Labeller:
-    """Two models of the K x D `centers`, and the rule by which an evaluation of the `exact` one uses the `quick` one.
-
-    Sparse rows are ranked in float64 alone, so each model is made on first use.
-    """
+    """A float64 model of the K x D `centers`, and the rule that ranks them in float32 wherever that is safe."""
 
     def __init__(self, centers: np.ndarray, distance: str, kernel: str, device: torch.device = CPU) -> None:
         require_choice("distance", distance, ("euclidean", "cosine"))
         self.centers, self.distance, self.kernel, self.device = centers, distance, kernel, device
-        self.cosine = distance == "cosine"
+        self._quick: tuple[Tensor, Model, Tensor] | None = None
 
     @cached_property
     def exact(self) -> Model:
         """Its points are the rows themselves, or their directions: even a shift would round them."""
-        plain = Scaler(*self._moments, torch.zeros_like(self._moments[0]), 1.0, False, self.cosine)
-        return self._model(plain, totals_device(self.device), torch.float64)
+        centers = as_tensor(self.centers).to(self.device)
+        mean, deviation = Moments.of(centers).mean_and_deviation(len(centers))
+        plain = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, False, self.distance == "cosine")
+        return self._model(plain, centers, torch.float64)
 
-    @cached_property
+    @property
     def quick(self) -> Model:
-        scaler = Scaler.around(as_tensor(self.centers), *self._moments, False, self.cosine)
-        return self._model(scaler, self.device, torch.float32)
-
-    def labels(self, rows: np.ndarray) -> np.ndarray:
-        return np.concatenate([self._label(batch.rows).cpu().numpy() for batch in batches(rows)])
+        return self._in_float32()[0]
 
     def rule(self, batch: Batch, points: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the batch's labels, unless they are given, and the squared distances of its `exact` points."""
         if isinstance(points, SparseRows):
             return self.exact.nearest(points)
-        labels = (self._label(batch.rows) if labels is None else labels).to(points.device)
+        labels = self._label(batch.rows) if labels is None else labels.to(points.device)
         squares = residuals(points, self.exact.state.centers, labels).square_().sum(1)
-        # A zero row is at right angles to every center.
-        return labels, squares.masked_fill_(~points.any(1), 2) if self.cosine else squares
+        self.exact.scaler.settle_zero_rows(points, squares)
+        return labels, squares
 
-    def nearest(self, rows: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-        labels, exact = np.empty((len(rows), n), np.int32), self.exact
-        distances = np.empty(labels.shape, np.result_type(float_type(rows), self.centers.dtype))
-        for part in labelling(exact, batches(rows, more_cells=4 * n), self.rule):
-            found, squares = nearest_centers(exact, part.points, n, (part.labels, part.squares))
-            places = part.batch.positions().numpy()
-            labels[places], distances[places] = found.numpy(), exact.distances(squares).numpy()
+    def labels(self, rows: Any) -> np.ndarray:
+        batches = batches_of(Dataset.of_checked(rows), self.device)
+        return torch.cat([self._label(batch.to(self.device).rows) for batch in batches]).cpu().numpy()
+
+    def nearest(self, rows: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+        labels, distances = np.empty((len(rows), n), np.int32), self._empty_distances(rows, n)
+        for part in labelling(self.exact, batches_of(Dataset.of_checked(rows), self.device, 4 * n), self.rule):
+            found, squares = nearest_centers(self.exact, part.points, n, (part.labels, part.squares))
+            _share_of(labels, part.batch).copy_(found)
+            _share_of(distances, part.batch).copy_(self.exact.distances(squares))
         return labels, distances
 
-    def describe(self, rows: np.ndarray, weights: np.ndarray | None, given: Tensor | None = None) -> Description:
-        """Size bounds have `given` the rows their labels."""
+    def all_distances(self, rows: Any) -> np.ndarray:
+        """Return N x K distances: Euclidean, or 1 - cos."""
+        exact, distances = self.exact, self._empty_distances(rows, len(self.centers))
+        offset = None if isinstance(rows, SparseRows) else self.quick.scaler.offset
+        origin = offset.to(self.device) if offset is not None and offset.any() else None
+        for batch in batches_of(Dataset.of_checked(rows), self.device):
+            for span, squares in all_squares(exact, exact.points(batch.to(self.device).rows), origin):
+                _share_of(distances, batch)[span].copy_(exact.distances(squares))
+        return distances.clip(max=2, out=distances) if exact.scaler.cosine else distances
 
-        def rule(batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
-            return self.rule(batch, points, None if given is None else given[batch.positions()])
+    def describe(self, rows: Any, weights: np.ndarray | None) -> Description:
+        return self.describe_batches(batches_of(Dataset.of_checked(rows, weights), self.device), self.rule)
 
-        labels, inertia, totals = [], 0.0, np.zeros((2, len(self.centers)))
-        nearest = Representatives(World(), self.exact.state.centers)
-        for part in labelling(self.exact, batches(rows, weights), rule):
+    def describe_batches(self, batches: Loader, rule: LabelRule) -> Description:
+        centers, labels = self.exact.state.centers, []
+        totals, inertia = centers.new_zeros(len(centers), 2), centers.new_zeros(())
+        nearest = Representatives(World(), centers)
+        for part in labelling(self.exact, batches, rule):
             nearest.update(part)
             errors = part.squares * part.weights
-            own, *terms = (values.cpu()[part.members].numpy() for values in (part.labels, part.weights, errors))
-            totals += [np.bincount(own, values, len(self.centers)) for values in terms]
-            labels.append(part.labels.cpu().numpy())
-            inertia += float(errors.sum())
-        return Description(np.concatenate(labels), inertia, totals[0], totals[1], nearest.compute().numpy())
+            terms = torch.stack([part.weights, errors], 1)
+            add_by_slot(totals, picked(part.labels, part.members).long(), picked(terms, part.members))
+            inertia += errors.sum()
+            labels.append(part.labels)
+        weights, errors_by_cluster = totals.cpu().numpy().T
+        all_labels = torch.cat(labels).cpu().numpy()
+        return Description(all_labels, float(inertia), weights, errors_by_cluster, nearest.compute().numpy())
 
     def _label(self, rows: Tensor) -> Tensor:
         """Rank in float32, and again in float64 the rows that float32 would blur."""
         if isinstance(rows, SparseRows):
             return self._label_exactly(rows)
+        quick, blurs = self._in_float32()
         try:
-            labels, squares = self.quick.nearest(self.quick.points(rows))
-        except UserError:  # the squares are too large for float32
+            labels, squares = quick.nearest(quick.points(rows))
+        except UserError:  # the rows are too large for float32
             return self._label_exactly(rows)
-        if len(blurred := (squares <= self._blurs.index_select(0, labels)).nonzero()[:, 0]):
-            labels[blurred] = self._label_exactly(rows[blurred.to(rows.device)]).to(labels.device)
+        if len(blurred := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
+            labels[blurred] = self._label_exactly(rows[blurred])
         return labels
 
     def _label_exactly(self, rows: Tensor) -> Tensor:
         return self.exact.nearest(self.exact.points(rows))[0]
 
-    @cached_property
-    def _blurs(self) -> Tensor:
-        """The squared distance from each center within which float32 is not trusted. An overflow spoils every score."""
-        blurs = rounding_squares(self.quick.state.centers) * TRUSTED_ROUNDINGS**2
-        return blurs.clamp(min=LEAST_SQUARE if blurs.isfinite().all() else torch.inf)
+    def _in_float32(self) -> tuple[Model, Tensor]:
+        """Return the quick model, and the squared distance from each center within which that is not trusted."""
+        centers, plain = self.exact.state.centers, self.exact.scaler
+        if self._quick is None or self._quick[0] is not centers:  # a repair moves them
+            scaler = Scaler.around(centers, plain.mean, plain.deviation, False, plain.cosine)
+            quick = self._model(scaler, centers, torch.float32)
+            blurs = rounding_squares(quick.state.centers) * TRUSTED_ROUNDINGS**2
+            least = LEAST_SQUARE if blurs.isfinite().all() else torch.inf  # an overflow spoils every score
+            self._quick = centers, quick, blurs.clamp(min=least)
+        return self._quick[1:]
 
-    @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        k, width = self.centers.shape
-        tiles = (self.centers[:, span] for span in spans(width, max(64, TILE_CELLS // k)))
-        with np.errstate(over="ignore"):
-            moments = np.hstack([(tile.mean(0, np.float64), tile.std(0, np.float64)) for tile in tiles])
-        return torch.from_numpy(moments[0]), torch.from_numpy(moments[1])
-
-    def _model(self, scaler: Scaler, device: torch.device, dtype: torch.dtype) -> Model:
-        points = scaler.transform(as_tensor(self.centers).double(), device, dtype)
+    def _model(self, scaler: Scaler, centers: Tensor, dtype: torch.dtype) -> Model:
+        points = scaler.transform(centers.double(), self.device, dtype)
         return Model(scaler, TrainingState(points, Phase.LLOYD, scaler.cosine, seed=0), self.kernel)
 
+    def _empty_distances(self, rows: Any, width: int) -> np.ndarray:
+        """They are float32 only if both the rows and the centers are."""
+        return np.empty((len(rows), width), np.result_type(float_type(rows), self.centers.dtype))
 
-def spans(count: int, size: int) -> Iterator[slice]:
-    size = max(1, size)
-    return (slice(start, start + size) for start in range(0, count, size))
+
+def batches_of(dataset: Dataset, device: torch.device, more_cells: int = 0) -> Loader:
+    """On a CPU, each row has room for its float64 point, and for that less its center."""
+    in_float64 = 4 * dataset.row_cells if device == CPU else 0
+    return Loader.in_order(dataset, World(), device, more_cells=in_float64 + more_cells)
 
 
-def batches(rows: np.ndarray, weights: np.ndarray | None = None, more_cells: int = 0) -> Iterator[Batch]:
-    """Each row has room for its float64 point, for that less its center, and for `more_cells`."""
-    cells = 5 * row_cells(rows.shape[1], nonzeros_per_row(rows)) + more_cells
-    for span in spans(len(rows), BatchPlan.in_order(len(rows), cells).batch_size):
-        batch = Batch(as_tensor(rows[span]), None if weights is None else as_tensor(weights[span]))
-        batch.span = range(len(rows))[span]
-        yield batch
+def _share_of(results: np.ndarray, batch: Batch) -> Tensor:
+    assert batch.span is not None
+    return torch.from_numpy(results[batch.span.start : batch.span.stop])

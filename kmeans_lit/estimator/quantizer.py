@@ -10,12 +10,21 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from kmeans_lit.core.evaluate.labelling import labelling
+from kmeans_lit.core.transfers import CPU
+from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
-from kmeans_lit.estimator.arguments import CONSTRAINTS, hyperparameters
-from kmeans_lit.estimator.devices import CPU, choose_devices
 from kmeans_lit.estimator.fitting import Problem
-from kmeans_lit.estimator.inputs import check_rows, check_weights, float_type, require_samples
-from kmeans_lit.estimator.labeller import batches
+from kmeans_lit.estimator.inputs import (
+    CONSTRAINTS,
+    check_rows,
+    check_weights,
+    devices_for,
+    float_type,
+    hyperparameters,
+    labelling_device,
+    require_samples,
+)
+from kmeans_lit.estimator.labeller import batches_of
 from kmeans_lit.export import PlainModel, decoded
 from kmeans_lit.variants.codebooks.model import code_type
 from kmeans_lit.variants.fitters import fitter_for
@@ -74,7 +83,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def transform(self, X: Any) -> np.ndarray:
         """Return N x M codes, in the smallest unsigned type that holds them."""
         check_is_fitted(self)
-        return self._encode(check_rows(self, X, reset=False), None)[0]
+        return self._encode_new(X, None)[0]
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """Return the rows that N x M codes stand for."""
@@ -87,8 +96,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the squared error of these rows' reconstruction, negated so that higher is better."""
         check_is_fitted(self)
-        rows = check_rows(self, X, reset=False)
-        return -float(self._model.error(self._encode(rows, check_weights(sample_weight, rows))[1]))
+        return -float(self._model.error(self._encode_new(X, sample_weight)[1]))
 
     def export(self) -> torch.nn.Module:
         """Return the codebooks as a plain module, as `KMeansModule.export` does."""
@@ -111,13 +119,14 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def _fit(self, X: Any, sample_weight: Any) -> np.ndarray:
         self._validate_params()
-        devices, rows = choose_devices(self.accelerator, self.devices), check_rows(self, X, reset=True)
+        rows = check_rows(self, X, reset=True)
+        devices = devices_for(self, rows)
         require_samples(rows, self.n_clusters)
         problem = Problem(rows, check_weights(sample_weight, rows), devices, self.max_iter, self.batch_size)
         self._params = hyperparameters(self, **{"levels": 1} if self.levels is None and self.parts is None else {})
         with torch.accelerator.device_index(devices[0].index):
             self._model: Any = problem.train(self._params)
-            codes, errors = self._encode(rows, problem.weights)
+            codes, errors = _encode(self._model, problem.dataset)
         model: Any = self._model.to(CPU)
         self.codebooks_: np.ndarray = model.centers.numpy().astype(float_type(rows))
         self.codebooks_.flags.writeable = False
@@ -125,10 +134,17 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self._n_features_out = len(errors)
         return codes
 
-    def _encode(self, rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, torch.Tensor]:
-        """Return the codes, and each book's squared error."""
-        codes, errors = [], torch.zeros(())
-        for part in labelling(self._model, batches(rows, weights)):
-            codes.append(part.labels.cpu().numpy().astype(code_type(self._model.k)))
-            errors = errors + part.weights.cpu() @ part.squares
-        return np.concatenate(codes), errors
+    def _encode_new(self, X: Any, sample_weight: Any) -> tuple[np.ndarray, torch.Tensor]:
+        rows = check_rows(self, X, reset=False)
+        device = labelling_device(self, rows)
+        model = self._model if device == CPU else deepcopy(self._model).to(device)
+        return _encode(model, Dataset.of_checked(rows, check_weights(sample_weight, rows)))
+
+
+def _encode(model: Any, dataset: Dataset) -> tuple[np.ndarray, torch.Tensor]:
+    """Return the codes, and each book's squared error."""
+    codes, errors = [], torch.zeros(())
+    for part in labelling(model, batches_of(dataset, model.device)):
+        codes.append(part.labels.cpu().numpy().astype(code_type(model.k)))
+        errors = errors + part.weights.cpu() @ part.squares
+    return np.concatenate(codes), errors

@@ -1,6 +1,7 @@
 """The LightningDataModule."""
 
 import gc
+from dataclasses import replace
 from typing import Any
 
 import lightning
@@ -10,10 +11,11 @@ from kmeans_lit import checkpoint
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.transfers import CPU, computing_device
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit
-from kmeans_lit.data.loader import Batches, Loader, plan_training
+from kmeans_lit.data.loader import Batches, Loader, plan_training, room_for_rows
 from kmeans_lit.data.preparing import open_dataset, scaled_as_origin, surveyed_for
 from kmeans_lit.errors import UserError
 from kmeans_lit.lightning.origin import check_data_options
@@ -40,6 +42,8 @@ class KMeansDataModule(lightning.LightningDataModule):
         self.default_model: Model | None = None  # for a command that knows what its fit will start from
         self.told: set[str] = set()  # the notes that a command has printed, lest each job of a sweep repeat them
         self._plan: BatchPlan | None = None  # of the fit under way
+        self.keeps_rows = False  # on the GPU after a fit, for a command that goes on to label them
+        self._first_read: dict[str, Any] | None = None  # that a checkpoint remembers
 
     def dataset(self, model: Model | None = None, checked: bool = False) -> Dataset:
         """Return the input as `model` takes it, or else as it is. All processes must ask for it `checked` at once."""
@@ -49,7 +53,10 @@ class KMeansDataModule(lightning.LightningDataModule):
         if key not in self._opened:
             self._opened[key] = open_dataset(self._data, self.config, model, progress)
         if checked and self._opened[key].survey is None:
-            self._opened[key] = surveyed_for(self._opened[key], model, World.of(self.trainer), progress)
+            unread, device = self._opened[key], self._device
+            room = room_for_rows(device, self._fitter.params, unread.shape[1])
+            options = {"device": device, "room": room, "earlier": self._first_read}
+            self._opened[key] = surveyed_for(unread, model, World.of(self.trainer), progress, **options)
         return self._opened[key] if model is None or not checked else scaled_as_origin(self._opened[key], model)
 
     def start(self, fitter: Fitter) -> None:
@@ -68,6 +75,7 @@ class KMeansDataModule(lightning.LightningDataModule):
             self._opened = self._opened if self._data is None else {}  # rows in memory may have been edited since
             if self._device.type == "cuda":  # an earlier job's module and scores are cycles, which hold its memory
                 gc.collect()
+                self._make_room()
 
     def teardown(self, stage: str) -> None:
         if (trainer := self.trainer) is not None:
@@ -75,9 +83,12 @@ class KMeansDataModule(lightning.LightningDataModule):
             for loader in (trainer.train_dataloader, *scored):
                 if isinstance(loader, Loader):
                     loader.release()
+        if not self.keeps_rows:
+            self._release_rows()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")  # which Lightning leaves out
+        self._release_rows()
 
     def train_dataloader(self) -> Loader:
         fitter, world = self._fitter, World.of(self.trainer)
@@ -98,10 +109,14 @@ class KMeansDataModule(lightning.LightningDataModule):
         return self._in_order("all")
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._plan is None else checkpoint.save_data(self.dataset(self._fitter.model, True), self._plan)
+        if self._plan is None:
+            return {}
+        dataset = self.dataset(self._fitter.model, checked=True)
+        return checkpoint.save_data(dataset, self._plan) | {"first_read": dataset.first_read}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._fitting:
+            self._first_read = state.get("first_read")
             model = self._fitter.model
             chooses = model is not None and (model.origin is not None or model.preparation is not None)
             self._plan = checkpoint.load_plan(state, self.dataset(model if chooses else None, checked=True))
@@ -117,7 +132,18 @@ class KMeansDataModule(lightning.LightningDataModule):
 
     @property
     def _device(self) -> torch.device:
-        return torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
+        return CPU if self.trainer is None else computing_device(self.trainer.strategy.root_device)
+
+    def _make_room(self) -> None:
+        """The rows that a sweep's last job left on the GPU stay only if this job's model has room beside them."""
+        for dataset in list(self._opened.values()):
+            try:
+                room_for_rows(self._device, self._fitter.params, dataset.shape[1])
+            except UserError:
+                self._release_rows()
+
+    def _release_rows(self) -> None:
+        self._opened = {key: replace(dataset, resident=None) for key, dataset in self._opened.items()}
 
     def _in_order(self, part: str) -> Loader:
         model = self._fitter.model

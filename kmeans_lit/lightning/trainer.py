@@ -23,7 +23,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kmeans_lit.errors import UserError, require_choice, require_whole
-from kmeans_lit.gpus import require_gpu, require_kernels_for
+from kmeans_lit.gpus import declines_apple_gpu, require_gpu, require_kernels_for
 from kmeans_lit.lightning.processes import Srun, VotingTimer, cluster_environment, setup_distributed
 from kmeans_lit.parallel.distributed import PATIENCE
 from kmeans_lit.progress import on_terminal
@@ -126,6 +126,8 @@ def make_trainer(
         fixed["plugins"] = [*fixed.get("plugins", ()), cluster]
     if clashes := sorted(options.keys() & fixed.keys()):
         raise UserError(f"trainer.{clashes[0]} is set by kmeans_lit. See the options logger and checkpoint.")
+    if declines_apple_gpu(options["accelerator"]):
+        options |= {"accelerator": "cpu", "devices": 1}
     require_gpu(options["accelerator"])
     if "timeout" in options:
         seconds = require_whole("trainer.timeout", options.pop("timeout"), 1)

@@ -1,13 +1,18 @@
 """Lightning's validation and test loops, as an evaluation."""
 
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluate.labelling import Observer, evaluate
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Inertia, Summed
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.transfers import CPU
+from kmeans_lit.gpus import APPLE
 from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.gradient_free import GradientFreeModule
 from kmeans_lit.parallel.distributed import World
@@ -19,6 +24,14 @@ class ValidatingModule(GradientFreeModule):
     fitter: Fitter
     encode: Encoder | None
     observers: Sequence[Observer] = ()  # fed in place of the scores, by a command that writes results
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Stay on the CPU if the device is Apple's GPU. A stock Trainer chooses that by itself."""
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        if device is None or device.type != "mps":
+            return super().to(*args, **kwargs)
+        warnings.warn(APPLE, RuntimeWarning, stacklevel=1)
+        return super().to(CPU)
 
     def rows_of(self, batch: Any) -> Batch:
         if self.encode is None:

@@ -14,6 +14,7 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError
+from kmeans_lit.gpus import reporting_full_gpu
 from kmeans_lit.io.paths import input_stamps
 from kmeans_lit.io.remote import locate
 from kmeans_lit.io.source import Source
@@ -41,6 +42,7 @@ NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 @quiet_lightning()
 @stopping_on_signals()
 @reporting_lost_workers()
+@reporting_full_gpu("data.batch_size, model.sample_size or k")
 def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None) -> dict[str, Any]:
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
     began, folder = time.monotonic(), _folder(config.out)
@@ -108,6 +110,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
 @quiet_lightning()
 @stopping_on_signals()
 @reporting_lost_workers()
+@reporting_full_gpu("results.nearest")
 def predict(config: PredictConfig) -> dict[str, Any]:
     """Label new rows with a saved model. Return the summary."""
     folder = _folder(config.out)
@@ -162,7 +165,7 @@ def _open(
     if key not in opened:
         opened.clear()
         data = KMeansDataModule(**asdict(config.data))
-        data.trainer, data.default_model = trainer, start
+        data.trainer, data.default_model, data.keeps_rows = trainer, start, True
         if start is not None and start.origin is not None:
             check_data_options(start, config.data)
             _tell(f"Starting from the {start.k} clusters, the columns and the scaling of model.init.", trainer)

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluate.labelling import Labelled, Representatives
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, adjusted_rand
 from kmeans_lit.core.model import Model
@@ -89,10 +87,9 @@ class CodeScores(_Counts):
 
 
 class Scores(_Counts):
-    def __init__(self, model: Model, source: Source, world: World, spool: IO[bytes] | None = None) -> None:
-        """`spool` takes this process's labels, so that the pass of `davies_bouldin` need not find them again."""
+    def __init__(self, model: Model, source: Source, world: World) -> None:
         super().__init__(model, source, world)
-        self.spool, centers = spool, model.state.centers
+        centers = model.state.centers
         self.inertia, self.separation = Inertia(world, centers, model.scaler.unit), CalinskiHarabasz(world, centers)
         self.representatives = Representatives(world, centers)
         self.contingency = Contingency(world, centers, len(source.classes))
@@ -111,9 +108,6 @@ class Scores(_Counts):
             self.rows_other += (labelled.batch.rows[:, list(self.others.values())] == 1).sum(0).cpu().numpy()
         if labelled.batch.classes is not None:
             self.contingency.update(labelled)
-        if self.spool is not None:
-            with self.world.failing_together():
-                self.spool.write(labelled.labels.cpu().numpy().tobytes())
 
     def of_labelling(self) -> dict[str, Any]:
         """Return the entries that training and predicting share."""
@@ -124,19 +118,15 @@ class Scores(_Counts):
             entries["rows_other"] = {name: count for name, count in zip(self.others, counts, strict=True) if count}
         return entries
 
-    def of_clusters(self, batches: Iterable[Batch], totals: ColumnTotals | None) -> tuple[dict[str, Any], Measures]:
+    def of_clusters(self, batches: Iterable[Labelled], totals: ColumnTotals | None) -> tuple[dict[str, Any], Measures]:
         """Return the entries of a fit, once. Davies-Bouldin needs the clusters' means, and so the `batches` again."""
-        assert self.spool is not None
-        self.spool.seek(0)
         separation = _finite(self.separation.compute())
         overlap = DaviesBouldin(self.world, self.separation.sizes_and_means()[1])
         self.separation.discard()
-        for batch in batches:
-            labels = torch.from_numpy(np.frombuffer(self.spool.read(4 * len(batch.rows)), np.int32).copy())
+        for labelled in batches:
             if totals is not None:
-                totals.update(batch, labels)
-            points = self.model.points(batch.to(self.model.device).rows)
-            overlap.update(Labelled(batch, points, labels, squares=torch.empty(0)))
+                totals.update(labelled.batch, labelled.labels.cpu())
+            overlap.update(labelled)
         weights, distances = (part.cpu() for part in self.world.all_reduce(overlap.weights, overlap.distances))
         measures = Measures(weights, overlap.centers.cpu(), distances / weights, totals.compute() if totals else None)
         entries = {

@@ -10,7 +10,7 @@ from torch.multiprocessing import ProcessRaisedException
 from kmeans_lit import KMeans
 from kmeans_lit.core.farthest import too_few_distinct
 from kmeans_lit.errors import UserError
-from kmeans_lit.estimator.devices import choose_devices
+from kmeans_lit.gpus import choose_devices
 from tests.gpu.simulated_cuda import simulated_cuda
 from tests.processes import finish
 from tests.support import blobs, brute_force
@@ -21,7 +21,7 @@ def machine(monkeypatch):
     def with_gpus(kind, count):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: kind and torch.device(kind))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
-        monkeypatch.setattr("kmeans_lit.estimator.devices.require_kernels_for", lambda device: None)
+        monkeypatch.setattr("kmeans_lit.gpus.require_kernels_for", lambda device: None)
 
     return with_gpus
 
@@ -37,7 +37,6 @@ def machine(monkeypatch):
         (("cuda", 3), "auto", "2, 0", "cuda:2 cuda:0"),
         (("cuda", 2), "gpu", -1, "cuda:0 cuda:1"),
         (("cuda", 1), "auto", "auto", "cuda:0"),
-        (("mps", 1), "gpu", 1, "mps:0"),
     ],
 )
 def test_lightnings_ways_to_name_devices(machine, gpus, accelerator, devices, chosen):
@@ -65,7 +64,7 @@ def test_devices_that_are_not_there(machine, gpus, accelerator, devices):
 def test_a_fit_on_a_simulated_gpu_is_unpickled_without_it(streams, monkeypatch):
     rows = blobs(300, 3, 3)[0] + 1e6
     on_cpu = KMeans(3, random_state=0).fit(rows).inertia_
-    monkeypatch.setattr("kmeans_lit.estimator.base.choose_devices", lambda *_: [torch.device("cuda", 0)])
+    monkeypatch.setattr("kmeans_lit.estimator.inputs.choose_devices", lambda *_: [torch.device("cuda", 0)])
     monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
     with simulated_cuda():
         model = KMeans(3, sample_size=20, random_state=0).fit(rows)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.transfers import picked, send
-from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.parallel.distributed import World
 
 LabelRule = Callable[[Batch, Tensor], tuple[Tensor, Tensor]]  # labels and squared distances for a batch's points
@@ -25,8 +25,12 @@ class Labelled:
     points: Tensor  # N x D: the rows as the kernel saw them
     labels: Tensor  # N, or N x M codes
     squares: Tensor  # likewise: squared distances between points
-    cosine: bool = False
-    rounded: bool = False  # whether the points lost digits of the rows
+    scaler: Scaler | None = None  # that made the points
+
+    @property
+    def rounded(self) -> bool:
+        """Whether the points may have lost digits of the rows."""
+        return self.scaler is not None and self.points.dtype != torch.float64 and self.scaler.rounds(self.batch.rows)
 
     @cached_property
     def fitted(self) -> Tensor | slice:
@@ -35,17 +39,16 @@ class Labelled:
     @cached_property
     def members(self) -> Tensor | slice:
         """Picks the fitted rows that can stand for their cluster, as a zero row under cosine cannot."""
-        if not self.cosine:
+        if self.scaler is None or (zero := self.scaler.zero_rows(self.points)) is None:
             return self.fitted
-        directed = self.points.any(1).cpu()
+        directed = ~zero.cpu()
         return directed if isinstance(self.fitted, slice) else directed & self.fitted
 
     @cached_property
     def weights(self) -> Tensor:
-        weights, device = self.batch.weights, totals_device(self.points.device)
-        return (
-            torch.ones(len(self.points), dtype=torch.float64, device=device) if weights is None else weights.to(device)
-        )
+        if self.batch.weights is None:
+            return torch.ones(len(self.points), dtype=torch.float64, device=self.points.device)
+        return self.batch.weights.to(self.points.device)
 
 
 class Observer(Protocol):
@@ -57,9 +60,8 @@ def labelling(model: Model, batches: Iterable[Batch], rule: LabelRule | None = N
     """Without a `rule`, rows go to their nearest centers."""
     for batch in batches:
         points = model.points(batch.to(model.device).rows)
-        rounded = points.dtype != torch.float64 and model.scaler.rounds(batch.rows)
         found = model.nearest(points) if rule is None else rule(batch, points)
-        yield Labelled(batch, points, *found, model.scaler.cosine, rounded)
+        yield Labelled(batch, points, *found, model.scaler)
 
 
 @without_autocast()
@@ -78,16 +80,17 @@ class Representatives:
 
     def __init__(self, world: World, centers: Tensor) -> None:
         self.world = world
-        self.squares = torch.full_like(centers[:, 0], torch.inf)
+        self.squares = torch.full_like(centers[:, 0], torch.inf, dtype=torch.float64)
         self.positions = torch.full_like(self.squares, self.NONE, dtype=torch.int64)
 
     def update(self, labelled: Labelled) -> None:
-        labels, squares = picked(labelled.labels, labelled.members).long(), picked(labelled.squares, labelled.members)
-        positions = send(labelled.batch.positions()[labelled.members], labels.device)
+        members = labelled.members
+        labels, squares = picked(labelled.labels, members).long(), picked(labelled.squares, members).double()
+        positions = send(labelled.batch.positions()[members], labels.device)
         nearest = self.squares.scatter_reduce(0, labels, squares, "amin")
-        winners = (squares == nearest.index_select(0, labels)).nonzero()[:, 0]
+        winners = positions.masked_fill(squares != nearest.index_select(0, labels), self.NONE)
         outdone = self.positions.masked_fill(nearest < self.squares, self.NONE)
-        self.squares, self.positions = nearest, outdone.scatter_reduce(0, labels[winners], positions[winners], "amin")
+        self.squares, self.positions = nearest, outdone.scatter_reduce(0, labels, winners, "amin")
 
     def compute(self) -> Tensor:
         (least,) = self.world.all_reduce(self.squares, op="MIN")

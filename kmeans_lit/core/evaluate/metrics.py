@@ -12,15 +12,17 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, squares_between
 from kmeans_lit.core.totals import blurs_inertia, rounding_squares
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels import kernel_for
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, totals_device
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import SparseRows
 from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 MOST_COMPARED = 4096  # clusters that Davies-Bouldin sets against all others, so that its cost is linear in K
+HARMLESS_ROUNDING = 1e-12  # of a squared distance
 
 
 class Summed(Metric):
@@ -28,7 +30,7 @@ class Summed(Metric):
 
     def __init__(self, world: World, centers: Tensor, **shapes: tuple[int, ...]) -> None:
         super().__init__(dist_sync_fn=lambda state, group: world.all_reduce(state), sync_on_compute=world.size > 1)
-        self.centers = centers.to(totals_device(centers.device)).double()
+        self.centers = centers.double()
         for name, shape in shapes.items():
             self.add_state(name, self.centers.new_zeros(()), "sum")  # it keeps a copy for `reset`, which is never used
             setattr(self, name, self.centers.new_zeros(shape))
@@ -40,7 +42,7 @@ class Summed(Metric):
     def residuals(self, labelled: Labelled) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the fitted rows' labels, weights and float64 differences from the centers, a tile at a time."""
         centers, parts = self.centers, (labelled.points, labelled.labels.long(), labelled.weights)
-        rows = max(1, _tile_cells(centers) // centers.shape[1])
+        rows = max(1, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
         tiles = (send(picked(part, labelled.fitted), centers.device).split(rows) for part in parts)
         for points, labels, weights in zip(*tiles, strict=True):
             yield labels, weights, centers.index_select(0, labels).neg_().add_(points)
@@ -65,10 +67,21 @@ class Inertia(Summed):
 
     def update(self, labelled: Labelled) -> None:
         weights = picked(labelled.weights, labelled.fitted)
-        self.total += picked(labelled.squares, labelled.fitted).to(weights) @ weights
+        squares = picked(labelled.squares, labelled.fitted).to(weights)
+        self.total += squares @ weights
         self.rows += len(weights)
         if labelled.rounded:
-            self.blur += self.rounding.index_select(0, picked(labelled.labels, labelled.fitted)).to(weights) @ weights
+            self.blur += self._rounding_of(labelled, squares).to(weights) @ weights
+
+    def _rounding_of(self, labelled: Labelled, squares: Tensor) -> Tensor:
+        """Bound each fitted row's squared rounding by its center's size, and measure it where that could matter."""
+        bounds = self.rounding.index_select(0, picked(labelled.labels, labelled.fitted)).double()
+        if isinstance(labelled.points, SparseRows) or labelled.scaler is None:
+            return bounds
+        if len(suspects := (bounds > HARMLESS_ROUNDING * squares).nonzero()[:, 0]):
+            rows, points = (picked(part, labelled.fitted)[suspects] for part in (labelled.batch.rows, labelled.points))
+            bounds[suspects] = bounds[suspects].minimum(labelled.scaler.rounding(rows, points))
+        return bounds
 
     def compute(self) -> Tensor:
         return self.total * self.unit**2
@@ -157,8 +170,10 @@ class DaviesBouldin(Summed):
             return radii.new_tensor(torch.nan)
         compared = torch.randperm(len(numbers), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED]
         total = radii.new_zeros(())
-        for block in picked(numbers, compared).split(max(16, _tile_cells(means) // len(means))):
-            gaps = _distances(means[block], means).scatter_(1, block[:, None], 0)
+        chosen = picked(numbers, compared)
+        for span, squares in squares_between(means[chosen], means):
+            block = chosen[span]
+            gaps = squares.sqrt_().scatter_(1, block[:, None], 0)
             total += torch.where((gaps > 0) & filled, (radii[block, None] + radii) / gaps, 0).amax(1).sum()
         return total / len(compared)
 
@@ -210,17 +225,14 @@ def silhouette(points: Tensor, labels: Tensor, weights: Tensor) -> float | None:
     sizes, points, total = labels.bincount(weights), points.double(), 0.0
     if not 1 < len(sizes) < round(float(weights.sum())):
         return None
-    for block in torch.arange(len(points)).split(128):
-        own, gaps = labels[block], _distances(points[block], points).T * weights[:, None]
-        sums, others = gaps.new_zeros(len(sizes), len(block)).index_add_(0, labels, gaps), weights[block].clamp(max=1)
+    tiles = _sparse_squares(points) if isinstance(points, SparseRows) else squares_between(points, points)
+    for block, squares in tiles:
+        own, gaps = labels[block], squares.sqrt_().T * weights[:, None]
+        sums, others = gaps.new_zeros(len(sizes), len(own)).index_add_(0, labels, gaps), weights[block].clamp(max=1)
         inside = sums.gather(0, own[None])[0] / (sizes[own] - others)
         outside = (sums / sizes[:, None]).scatter_(0, own[None], torch.inf).amin(0)
         total += float(weights[block] @ ((outside - inside) / torch.maximum(inside, outside)).nan_to_num())
     return total / float(weights.sum())
-
-
-def _tile_cells(like: Tensor) -> int:
-    return CPU_TILE_CELLS if like.is_cpu else GPU_TILE_CELLS
 
 
 def _rows_per_weight(rows: Tensor, weight: Tensor) -> Tensor:
@@ -228,23 +240,13 @@ def _rows_per_weight(rows: Tensor, weight: Tensor) -> Tensor:
     return (rows / weight).nan_to_num().clamp(min=1)
 
 
-def _distances(some: Tensor, others: Tensor) -> Tensor:
-    """Return Euclidean distances by a product, and by differences for the pairs in which that cancels most digits."""
-    if isinstance(some, SparseRows) and isinstance(others, SparseRows):
-        return _sparse_distances(some, others)
-    lengths = some.norm(dim=1, keepdim=True)  # `cdist` would copy both
-    gaps = torch.addmm(others.norm(dim=1).square(), some, others.T, alpha=-2).add_(lengths**2).clamp_(min=0).sqrt_()
-    first, second = (gaps < 1e-3 * lengths).nonzero().T
-    for near, far in zip(
-        *(part.split(1 + _tile_cells(some) // some.shape[1]) for part in (first, second)), strict=True
-    ):
-        gaps[near, far] = (some[near] - others[far]).norm(dim=1)
-    return gaps
-
-
-def _sparse_distances(some: SparseRows, others: SparseRows) -> Tensor:
-    lengths = some.squared_lengths()[:, None]
-    squares = lengths + others.squared_lengths() - 2 * (others.csr @ some.csr.T).toarray().T
-    near, far = (squares < 1e-6 * lengths).nonzero()
-    squares[near, far] = SparseRows(some.csr[near] - others.csr[far]).squared_lengths()
-    return torch.from_numpy(squares).sqrt_()
+def _sparse_squares(points: SparseRows) -> Iterator[tuple[slice, Tensor]]:
+    """`squares_between` for sparse points and themselves."""
+    lengths = points.squared_lengths()
+    for start in range(0, len(points), LEAST_PRODUCT_ROWS):
+        span = slice(start, start + LEAST_PRODUCT_ROWS)
+        some = points.csr[span]
+        squares = lengths[span, None] + lengths - 2 * (points.csr @ some.T).toarray().T
+        near, far = (squares <= CANCELLED * lengths[span, None]).nonzero()
+        squares[near, far] = SparseRows(some[near] - points.csr[far]).squared_lengths()
+        yield span, torch.from_numpy(squares)

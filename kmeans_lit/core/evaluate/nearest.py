@@ -1,5 +1,6 @@
-"""Each point's n nearest centers: a product shortlists them, and differences in float64 rank the shortlist."""
+"""Distances beyond the label's: to the n nearest centers, and to all. Differences settle what products cannot."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,14 +8,15 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import without_autocast
 from kmeans_lit.core.model import Model
-from kmeans_lit.kernels.base import rounding_slack, totals_device
-from kmeans_lit.kernels.sparse import SparseRows
+from kmeans_lit.kernels.base import rounding_slack
+from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.kernels.torch.search import kept_bits
 
 CPU_TILE_CELLS = 2**21
 GPU_TILE_CELLS = 2**25
 LEAST_PRODUCT_ROWS = 128  # with fewer, reading the centers takes longer than multiplying them
 SPARE = 1  # the center after the nth shows how near those left off the shortlist can be
+CANCELLED = 1e-5  # a squared distance below this share of the point's squared length has lost five of its digits
 
 
 @without_autocast()
@@ -29,16 +31,70 @@ def nearest_centers(
     labels, squares = model.nearest(points) if first is None else first
     if n == 1 or not len(points):
         return labels[:, None].repeat(1, n), squares[:, None].repeat(1, n)
-    if isinstance(points, SparseRows):
-        return _nearest_to_sparse(model, points, n, labels, squares)
-    device = totals_device(points.device)
-    centers = model.state.centers.to(device)
-    in_full = kept_bits(device) is None  # a global setting may let float32 products round
-    nearest = torch.arange(n, device=device).repeat(len(points), 1)
-    distances = torch.full(nearest.shape, 2.0, dtype=torch.float64, device=device)
-    points, firsts = points.to(device), labels.to(device).long()
-    # Under cosine a zero row is at right angles to every center, and keeps the answer above.
-    left = points.any(1).nonzero()[:, 0] if model.scaler.cosine else torch.arange(len(points), device=device)
+    rank = _rank_all if is_sparse(points) else _rank_shortlists
+    nearest, distances = rank(model, points, labels.long(), n)
+    nearest, distances = nearest.int().to(labels.device), distances.to(squares)
+    distances[:, 0] = squares  # which the kernel rounded, perhaps to above the second
+    model.scaler.settle_zero_rows(points, distances, nearest)
+    return nearest, distances.cummax(1).values
+
+
+def all_squares(model: Model, points: Any, origin: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the points' float64 squared distances to all K centers, a tile of rows at a time."""
+    if is_sparse(points):
+        kernel: Any = model.assigner_for(points)
+        spans = _tiles(len(points), CPU_TILE_CELLS // model.k)
+        tiles: Iterator = ((span, torch.from_numpy(kernel.all_squares(points[span]))) for span in spans)
+    else:
+        tiles = squares_between(points, model.state.centers, origin)
+    for span, squares in tiles:
+        model.scaler.settle_zero_rows(points[span], squares)
+        yield span, squares
+
+
+def squares_between(points: Tensor, others: Tensor, origin: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the squared distances between two sets of float64 points, a tile of the first at a time.
+
+    They come from a product, and from differences where that cancels too many digits. An `origin` among the points
+    keeps such pairs few.
+    """
+    width, cells = points.shape[1], CPU_TILE_CELLS // 8 if points.is_cpu else GPU_TILE_CELLS
+    targets = others if origin is None else others - origin
+    norms = targets.norm(dim=1).square_()
+    for span in _tiles(len(points), max(LEAST_PRODUCT_ROWS, cells // max(len(others), width))):
+        tile = points[span]
+        probes = tile if origin is None else tile - origin
+        lengths = probes.norm(dim=1, keepdim=True).square_()
+        squares = torch.addmm(norms, probes, targets.T, alpha=-2).add_(lengths)
+        if not squares.min() > CANCELLED * lengths.max():
+            for pairs in (~(squares > CANCELLED * lengths)).nonzero().split(max(1, cells // width)):
+                rows, columns = pairs.T
+                squares[rows, columns] = (tile[rows] - others[columns]).square_().sum(1)
+        yield span, squares
+
+
+def _tiles(count: int, size: int) -> Iterator[slice]:
+    size = max(1, size)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def _rank_all(model: Model, points: Any, firsts: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """The kernel of sparse rows measures in float64 anyway, and so needs no shortlist."""
+    nearest = torch.empty(len(points), n, dtype=torch.long)
+    distances, firsts = torch.empty(nearest.shape, dtype=torch.float64), firsts.cpu()
+    for span, squares in all_squares(model, points):
+        squares, order = squares.scatter_(1, firsts[span, None], -1).sort(dim=1, stable=True)
+        nearest[span], distances[span] = order[:, :n], squares[:, :n]
+    return nearest, distances
+
+
+def _rank_shortlists(model: Model, points: Tensor, firsts: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """A product shortlists the centers, and differences in float64 rank the shortlist."""
+    centers, nearest = model.state.centers, firsts.new_zeros(len(points), n)
+    distances = torch.zeros_like(nearest, dtype=torch.float64)
+    zero = model.scaler.zero_rows(points)  # which tie with every center, so no shortlist would do
+    left = torch.arange(len(points), device=points.device) if zero is None else (~zero).nonzero()[:, 0]
+    in_full = kept_bits(points.device) is None  # a global setting may let float32 products round
     dtype, length = centers.dtype if in_full else torch.float64, n + SPARE
     while len(left):
         search, unsure = _Search(centers, dtype, min(length, model.k)), []
@@ -47,29 +103,7 @@ def nearest_centers(
             unsure.append(rows[~sure])
         # What rounding left in doubt gets more digits, and then ever longer shortlists.
         left, dtype, length = torch.cat(unsure), torch.float64, length * (4 if dtype == torch.float64 else 1)
-    distances = distances.to(squares.dtype).to(squares.device)
-    distances[:, 0] = squares  # which the kernel rounded, perhaps to above the second
-    return nearest.int().to(labels.device), distances.cummax(1).values
-
-
-def sparse_squares(model: Model, points: Tensor) -> Tensor:
-    """Return the N x K squared distances of sparse points, as float64 on the CPU."""
-    kernel: Any = model.assigner_for(points)
-    squares = torch.from_numpy(kernel.all_squares(points))
-    if model.scaler.cosine:  # a zero row is at right angles to every center
-        squares[~points.any(1).cpu()] = 2
-    return squares
-
-
-def _nearest_to_sparse(model: Model, points: Any, n: int, labels: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
-    """Its kernel measures in float64 anyway, and so needs no shortlist."""
-    nearest, distances = torch.empty(len(points), n, dtype=torch.int32), squares.new_empty(len(points), n).cpu()
-    for rows in torch.arange(len(points)).split(max(1, CPU_TILE_CELLS // model.k)):
-        tile = sparse_squares(model, points[rows])
-        tile, order = tile.scatter_(1, labels.cpu()[rows, None].long(), -1).sort(dim=1, stable=True)
-        nearest[rows], distances[rows] = order[:, :n].int(), tile[:, :n].to(distances)
-    distances[:, 0] = squares
-    return nearest.to(labels.device), distances.cummax(1).values.to(squares.device)
+    return nearest, distances
 
 
 class _Search:

@@ -1,30 +1,21 @@
-"""However a fit ended, every cluster must have a row and the inertia must be true."""
+"""However a fit ended, every cluster must have a row."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
-from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, Representatives, evaluate
+from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, evaluate
 from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.transfers import picked
+from kmeans_lit.core.transfers import picked, send
+from kmeans_lit.kernels import kernel_for
 from kmeans_lit.parallel.distributed import World
 
-if TYPE_CHECKING:  # torchmetrics takes seconds to import, and a fit needs no scores
-    from kmeans_lit.core.evaluate.metrics import Inertia
-
-
-def repair(model: Model, inertia: "Inertia", nearest: Representatives, batches: Iterable, world: World) -> bool:
-    """Mend what an evaluation of the fitted rows has shown to be wrong. If anything was, it must be made again."""
-    blurred, has_empty = inertia.is_blurred(), model.state.prices is None and bool((nearest.compute() < 0).any())
-    if blurred:
-        model.state.use_float64()
-    if has_empty:
-        fill_empty_clusters(model, batches, world)
-    return blurred or has_empty
+LEAST_WANTED = 32  # far rows that a census keeps before it knows how many clusters are empty
+CLOSE_CALL = 1.01  # a squared distance within this factor of a row's own may, after rounding, be the lesser
 
 
 def fill_empty_clusters(model: Model, batches: Iterable, world: World, rule: LabelRule | None = None) -> None:
@@ -32,30 +23,66 @@ def fill_empty_clusters(model: Model, batches: Iterable, world: World, rule: Lab
 
     The center of an empty one goes onto a row that no center lies on. It keeps that row, so K rounds are enough.
     """
-    wanted = 0
+    wanted = LEAST_WANTED
     while True:
         census = _Census(model, world, wanted)
         evaluate(model, census.until_full(map(Batch.of, batches)), [census], rule)
         if not len(empty := (~census.occupied).nonzero()[:, 0]) or not census.batches:  # a loader may be used up
             return
-        if wanted:
-            for found in world.all_gather((census.rows, census.squares)):
-                census.keep(*found)
-            if not len(census.rows) and model.state.centers.dtype == torch.float64:
-                raise too_few_distinct(model.k, model.k - len(empty), model.scaler.cosine)
-            if len(census.rows):
-                model.state.centers, model.state.trial = model.state.centers.clone(), None
-                model.state.centers[empty[: len(census.rows)]] = model.points(census.rows[: len(empty)])
-            else:  # rows may differ by less than float32 shows
-                model.state.use_float64()
-        wanted = len(empty)
+        if len(empty) > wanted:
+            wanted = len(empty)
+            continue
+        for found in world.all_gather((census.rows, census.squares)):
+            census.keep(*found)
+        if len(rows := census.rows[: len(empty)]):
+            model.state.centers, model.state.trial = model.state.centers.clone(), None
+            model.state.centers[empty[: len(rows)]] = model.points(rows)
+        elif model.state.centers.dtype != torch.float64:  # rows may differ by less than float32 shows
+            model.state.use_float64()
+        else:
+            raise too_few_distinct(model.k, model.k - len(empty), model.scaler.cosine)
+
+
+class KnownLabels:
+    """A `LabelRule` that scores each batch against all the centers only once. The batches must be in input order.
+
+    When some centers have moved since, it scores those, and labels again only the rows that they may win or lose.
+    `store` maps where a batch starts to its labels and squares. It may be a dict, or keep them on disk.
+    """
+
+    def __init__(self, model: Model, store: Any, rule: LabelRule | None = None) -> None:
+        self.model, self.store, self.centers = model, store, model.state.centers
+        self.rule = rule or (lambda batch, points: model.nearest(points))
+
+    def __call__(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
+        assert batch.span is not None
+        centers, place = self.model.state.centers, batch.span.start
+        if centers.dtype != self.centers.dtype:
+            self.store.clear()
+            self.centers = centers
+        if place not in self.store:
+            found = self.rule(batch, points)
+            if centers is self.centers:
+                self.store[place] = found
+            return found
+        labels, squares = (send(part, points.device) for part in self.store[place])
+        if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
+            return labels, squares
+        movers = centers[moved]
+        to_movers = kernel_for("auto", points, len(movers))(movers)
+        close = to_movers.assign(points, tally=False).distances <= CLOSE_CALL * squares
+        doubtful = (close | moved[labels]).nonzero()[:, 0]
+        if not len(doubtful):
+            return labels, squares
+        new_labels, new_squares = self.rule(batch.select(doubtful), points[doubtful])
+        return labels.index_put((doubtful,), new_labels), squares.index_put((doubtful,), new_squares.to(squares))
 
 
 class _Census:
     """An observer that notes which clusters have rows, and keeps up to `wanted` of the farthest rows, all different."""
 
     def __init__(self, model: Model, world: World, wanted: int) -> None:
-        self.world, self.wanted = world, wanted
+        self.world, self.wanted, self.cosine = world, wanted, model.scaler.cosine
         self.batches = 0
         self.occupied = torch.zeros(model.k, dtype=torch.bool)
         self.rows = torch.empty(0, len(model.scaler.mean), dtype=torch.float64)
@@ -72,16 +99,21 @@ class _Census:
         labels = picked(labelled.labels, members).long()
         (found,) = self.world.all_reduce(labels.new_zeros(len(self.occupied)).index_fill_(0, labels, 1))
         self.occupied |= found.cpu() > 0
-        if self.wanted:
-            squares = labelled.squares.cpu()[members]
-            rounding = COSINE_ROUNDING[squares.dtype] if labelled.cosine else 0
-            self.keep(picked(labelled.batch.rows, members).cpu(), squares * (squares > rounding))
+        if self.occupied.all():
+            return
+        squares, places = labelled.squares.cpu()[members], torch.arange(len(labelled.squares))[members]
+        rounding = COSINE_ROUNDING[labelled.points.dtype] if self.cosine else 0
+        far = (squares > max(rounding, self._least())).nonzero()[:, 0]
+        for some in far[squares[far].argsort(descending=True, stable=True)].split(8 * self.wanted):
+            if len(some) and squares[some[0]] > self._least():
+                self.keep(picked(labelled.batch.rows, places[some]).cpu(), squares[some])
 
     def keep(self, rows: Tensor, squares: Tensor) -> None:
-        rows, squares = (
-            torch.cat([self.rows, rows[squares > 0].double()]),
-            torch.cat([self.squares, squares[squares > 0].double()]),
-        )
+        rows, squares = torch.cat([self.rows, rows.double()]), torch.cat([self.squares, squares.double()])
         order = squares.argsort(descending=True, stable=True)
         order = order[without_copies(rows[order])[: self.wanted]]
         self.rows, self.squares = rows[order], squares[order]
+
+    def _least(self) -> float:
+        """The squared distance that a further row must exceed to be kept."""
+        return float(self.squares[-1]) if len(self.squares) == self.wanted else 0.0
