@@ -245,8 +245,9 @@ def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) 
             with world.failing_together():
                 mine = dataset.read(places[turns], places[turns] + 1)
             fitted = torch.from_numpy(turns if mine.kept is None else turns[mine.kept])
-            shares = world.all_gather((fitted, mine.rows, mine.weights_or_ones()))
-            fitted, values, weights = shares[0] if world.size == 1 else map(torch.cat, zip(*shares, strict=True))
+            values, weights = mine.rows, mine.weights_or_ones()
+            if world.size > 1:
+                fitted, values, weights = map(torch.cat, zip(*world.all_gather((fitted, values, weights)), strict=True))
             order = fitted.argsort()[: size - found]
             parts.append((picked(values, order), weights[order]))
             found += len(order)

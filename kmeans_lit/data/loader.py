@@ -159,8 +159,8 @@ def room_for_rows(device: torch.device, params: Hyperparameters, width: int) -> 
     needed, free = GPU_BYTES_PER_CELL * params.k * width * (params.levels or 1), free_bytes(device)
     if needed > free:
         raise UserError(
-            f"k={params.k:,} centers of {width:,} columns need at least {needed / 1e9:.3g} GB on the GPU, which has "
-            f"{free / 1e9:.3g} GB free. Choose a smaller k, free the GPU, or run on the CPU."
+            f"k={params.k:,} centers of {width:,} columns need at least {needed / 1e6:,.0f} MB on the GPU, which has "
+            f"{free / 1e6:,.0f} MB free. Choose a smaller k, free the GPU, or run on the CPU."
         )
     return KEPT_SHARE * (free - needed)
 

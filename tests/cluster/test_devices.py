@@ -86,6 +86,8 @@ def test_the_estimator_spawns_only_for_several_cards(cards, monkeypatch, count, 
     monkeypatch.setattr(lightning.Trainer, "fit", fit)
     for name in ("start", "step"):
         monkeypatch.setattr(f"kmeans_lit.core.fitter.Fitter.{name}", work)
+    monkeypatch.setattr("kmeans_lit.data.loader.free_bytes", lambda device: 2**30)
+    monkeypatch.setattr("kmeans_lit.data.dataset.pinned_like", lambda *_: None)
     monkeypatch.setattr("kmeans_lit.core.batch.Batch.to", lambda batch, device: batch)
     model = KMeans(2, accelerator="gpu", devices=devices)
     for method, spawned in ((model.fit, spawns), (model.partial_fit, False)):

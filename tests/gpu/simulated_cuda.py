@@ -59,11 +59,15 @@ class OnCuda(torch.Tensor):
 
 
 class Card(TorchDispatchMode):
-    """`waits` has the place of each wait, and `uploads` the address of each copy to the device."""
+    """`waits` has the place of each wait, and `uploads` the address of each copy to the device.
+
+    `sent` and `fetched` have the shape of each copy to the device and to the host.
+    """
 
     def __init__(self):
         super().__init__()
         self.waits, self.uploads, self.free_bytes = [], [], 2**33
+        self.sent, self.fetched = [], []
         self._queued = 0  # operations
         self._arriving = []  # copies to the host, which hold nonsense until the host has waited for them
         self._pinned, self._storages = weakref.WeakSet(), weakref.WeakSet()
@@ -139,6 +143,7 @@ class Card(TorchDispatchMode):
         return OnCuda(value)
 
     def _copy(self, source, target, non_blocking):
+        (self.fetched if source.is_cuda else self.sent).append(source.shape)
         if not source.is_cuda:
             self.uploads.append(source.data_ptr())
         if not source.numel():
@@ -195,7 +200,7 @@ def simulated_cuda():
         "torch.cuda.stream": nullcontext,
         "kmeans_lit.core.batch._copy_stream": lambda device: None,
         "torch.cuda.get_device_capability": lambda device=None: (7, 5),  # too old for Triton
-        "torch.cuda.mem_get_info": lambda device=None: (card.free_bytes, 2**36),
+        "torch.cuda.mem_get_info": lambda device=None: (card.free_bytes - card.bytes_in_use(), 2**36),
         "torch.cuda.memory_reserved": lambda device=None: 0,
         "torch.cuda.memory_allocated": lambda device=None: 0,
     }
