@@ -1,9 +1,11 @@
 import gc
+import math
 import os
 import random
 import socket
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,6 +59,15 @@ def pytest_runtest_setup():
 def _private_cache_and_loopback(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+@pytest.fixture
+def max_steps_interrupts(monkeypatch):
+    """Hide `max_steps` from the schedule, so that it ends a fit as unforeseen as a crash would."""
+    from kmeans_lit.lightning import module
+
+    budget_of = module.budget_of
+    monkeypatch.setattr(module, "budget_of", lambda trainer: replace(budget_of(trainer), steps_left=math.inf))
 
 
 @pytest.fixture

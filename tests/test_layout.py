@@ -13,7 +13,7 @@ FITTING = {"kernels", "core", "variants", "export"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, frozenset({"errors"})),
     "kernels": {"errors"},
-    "core": {"errors", "config", "parallel", "kernels", "variants"},
+    "core": {"errors", "config", "parallel", "kernels"},
     "variants": {"errors", "parallel", "kernels", "core"},
     "export": {"errors", "kernels", "core", "variants"},
     "io": {"errors", "config", "progress", "wording", "tabular"},

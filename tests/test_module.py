@@ -97,7 +97,7 @@ def test_lightnings_own_checkpoints_load_weights_only_and_resume(tmp_path):
     for step in (3, 4, 5):  # mid-epoch, an epoch's last and its first
         stock_trainer(max_epochs=4).fit(resumed, KMeansDataModule(rows), ckpt_path=tmp_path / f"step={step}.ckpt")
         assert torch.equal(resumed.centers, whole.centers)
-    assert torch.load(saver.best_model_path, weights_only=True)["format_version"] == 2
+    assert torch.load(saver.best_model_path, weights_only=True)["format_version"] == 3
     assert torch.equal(KMeansModule.load_from_checkpoint(saver.best_model_path)(rows), whole(rows))
     with pytest.raises(UserError, match="other data"):
         stock_trainer().fit(KMeansModule(**options), KMeansDataModule(rows.flip(0)), ckpt_path=saver.best_model_path)

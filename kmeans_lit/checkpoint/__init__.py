@@ -1,52 +1,80 @@
 """What a checkpoint holds of ours, key by key. Released formats must open for ever: see docs/development.md."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from kmeans_lit.checkpoint import format_1
+from kmeans_lit.checkpoint import format_1, format_2
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
+from kmeans_lit.core.lloyd import Lloyd, Refit, Textbook
+from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.routing import Router
+from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.scaler import Scaler
-from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.core.schedule import Schedule
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.preparation import Preparation
+from kmeans_lit.variants.bounds.method import Bounded
 from kmeans_lit.variants.codebooks.model import Codebooks
 from kmeans_lit.variants.fitters import fitter_for
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# Each stored key, and the attribute that it is made from. Attributes may be renamed; keys may not.
+# The stored keys, which are the names of attributes. To rename one takes a new format.
 HYPERPARAMETERS = (
     "k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size", "relocate", "routing",
     "min_size", "max_size", "levels", "parts",
 )  # fmt: skip
 MODEL = ("columns", "missing", "cluster_names")
 SCALER = ("mean", "deviation", "offset", "unit", "standardized", "cosine")
-STATE = (
-    "centers", "phase", "cosine", "seed", "recall:window", "searched", "axes", "memory:recent", "seen", "totals",
-    "strays:farthest", "passes", "steps", "pass_weight", "last_inertia", "variance", "stopped",
-    "most_moves", "shuffled", "trial", "anchors", "groups", "probes",
-)  # fmt: skip
-BOUNDS = ("prices", "seats")
+# The parts of a fit's state, by the "kind" that each is stored under.
+PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "state": (TrainingState, (
+        "centers", "method", "cosine", "seed", "max_relocations", "router", "weight_unit", "shuffled",
+        "passes", "steps", "pass_inertia", "pass_blur", "inertia", "stopped",
+    )),
+    "router": (Router, ("coarse_centers", "groups", "probes", "tolerated_misses")),
+    "minibatch": (MiniBatch, ("running", "schedule", "drift")),
+    "running_stats": (RunningStats, ("counts", "axes", "averages")),
+    "schedule": (Schedule, ("k", "sampled", "searched", "rows", "steps", "pass_steps", "since_relocation")),
+    "drift_test": (DriftTest, ("mean", "variance", "weight")),
+    "stream": (Stream, ("running",)),
+    "lloyd": (Lloyd, WHOLE_PASS := ("totals", "farthest", "far_rows", "last_inertia")),
+    "textbook": (Textbook, (*WHOLE_PASS, "width", "variance")),
+    "refit": (Refit, (*WHOLE_PASS, "given")),
+    "bounded": (Bounded, ("prices", "sample_labels", "totals", "sizes", "last_inertia")),
+}  # fmt: skip
+KINDS = {part: kind for kind, (part, _) in PARTS.items()}
 CODEBOOKS = ("residual", "columns", "missing")
 PLAN = ("rows", "batch_size", "block", "seed", "groups", "lanes")
 
 
 def _save(value: object, keys: tuple[str, ...]) -> dict[str, Any]:
-    """A key is "stored:attribute", or one name for both."""
-    found = {key.partition(":")[0]: getattr(value, key.rpartition(":")[2]) for key in keys}
-    return {key: part.to("cpu", copy=True) if isinstance(part, Tensor) else part for key, part in found.items()}
+    return {key: _stored(getattr(value, key)) for key in keys}
+
+
+def _stored(value: Any) -> Any:
+    if (kind := KINDS.get(type(value))) is not None:
+        return {"kind": kind, **_save(value, PARTS[kind][1])}
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def _load(stored: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    found = {key.rpartition(":")[2]: stored[key.partition(":")[0]] for key in keys}
-    return {name: part.to("cpu", copy=True) if isinstance(part, Tensor) else part for name, part in found.items()}
+    return {key: _loaded(stored[key]) for key in keys}
+
+
+def _loaded(value: Any) -> Any:
+    if isinstance(value, dict):
+        part, keys = PARTS[value["kind"]]
+        return part(**_load(value, keys))
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def save_hyperparameters(params: Hyperparameters) -> dict[str, Any]:
@@ -65,6 +93,7 @@ def load_fitter(stored: dict[str, Any], params: Hyperparameters) -> Fitter:
         raise UserError(f"The checkpoint has format version {version}, which is newer than this kmeans_lit. Upgrade.")
     fitter = fitter_for(params, _load_model(stored, params) if stored.keys() & {"fit", "books"} else None)
     if fitter.model is not None:
+        _require_same_kind(fitter.model, params)
         _load_optional(stored, fitter.model, params)
     fitter.held = HeldBatches([(rows.cpu(), weights.cpu()) for rows, weights in stored.get("held", [])])
     return fitter
@@ -84,9 +113,6 @@ def _load_optional(stored: dict[str, Any], model: Model, params: Hyperparameters
     if "preparation" in stored:
         model.preparation = Preparation.from_stored(stored["preparation"])
     if (before := stored.get("origin")) is not None:  # it may have had another algorithm, and other bounds
-        lloyd = before.get("books", [before])[0]["fit"]["phase"] == Phase.LLOYD
-        least = 0 if "bounds" in before else None
-        params = replace(params, algorithm="lloyd" if lloyd else "minibatch", min_size=least, max_size=None)
         model.origin = _load_model(before | {"format_version": stored["format_version"]}, params)
         model.origin.sizes, model.origin.preparation = before["sizes"], model.preparation
 
@@ -94,38 +120,35 @@ def _load_optional(stored: dict[str, Any], model: Model, params: Hyperparameters
 def _save_model(model: Model) -> dict[str, Any]:
     if isinstance(model, Codebooks):
         return {"books": list(map(_save_model, model.books)), **_save(model, CODEBOOKS)}
-    state = _save(model.state, STATE) | {"phase": model.state.phase.value}
-    bounds = {} if model.state.prices is None else {"bounds": _save(model.state, BOUNDS)}
-    return {"space": _save(model.scaler, SCALER), "fit": state, **bounds, **_save(model, MODEL)}
+    return {"space": _save(model.scaler, SCALER), "fit": _stored(model.state), **_save(model, MODEL)}
 
 
 def _load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
+    if "books" in stored:
+        books = [_load_model(book | {"format_version": stored["format_version"]}, params) for book in stored["books"]]
+        return Codebooks(books, **_load(stored, CODEBOOKS))
+    if stored["format_version"] == 1:
+        stored = stored | {"fit": format_1.upgrade_fit(stored["fit"])}
+    state = _loaded(format_2.upgrade_book(stored) if stored["format_version"] < 3 else stored["fit"])
+    state.tol = params.tol
+    return Model(Scaler(**_load(stored["space"], SCALER)), state, params.kernel, **_load(stored, MODEL))
+
+
+def _require_same_kind(model: Model, params: Hyperparameters) -> None:
     """Refuse `params` that the centers were not made with."""
-    books, residual = stored.get("books", []), stored.get("residual", False)
-    if (len(books), residual, "bounds" in stored) != (params.books, bool(params.levels), params.bounded):
-        kind = f"{'levels' if residual else 'parts'}={len(books)}" if books else "no levels or parts"
-        bounds = "size bounds" if "bounds" in stored else "no size bounds"
+    books, residual = (len(model.books), model.residual) if isinstance(model, Codebooks) else (0, False)
+    bounded = isinstance(model.state.method, Bounded)
+    if (books, residual, bounded) != (params.books, bool(params.levels), params.bounded):
+        kind = f"{'levels' if residual else 'parts'}={books}" if books else "no levels or parts"
+        bounds = "size bounds" if bounded else "no size bounds"
         raise UserError(f"The checkpoint has {kind}, and {bounds}. Give the module the same, or start a new run.")
-    if books:
-        return Codebooks([_load_book(stored | book, params) for book in books], **_load(stored, CODEBOOKS))
-    return _load_book(stored, params)
-
-
-def _load_book(stored: dict[str, Any], params: Hyperparameters) -> Model:
-    fit = stored["fit"]
-    if stored["format_version"] == 1:  # such a fit relocated any centers, and routed no rows
-        added = {"shuffled": True, "trial": None, "anchors": None, "groups": None, "probes": 0}
-        fit = fit | added | {"most_moves": 1 + len(fit["centers"]) // 4}
-    bounds = _load(stored["bounds"], BOUNDS) if "bounds" in stored else {}
-    scaler, state = Scaler(**_load(stored["space"], SCALER)), TrainingState(**_load(fit, STATE), **bounds)
-    k, algorithm = len(state.centers), "lloyd" if state.phase == Phase.LLOYD else "minibatch"
-    distance = "cosine" if scaler.cosine else "euclidean"
-    if (k, algorithm, distance) != (params.k, params.algorithm, params.distance):
+    algorithm = "lloyd" if isinstance(model.state.method, Textbook) else "minibatch"
+    distance = "cosine" if model.scaler.cosine else "euclidean"
+    if (model.k, algorithm, distance) != (params.k, params.algorithm, params.distance):
         raise UserError(
-            f"The checkpoint has k={k}, algorithm={algorithm} and distance={distance}. "
+            f"The checkpoint has k={model.k}, algorithm={algorithm} and distance={distance}. "
             "Give the module the same, or start a new run."
         )
-    return Model(scaler, state, params.kernel, **_load(stored, MODEL))
 
 
 def save_data(dataset: Dataset, plan: BatchPlan) -> dict[str, Any]:

@@ -29,6 +29,12 @@ UNPUBLISHED_SUMMARY = ".partial/summary.json"  # where the summary lay until all
 EXTRA_RESULTS = ("labels.csv",)  # which was written for Parquet input too
 
 
+def upgrade_fit(fit: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's entry for the fit in the keys of format 2. It relocated any centers, and routed no rows."""
+    added = {"shuffled": True, "trial": None, "anchors": None, "groups": None, "probes": 0}
+    return fit | added | {"most_moves": 1 + len(fit["centers"]) // 4}
+
+
 def upgrade_data(stored: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     """Return a checkpoint's entry for the data in today's keys. It has the digest of `dataset` if the rows match."""
     digest = dataset.digest if _has_same_rows(stored, dataset) else ""

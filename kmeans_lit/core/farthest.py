@@ -6,56 +6,47 @@ Each is a float64 row of D values and then its weight, its label and its squared
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import picked
+from kmeans_lit.core.step import PointBatch
 from kmeans_lit.errors import TooFewDistinct
-from kmeans_lit.kernels.base import EXTRAS, WEIGHT, Assignment
+from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import row_keys
 from kmeans_lit.kernels.torch import add_by_slot
 
-LEAST_KEPT, MOST_KEPT = 32, 1024  # in a pass: as many as the pass before left clusters empty
-KEPT_CELLS = 2**22  # which lowers the least, for sparse rows that are wider than dense ones may be
+FAR_ROWS, MOST_FAR_ROWS = 64, 1024  # that are kept at once: usually, and for many empty clusters
+MOST_CELLS = 2**22  # of very wide rows, fewer are
 LABEL, DISTANCE = -2, -1
 COSINE_ROUNDING = {torch.float32: 1e-12, torch.float64: 1e-28}  # unit vectors this close are one direction
 
 
-def no_farthest(totals: Tensor, empty: int = 0) -> Tensor:
-    least = min(LEAST_KEPT, 1 + KEPT_CELLS // totals.shape[-1])
-    return totals.new_zeros(min(len(totals), max(least, empty), MOST_KEPT), totals.shape[-1])
+def farthest_rows(batch: PointBatch, labels: Tensor, distances: Tensor, ranks: Tensor, count: int) -> Tensor:
+    """Return up to `count` rows with the highest `ranks`, in this process's slot among zeros for all the others."""
+    width = batch.points.shape[1] + EXTRAS
+    count = min(count, MOST_FAR_ROWS, 1 + MOST_CELLS // width)
+    slots = distances.new_zeros(batch.world.size, count, width, dtype=torch.float64)
+    weights = torch.ones_like(ranks) if batch.weights is None else batch.weights[: len(ranks)]
+    rows = (ranks * (weights > 0)).topk(min(count, len(ranks))).indices
+    mine = slots[batch.world.rank, : len(rows)]
+    mine[:, :-EXTRAS] = batch.points[rows]
+    mine[:, WEIGHT], mine[:, LABEL], mine[:, DISTANCE] = (
+        weights[rows],
+        labels[rows],
+        distances[rows] * (weights[rows] > 0),
+    )
+    return slots
 
 
-def find_farthest(points: Tensor, weights: Tensor | None, assignment: Assignment, farthest: Tensor) -> None:
-    """Fill the zeros of `farthest`."""
-    labels, distances, _ = assignment
-    if weights is not None:
-        distances = distances * (weights > 0).to(distances.device)
-    distances, rows = distances.topk(min(len(farthest), len(points)))
-    found = farthest[: len(rows)]
-    found[:, :-EXTRAS] = points[rows].to(farthest.device)
-    found[:, WEIGHT] = 1 if weights is None else weights.index_select(0, rows.to(weights.device))
-    found[:, LABEL], found[:, DISTANCE] = labels[rows].to(farthest.device), distances.to(farthest.device)
-
-
-def merge_farthest(kept: Tensor, more: Tensor) -> Tensor:
-    farthest = torch.cat([kept, more])
-    return farthest[farthest[:, DISTANCE].argsort(descending=True, stable=True)[: len(kept)]]
-
-
-def as_totals(farthest: Tensor) -> Tensor:
-    """Return the totals of clusters that are each one of these rows alone."""
-    totals = farthest[:, WEIGHT, None] * farthest
-    totals[:, WEIGHT], totals[:, LABEL:] = farthest[:, WEIGHT], 0
-    return totals
+def merge_farthest(slots: Tensor, by_error: bool = False) -> Tensor:
+    """Return as many of the farthest rows as one of these `slots` holds, from the top."""
+    rows = slots.flatten(0, 1)
+    ranks = rows[:, DISTANCE] * rows[:, WEIGHT] if by_error else rows[:, DISTANCE]
+    return rows[ranks.argsort(descending=True, stable=True)[: slots.shape[1]]]
 
 
 def off_center(farthest: Tensor) -> Tensor:
-    return picked(farthest, off_center_positions(farthest.cpu()))
-
-
-def off_center_positions(farthest: Tensor) -> Tensor:
-    """Find the rows that lie more than rounding away from their centers, and of copies only the first."""
-    values = farthest[:, :-EXTRAS]
-    off = (farthest[:, DISTANCE] > COSINE_ROUNDING[torch.float64] * values.square().sum(1)).nonzero()[:, 0]
-    return off[without_copies(values[off])]
+    """Return the rows that lie more than rounding away from their centers, and of copies only the first."""
+    rows = farthest.cpu()
+    rows = rows[rows[:, DISTANCE] > COSINE_ROUNDING[torch.float64] * rows[:, :-EXTRAS].square().sum(1)]
+    return rows[without_copies(rows[:, :-EXTRAS])].to(farthest.device)
 
 
 def without_copies(rows: Tensor) -> Tensor:
@@ -65,11 +56,13 @@ def without_copies(rows: Tensor) -> Tensor:
     return torch.tensor(sorted(firsts.values()), dtype=torch.long)
 
 
-def refill(totals: Tensor, empty: Tensor, farthest: Tensor) -> None:
-    """Move a far row to each empty cluster of K x (D + EXTRAS) `totals`, as scikit-learn does."""
-    if len(farthest := farthest[: len(empty)]):
-        totals[empty[: len(farthest)]] = alone = as_totals(farthest)
+def move_to_clusters(totals: Tensor, farthest: Tensor, clusters: Tensor) -> None:
+    """In K x (D + EXTRAS) `totals`, make each far row the only one of its new cluster, as scikit-learn does."""
+    if len(farthest):
+        alone = farthest[:, WEIGHT, None] * farthest
+        alone[:, WEIGHT], alone[:, LABEL:] = farthest[:, WEIGHT], 0
         add_by_slot(totals, farthest[:, LABEL].long(), -alone)
+        totals[clusters] = alone
 
 
 def too_few_distinct(k: int, distinct: int, cosine: bool) -> TooFewDistinct:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.transfers import send
@@ -55,6 +56,11 @@ class Model:
             self.scaler, self._assigner = copy(self.scaler), None  # a copy has nothing on the old device
         return self
 
+    def forget_training(self) -> None:
+        """Free what only more training would need, which is up to several times K x D."""
+        if self.state.method.labels_by_nearest:  # or else labelling needs it
+            self.state.method = Lloyd()
+
     def points(self, rows: Tensor) -> Tensor:
         return self.scaler.transform(self.filled(rows), self.device, self.state.centers.dtype)
 
@@ -86,6 +92,10 @@ class Model:
 
     def predict(self, rows: Tensor) -> Tensor:
         return self.nearest(self.points(rows))[0].long()
+
+    def in_input_units(self, inertia: float) -> float:
+        """Return an inertia that training has measured as users are told it."""
+        return inertia * self.scaler.unit**2 * self.state.weight_unit
 
     def distances(self, squares: Tensor) -> Tensor:
         """Return the distances that users are told, from squared ones between points."""

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kmeans_lit.config import ModelConfig
 from kmeans_lit.core.init.seeding import SEEDINGS
+from kmeans_lit.core.schedule import DEFAULT_TOL
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.kernels import KERNELS
 
-DEFAULT_TOL = 1e-4
 CODEBOOK_TOL = 1e-3  # a pass is paid for once per book
 MOST_CELLS = 2**30  # K x D
 BYTES_PER_CELL = 100  # the totals of the step, the pass and the recent batches, all in float64 and in halves

@@ -1,104 +1,106 @@
-"""Spare a row the centers that are far from it: group the centers, and find how many groups a row must probe."""
+"""Spare a row the centers that are far from it, as an IVF search does: it probes only the nearest groups of them."""
 
 import math
 from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.totals import means
+from kmeans_lit.core.step import PointBatch
+from kmeans_lit.core.totals import centers_after, lloyd_iterations
 from kmeans_lit.core.transfers import picked, send
-from kmeans_lit.kernels.base import Assigner, Routes, totals_device
+from kmeans_lit.kernels.base import Routes
 from kmeans_lit.kernels.torch import add_by_slot
-from kmeans_lit.parallel.distributed import World
 
 # Below either of these, sorting rows into groups takes the CPU kernel longer than scoring every center.
 LEAST_ROUTED_K, LEAST_ROUTED_WORK = 1024, 20_000  # K, and K x (D + 4)
 GROUPS_PER_ROOT = 3  # G over the square root of K. G + P K / G is least at sqrt(P), and embeddings need 5 to 10 probes.
-TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia. The result is 0.25% above exact passes.
+TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia
 GIVEN_MISSES = 1e-4  # likewise for given centers, which may be near their best. 0.002 left those up to 0.04% worse.
 MOST_SCORED = 0.15  # of the centers. Token embeddings at 0.2 were routed, and ended 0.5% higher.
 PROBES = (2, 3, 5, 7, 10, 14, 20, 28, 40)  # the last keeps rows without neighborhoods from N x K work
 CHECKED_ROWS = 2048  # of which a miss of 2% is dozens
 
 
+@dataclass(frozen=True)
+class Router:
+    coarse_centers: Tensor  # G x D
+    groups: Tensor  # K, on the host: each center's coarse center
+    probes: int  # the groups that a row is scored against
+    tolerated_misses: float
+
+    @cached_property
+    def routes(self) -> Routes:
+        order, sizes, places = _sort_into_groups(self.groups, len(self.coarse_centers))
+        members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32)
+        members[self.groups[order], places] = order.int()
+        members = send(members[sizes > 0], self.coarse_centers.device)
+        return Routes(picked(self.coarse_centers, sizes > 0), members, self.probes)
+
+    def after_moving(self, moved: Tensor, hosts: Tensor) -> "Router":
+        """Return the router in which the `moved` centers have joined the groups of their `hosts`."""
+        moved, hosts = torch.stack([moved, hosts]).cpu()
+        return replace(self, groups=self.groups.index_put((moved,), self.groups[hosts])) if len(moved) else self
+
+
 def pays_to_route(k: int, width: int) -> bool:
     return k >= LEAST_ROUTED_K and k * (width + 4) >= LEAST_ROUTED_WORK
 
 
-def routes_of(state: TrainingState) -> Routes | None:
-    if state.groups is None or state.anchors is None:
-        return None
-    order, sizes, places = _sort_into_groups(state.groups, len(state.anchors))
-    members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32)
-    members[state.groups[order], places] = order.int()
-    return Routes(picked(state.anchors, sizes > 0), send(members[sizes > 0], state.anchors.device), state.probes)
+def first_router(centers: Tensor, sample: PointBatch, misses: float, rng: np.random.Generator) -> Router | None:
+    seeds = picked(centers, torch.from_numpy(rng.choice(len(centers), _group_count(centers), replace=False)))
+    return _tuned(_grouped(centers, seeds, sample, 3, misses), centers, sample)
 
 
-def needs_regrouping(state: TrainingState) -> bool:
-    """Centers move most in the first steps, between passes, and after drifting rows."""
-    if not state.probes or state.groups is None:
-        return state.probes > 0
-    if state.phase == Phase.FINISH:  # which keeps its routes, so that its passes can be compared
-        return False
-    if state.phase == Phase.STREAM and state.most_moves:
-        return state.steps % 8 == 0
-    return state.steps == 0 if state.passes else state.steps > 2 and state.steps.bit_count() == 1
+def regroup(router: Router, centers: Tensor, batch: PointBatch, may_probe_fewer: bool = True) -> Router | None:
+    """Return a router for centers that have moved, unless routing no longer pays."""
+    # Starting from only the largest groups keeps cutting from making ever more.
+    largest = router.groups.bincount(minlength=len(router.coarse_centers)).argsort(descending=True, stable=True)
+    seeds = picked(router.coarse_centers, largest[: _group_count(centers)].sort().values)
+    regrouped = _grouped(centers, seeds, batch, 1, router.tolerated_misses)
+    return _tuned(regrouped if may_probe_fewer else replace(regrouped, probes=router.probes), centers, batch)
 
 
-def regroup(state: TrainingState, points: Tensor, weights: Tensor | None, kernel: type[Assigner], world: World) -> None:
-    """Group the centers anew. Probe more groups until some of `points` lose little by it, or give routing up."""
-    centers = state.measured
-    if state.steps and state.shuffled and not centers.is_cpu and state.groups is not None:
-        # Inside a pass of fair draws, the anchors only follow their groups, which the host need not wait for.
-        # That changes the inertia by under 0.1%.
-        groups = state.groups.unique(return_inverse=True)[1]
-        state.anchors, state.groups = _group_means(centers, groups), groups
-        return
-    state.anchors, state.groups = _group(state, kernel)
-    if world.size > 1:  # another thread count rounds otherwise
-        anchors, state.groups = world.broadcast((state.anchors.cpu(), state.groups))
-        state.anchors = send(anchors, centers.device)
-    some = slice(None, None, max(1, len(points) * world.size // CHECKED_ROWS))
-
-    def inertia(routes: Routes | None) -> float:
-        distances = kernel(centers, None, routes).assign(points[some].contiguous(), tally=False).distances
-        errors = distances.to(totals_device(points.device)).double() * (1 if weights is None else weights[some])
-        return float(world.all_reduce(errors.sum())[0])
-
-    routes, exact = routes_of(state), inertia(None)
-    assert routes is not None
-    size = float(state.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
-    # Later on, fewer probes would raise the inertia that a pass meets, and so hide its progress.
-    for probes in PROBES[0 if state.passes < 2 else bisect_left(PROBES, state.probes) :]:
-        state.probes = probes
-        if len(routes.anchors) + state.probes * size > MOST_SCORED * len(centers):
-            break
-        cheap = 2 * state.probes * size < len(routes.anchors)  # so strictness costs little
-        allowed = (1 + (GIVEN_MISSES if state.starts_refining else TOLERATED_MISSES / (10 if cheap else 1))) * exact
-        if state.probes == PROBES[-1] or inertia(routes._replace(probes=state.probes)) <= allowed:
-            return
-    state.anchors, state.groups, state.probes = None, None, 0
+def _group_count(centers: Tensor) -> int:
+    return round(GROUPS_PER_ROOT * len(centers) ** 0.5)
 
 
-def _group(state: TrainingState, kernel: type[Assigner]) -> tuple[Tensor, Tensor]:
-    """Cluster the centers, from the anchors that there are, and cut groups that come out too large."""
-    centers = state.measured
-    count = round(GROUPS_PER_ROOT * len(centers) ** 0.5)
-    if state.anchors is None or state.groups is None:
-        anchors, rounds = picked(centers, torch.from_numpy(state.rng(4).choice(len(centers), count, False))), 4
-    else:  # the largest groups, so that cutting does not make ever more
-        largest = state.groups.bincount(minlength=len(state.anchors)).argsort(descending=True, stable=True)
-        anchors, rounds = picked(state.anchors, largest[:count].sort().values), 2
-    for _ in range(rounds):
-        groups, _, totals = kernel(anchors).assign(centers)
-        anchors = means(totals[:, 0], anchors, cosine=False)
-    groups, most = groups.cpu().long(), math.ceil(2 * len(centers) / count)
+def _grouped(centers: Tensor, seeds: Tensor, batch: PointBatch, iterations: int, misses: float) -> Router:
+    """Cluster the centers, and cut groups that come out too large."""
+    coarse = centers_after(lloyd_iterations(centers, None, seeds, batch.kernel, False), iterations)
+    groups = batch.kernel(coarse).assign(centers, tally=False).labels.cpu().long()
+    most = math.ceil(2 * len(centers) / _group_count(centers))
     while (sizes := groups.bincount()).max() > most:
         groups = _halve(centers, groups, sizes > most)
     groups = groups.unique(return_inverse=True)[1]
-    return _group_means(centers, groups), groups
+    coarse = _group_means(centers, groups)
+    if batch.world.size > 1:  # another thread count rounds otherwise
+        coarse, groups = batch.world.broadcast((coarse.cpu(), groups))
+    return Router(send(coarse, centers.device), groups, PROBES[0], misses)
+
+
+def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
+    """Probe more groups until some rows of the batch lose little by it. Give up if that would score too many."""
+    some = slice(None, None, max(1, len(batch.points) * batch.world.size // CHECKED_ROWS))
+    points, weights = batch.points[some].contiguous(), 1 if batch.weights is None else batch.weights[some]
+
+    def inertia(routes: Routes | None) -> float:
+        distances = batch.kernel(centers, routes=routes).assign(points, tally=False).distances
+        return float(batch.world.all_reduce((distances.double() * weights).sum())[0])
+
+    exact, groups = inertia(None), len(router.coarse_centers)
+    size = float(router.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
+    for probes in PROBES[bisect_left(PROBES, router.probes) :]:
+        if groups + probes * size > MOST_SCORED * len(centers):
+            break
+        cheap = 2 * probes * size < groups  # so strictness costs little
+        misses = min(router.tolerated_misses, TOLERATED_MISSES / 10) if cheap else router.tolerated_misses
+        if probes == PROBES[-1] or inertia(router.routes._replace(probes=probes)) <= (1 + misses) * exact:
+            return replace(router, probes=probes)
+    return None
 
 
 def _halve(centers: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:

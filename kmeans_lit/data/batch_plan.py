@@ -7,15 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from kmeans_lit.core.schedule import STEPS_PER_WINDOW, window_rows
 from kmeans_lit.parallel.distributed import World
 
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
-# A mini-batch has STEP_ROWS per cluster and STEP_WORK multiply-adds, within these steps a pass.
-STEP_ROWS = 64  # 256: 0.15% more inertia on heavy tails
-STEP_WORK = 2**24  # about what a step's own overhead costs
-LEAST_STEPS, MOST_STEPS = 8, 48  # 2: 0.1% more inertia after one epoch
-ROWS_PER_CLUSTER = 4  # a step costs K x D whatever its rows, so a batch is not much smaller than K
+STEP_WORK, GPU_STEP_WORK = 2**24, 2**36  # multiply-adds that take about as long as a step's own overhead
+LEAST_STEPS = 8  # in a pass of mini-batches, however much that overhead is
+ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not smaller than K
 SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
@@ -84,11 +83,9 @@ class BatchPlan:
         if batch_size is None:
             batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
-                batch_size = min(
-                    batch_size,
-                    max(STEP_ROWS * k, STEP_WORK // (k * (width + 4)), rows // MOST_STEPS),
-                    math.ceil(rows / LEAST_STEPS),
-                )
+                worth_a_step = (GPU_STEP_WORK if gpu else STEP_WORK) // (k * (width + 4))
+                planned = max(int(window_rows(rows, k) / STEPS_PER_WINDOW), worth_a_step)
+                batch_size = min(batch_size, planned, math.ceil(rows / LEAST_STEPS))
             per_cluster = ROWS_PER_CLUSTER if world_size == 1 else SHARED_ROWS * world_size
             batch_size = max(batch_size, k * per_cluster, SMALLEST_BATCH, least)
         if groups and batch_size < rows and (mixed or world_size > 1):

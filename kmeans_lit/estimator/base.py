@@ -28,6 +28,7 @@ from kmeans_lit.estimator.inputs import (
 )
 from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.fitters import fitter_for
 
 
 class BaseKMeans(FittedCenters):
@@ -83,7 +84,7 @@ class BaseKMeans(FittedCenters):
         with torch.accelerator.device_index(device.index):
             fitter = self._new_stream(rows, weights) if labeller is None else self._stream(labeller, batch, device)
             fitter.begin(World(), device, resume=True)
-            fitter.step(batch.to(device), False)
+            fitter.step(batch.to(device))
             fitter.finish()
             assert fitter.model is not None
             centers: np.ndarray = fitter.model.centers.numpy().astype(dtype, copy=False)
@@ -125,7 +126,7 @@ class BaseKMeans(FittedCenters):
             require_samples(rows, self.n_clusters)
         params = next(iter(self._starts(rows, weights)))
         params.relocate = self._stream_relocation(params.relocate)
-        return Fitter(params)
+        return fitter_for(params)
 
     def _stream(self, labeller: Labeller, batch: Batch, device: torch.device) -> Fitter:
         """Return the fitter of the stream under way, or else of one that starts from the present centers."""

@@ -9,8 +9,8 @@ import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from kmeans_lit.core.lloyd import Lloyd, Textbook
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.state import Phase
 from kmeans_lit.core.transfers import CPU
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.estimator.history import History, checksum
@@ -69,7 +69,7 @@ class FittedCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
             seed = 0 if history is None else history.seed
             params = self._hyperparameters(k=len(labeller.centers), init="k-means++", seed=seed, **UNBOUNDED)
             model = deepcopy(labeller.exact)
-            model.state = replace(model.state, phase=Phase.LLOYD if params.algorithm == "lloyd" else Phase.FINISH)
+            model.state = replace(model.state, method=Textbook() if params.algorithm == "lloyd" else Lloyd())
         model.columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         module = KMeansModule(**vars(params))
         module.fitter = fitter_for(params, model)

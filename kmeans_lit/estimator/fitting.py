@@ -14,6 +14,7 @@ from kmeans_lit.core.evaluate.labelling import LabelRule, labelling
 from kmeans_lit.core.evaluate.repair import KnownLabels, fill_empty_clusters
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.transfers import CPU
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import start_fit, surveyed
@@ -104,8 +105,9 @@ class Problem:
         loader = Loader(Batches(self.dataset, plan, World(), "fitted"), device, fitter.model)
         with suppress(TooFewDistinct):  # by then every row lies on a center
             for done in range(1, self.passes + 1):
+                budget = Budget(len(plan), self.passes - done, pass_ends=True)
                 for batch in loader:
-                    fitter.step(batch.to(device), bool(batch.last), self.passes - done)
+                    fitter.step(batch.to(device), bool(batch.last), budget)
                 self._say(f"Pass {done}: inertia {fitter.pass_inertia:g}")
                 if fitter.stopped:
                     break

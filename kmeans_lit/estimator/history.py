@@ -1,19 +1,26 @@
 """What an estimator knows beyond its attributes, and how `partial_fit` goes on from there."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor, without_autocast
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
+from kmeans_lit.core.lloyd import Refit
+from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.totals import joined, needs_float64
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, totals_device
+from kmeans_lit.core.precision import precision_lost, rounding_squares
+from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.state import Method
+from kmeans_lit.core.stream import Stream
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 from kmeans_lit.parallel.distributed import World
+from kmeans_lit.variants.fitters import fitter_for
 
 
 @dataclass
@@ -30,16 +37,26 @@ class History:
     @classmethod
     def of_stream(cls, centers: np.ndarray, fitter: Fitter) -> "History":
         assert fitter.model is not None
-        state, unit = fitter.model.state, fitter.model.scaler.unit
-        assert state.recent is not None
-        faded = joined(state.recent[..., -EXTRAS:])
-        extras = (faded * (state.seen / faded[:, WEIGHT].sum())).nan_to_num().cpu().numpy()
-        return cls(checksum(centers), state.seed, extras[:, WEIGHT], extras[:, ERROR] * unit**2, fitter, True)
+        model, state = fitter.model, fitter.model.state
+        extras = _extras_so_far(state.method).cpu().numpy()
+        weights, errors = extras[:, WEIGHT] * state.weight_unit, extras[:, ERROR] * model.in_input_units(1)
+        return cls(checksum(centers), state.seed, weights, errors, fitter, True)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a stream needs its training state, and that leaves its device behind."""
-        fitter = Fitter(self.fitter.params, self.fitter.model) if self.streaming and self.fitter else None
+        fitter = fitter_for(self.fitter.params, self.fitter.model) if self.streaming and self.fitter else None
         return vars(self) | {"fitter": fitter}
+
+
+def _extras_so_far(method: Method) -> Tensor:
+    if isinstance(method, Refit):
+        assert method.totals is not None
+        return method.totals[:, -EXTRAS:]
+    assert isinstance(method, MiniBatch | Stream)
+    averages = method.running.averages
+    if isinstance(method, MiniBatch):
+        return averages * method.schedule.rows
+    return (averages * method.running.counts.sum() / averages[:, WEIGHT].sum()).nan_to_num()
 
 
 def checksum(centers: np.ndarray) -> int:
@@ -49,21 +66,26 @@ def checksum(centers: np.ndarray) -> int:
 @without_autocast()
 def start_stream(params: Hyperparameters, history: History | None, batch: Batch, device: torch.device) -> Fitter:
     """Return a fitter at the centers `params.init`, each as heavy as its `history`, and ready for this first batch."""
-    centers, fitter, held = as_tensor(params.init), Fitter(params), HeldBatches()
+    centers, fitter, held = as_tensor(params.init), fitter_for(params), HeldBatches()
     fitter.begin(World(), device, resume=False)
     for part in (Batch(centers), batch):  # the coordinates must suit the rows to come, and those before
         held.add(part, World())
     survey, drawn = held.survey(params.seed, whole=False)
     fitter.start(survey, lambda size: (drawn.rows, drawn.weights_or_ones()))
     assert fitter.model is not None
-    state, scaler = fitter.model.state, fitter.model.scaler
-    if history is not None and len(history.weights) == len(centers):
-        points = scaler.transform(centers, totals_device(device), torch.float64)
-        weights, errors = (as_tensor(part).to(points) for part in (history.weights, history.errors))
-        state.recent, state.seen = points.new_zeros(len(points), 2, points.shape[1] + EXTRAS), weights.sum()
-        past = state.recent[:, 0]
-        past[:, :-EXTRAS], past[:, WEIGHT], past[:, ERROR] = weights[:, None] * points, weights, errors / scaler.unit**2
-        if needs_float64(state.recent, state.centers, True, torch.inf):
-            state.use_float64()
-            state.centers = points
+    if history is None or len(history.weights) != len(centers):
+        return fitter
+    model, state = fitter.model, fitter.model.state
+    points = model.scaler.transform(centers, device, torch.float64)
+    weights = as_tensor(history.weights).to(points) / state.weight_unit
+    state.inertia = float(history.errors.sum()) / model.in_input_units(1)
+    if precision_lost(weights @ rounding_squares(points), state.inertia):
+        state.use_float64()
+    state.centers = points.to(state.centers)
+    if state.max_relocations:  # the rows behind these centers do not come again, so they must not be forgotten
+        state.method = Stream(replace(RunningStats.empty(state.centers, state.rng(2)), counts=weights))
+    else:
+        errors = as_tensor(history.errors).to(points) / model.in_input_units(1)
+        totals = torch.column_stack([weights[:, None] * points, weights, errors, torch.zeros_like(errors)])
+        state.method = Refit(totals)
     return fitter

@@ -10,11 +10,13 @@ from torch import Tensor
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
 from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
+from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.moments import Moments
+from kmeans_lit.core.precision import rounding_squares
 from kmeans_lit.core.scaler import Scaler
-from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.totals import residuals, rounding_squares
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.totals import residuals
 from kmeans_lit.core.transfers import CPU, picked
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.loader import Loader
@@ -134,7 +136,7 @@ class Labeller:
 
     def _model(self, scaler: Scaler, centers: Tensor, dtype: torch.dtype) -> Model:
         points = scaler.transform(centers.double(), self.device, dtype)
-        return Model(scaler, TrainingState(points, Phase.LLOYD, scaler.cosine, seed=0), self.kernel)
+        return Model(scaler, TrainingState(points, Lloyd(), scaler.cosine), self.kernel)
 
     def _empty_distances(self, rows: Any, width: int) -> np.ndarray:
         """They are float32 only if both the rows and the centers are."""

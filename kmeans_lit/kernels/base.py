@@ -57,6 +57,11 @@ class Assigner(ABC):
         self.centers, self.axes, self.routes = centers, axes, routes
         self.prices = centers.new_zeros(len(centers)) if prices is None else prices.contiguous()
 
+    @classmethod
+    def follows_routes(cls, k: int, width: int) -> bool:
+        """Tell whether routes would be of any use to this kernel."""
+        return True
+
     @abstractmethod
     def assign(
         self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None

@@ -1,9 +1,9 @@
 """The LightningModule: it hands Lightning's batches to a `Fitter`, or to an evaluation."""
 
 import io
-import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -22,7 +22,7 @@ from kmeans_lit.export import PlainModel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.encoder import Encoded, Encoder
 from kmeans_lit.lightning.origin import options_from, starting_model
-from kmeans_lit.lightning.trainer import passes_end, passes_left
+from kmeans_lit.lightning.trainer import budget_of
 from kmeans_lit.lightning.validation import ValidatingModule
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.fitters import fitter_for
@@ -43,6 +43,7 @@ class KMeansModule(ValidatingModule):
     [1.0, 1.0, 11.0, 11.0]
     """
 
+    _pass_is_whole = True
     fills_empty_clusters = True  # after a fit from a sized loader, which may take part of another pass
 
     def __init__(
@@ -141,16 +142,15 @@ class KMeansModule(ValidatingModule):
     def on_train_start(self) -> None:
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
         loader = self.trainer.train_dataloader
-        self.fitter.pass_is_whole = not self.fitter.mid_pass or hasattr(loader, "load_state_dict")
-        self.fitter.endless = sized_len(loader) is None and self.trainer.num_training_batches < math.inf
-        self.fitter.passes_end = passes_end(self.trainer)
+        self._pass_is_whole = not self.fitter.mid_pass or hasattr(loader, "load_state_dict")
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch, trainer, last = self.rows_of(batch), self.trainer, self.trainer.is_last_batch
         if batch.last is not None:  # our own loader knows best, but `limit_train_batches` shortens its pass
             last = batch.last or (self.fitter.started and self.model.state.steps + 1 >= trainer.num_training_batches)
-        self.fitter.step(batch, last, passes_left(trainer))
+        self.fitter.step(batch, last, replace(budget_of(trainer), pass_is_whole=self._pass_is_whole))
+        self._pass_is_whole |= last
         self._hand_down()
         trainer.should_stop |= self.fitter.stopped
         return self.anchor.detach()
@@ -180,7 +180,6 @@ class KMeansModule(ValidatingModule):
 
     def cpu(self) -> Self:
         """Lightning calls this however a fit ends. The module may live on, but its device's memory is free."""
-        self.fitter.release()
         if self.encode is not None:
             self.encode.go_home()
         if self.fitter.model is not None:

@@ -31,7 +31,7 @@ def starting_model(origin: Model) -> Model:
     origin = deepcopy(origin)
     origin.origin = None  # or each month's checkpoint would hold all before it
     for book in books_of(origin):
-        book.state.recent = book.state.totals = book.state.farthest = book.state.trial = None
+        book.forget_training()
     model = copy(origin)
     model.origin = origin
     return model

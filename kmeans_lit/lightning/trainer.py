@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.callbacks import Timer, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
@@ -22,6 +23,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from kmeans_lit.core.schedule import Budget
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.gpus import declines_apple_gpu, require_gpu, require_kernels_for
 from kmeans_lit.lightning.processes import Srun, VotingTimer, cluster_environment, setup_distributed
@@ -154,15 +156,18 @@ def check_trainer(trainer: lightning.Trainer) -> None:
         raise UserError("K-means has no gradients to accumulate. Raise data.batch_size instead.")
 
 
-def passes_left(trainer: lightning.Trainer) -> float:
-    """Return how many passes may follow the one under way."""
-    return trainer.max_epochs - trainer.current_epoch - 1 if (trainer.max_epochs or 0) > 0 else math.inf  # type: ignore[operator]
-
-
-def passes_end(trainer: lightning.Trainer) -> bool:
-    """A loader without a length is taken to be endless if steps or time are limited, as nothing else would stop it."""
-    limited = trainer.max_steps > 0 or any(isinstance(callback, Timer) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-    return trainer.num_training_batches < math.inf or not limited
+def budget_of(trainer: lightning.Trainer) -> Budget:
+    """Return what the Trainer knows, during a step, of its loader and of its limits."""
+    epochs, steps, batches = trainer.max_epochs or -1, trainer.max_steps, trainer.num_training_batches
+    # A loader without a length is taken to be endless if steps or time are limited, as nothing else would stop it.
+    limited = steps > 0 or any(isinstance(callback, Timer) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    return Budget(
+        pass_steps=batches,
+        passes_left=epochs - trainer.current_epoch - 1 if epochs > 0 else math.inf,
+        steps_left=steps - trainer.global_step - 1 if steps > 0 else math.inf,
+        pass_ends=batches < math.inf or not limited,
+        pass_is_stretch=batches < math.inf and sized_len(trainer.train_dataloader) is None,
+    )
 
 
 def shows_progress(trainer: lightning.Trainer | None) -> bool:

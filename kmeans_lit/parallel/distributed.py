@@ -122,14 +122,9 @@ class Requests:
     pending: set[str] = field(default_factory=set)
     granted: set[str] = field(default_factory=set)
 
-    def votes(self, device: torch.device) -> Tensor:
-        """Made on the device, since a copy from the host would wait for it."""
-        votes = torch.zeros(len(self.KINDS), dtype=torch.float64, device=device)
-        for kind in tuple(self.pending):  # a signal handler may add to it meanwhile
-            votes[self.KINDS.index(kind)].fill_(1)
-        self.granted = set()
-        return votes
+    def votes(self) -> tuple[float, ...]:
+        return tuple(float(kind in self.pending) for kind in self.KINDS)
 
-    def grant(self, votes: Tensor) -> None:
-        self.granted = {kind for kind, count in zip(self.KINDS, votes.tolist(), strict=True) if count}
+    def grant(self, votes: list[float]) -> None:
+        self.granted |= {kind for kind, count in zip(self.KINDS, votes, strict=True) if count}
         self.pending -= self.granted

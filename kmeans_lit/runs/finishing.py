@@ -41,7 +41,7 @@ def finish(
         stage.summary = scores | facts | {"notes": scores["notes"] + facts["notes"]}
         stage.checkpoint = checkpointer.files.serialize(trainer)
         for book in books_of(model):  # only more training would need these, and they are several times K x D
-            book.state.recent = book.state.totals = book.state.farthest = book.state.axes = None
+            book.forget_training()
         # The picture's rows depend on the data alone, not on K or the seed.
         stage.sample = draw_sample(dataset, world, 0, stage.progress, view_size(dataset.row_cells))
         stage.ids = RowIds.of(dataset.source, scores["representatives"]) if "representatives" in scores else None

@@ -18,7 +18,7 @@ MEDDLE = ROOT / "tests/cluster/meddling.py"
 OPTIONS = ["k=10", "data.path=rows.npy", "data.batch_size=500", "model.sample_size=100", "model.algorithm=lloyd"]
 OPTIONS += ["trainer.max_epochs=3", "logger=none"]
 RUN = ["train", *OPTIONS, "out=out", "resume=true"]
-STEP, SEEDING = "kmeans_lit.core.step.Stepper.step", "kmeans_lit.core.init.start._seed_and_search"
+STEP, SEEDING = "kmeans_lit.core.fitter.Fitter.learn", "kmeans_lit.core.init.start._seed_and_search"
 LABELLING, WRITING = "kmeans_lit.runs.results.label_files.RowFiles.update", "kmeans_lit.runs.results.plan.write_centers"
 OPENING = "kmeans_lit.runs.jobs._open"
 MEETINGS = ["torch.distributed.init_process_group", "kmeans_lit.parallel.lifeline.hold"]

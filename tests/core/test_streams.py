@@ -10,7 +10,7 @@ from sklearn.cluster import MiniBatchKMeans
 from torch.utils.data import DataLoader, IterableDataset
 
 from kmeans_lit import KMeans, KMeansModule
-from kmeans_lit.core.state import Phase
+from kmeans_lit.core.minibatch import MiniBatch
 from tests.support import blobs, inertia, stock_trainer
 
 SHUFFLED = np.random.default_rng(0).permutation(blobs(12_000, 8, 10)[0])
@@ -52,7 +52,7 @@ def test_a_second_epoch_of_a_sorted_loader_only_gains():
 
 
 def test_a_steady_stream_goes_on_forgetting():
-    assert fed(KMeans(10, random_state=0), np.split(SHUFFLED, 60)).module_.model.state.phase == Phase.EXPLORE
+    assert type(fed(KMeans(10, random_state=0), np.split(SHUFFLED, 60)).module_.model.state.method) is MiniBatch
 
 
 def test_rows_after_a_fit_get_a_center_and_the_fitted_ones_keep_theirs():

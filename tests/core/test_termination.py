@@ -10,9 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
-from kmeans_lit.core import fitter, passes
 from kmeans_lit.core.evaluate import repair
-from kmeans_lit.core.state import Phase
+from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.errors import UserError
 from tests.support import blobs, brute_force, inertia, stock_trainer, train
 
@@ -69,18 +68,18 @@ def test_centers_that_differ_by_rounding_leave_no_cluster_empty(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_once_exploring_is_over_the_inertia_never_rises(seed, monkeypatch):
-    met = []
+def test_once_the_mini_batches_are_over_the_inertia_never_rises(seed, monkeypatch):
+    met, end_pass = [], Lloyd.end_pass
 
-    def end_pass(state, *rest):
-        finishing, measured = state.phase == Phase.FINISH, passes.end_pass(state, *rest)
-        met.extend([inertia(rows, state.centers)] * finishing)
-        return measured
+    def recorded(method, state, budget):
+        met.extend([inertia(rows, state.centers)] * (not met))
+        end_pass(method, state, budget)
+        met.append(inertia(rows, state.centers))
 
     rng = np.random.default_rng(seed)
     rows = (rng.standard_t(3, (3000, 2)) * (rng.random((3000, 1)) > 0.5)).astype(np.float32)
-    monkeypatch.setattr(fitter, "end_pass", end_pass)
-    KMeans(150, sample_size=300, tol=0, random_state=seed).fit(rows)
+    monkeypatch.setattr(Lloyd, "end_pass", recorded)
+    KMeans(150, sample_size=300, tol=0, max_iter=NO_LIMIT, random_state=seed).fit(rows)
     assert len(met) >= 3 and (np.diff(met) <= 1e-6 * met[0]).all()
 
 

@@ -60,6 +60,7 @@ def test_headline_command_finds_the_clusters_of_the_cpu(tmp_path, device):
 
 
 @pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_resumed_run_has_the_bits_of_an_unbroken_one(fit, kernel, algorithm):
     stopped = fit(kernel, algorithm, max_steps=3)
     assert_same_clusters(fit(kernel, algorithm, out=stopped), fit(kernel, algorithm))

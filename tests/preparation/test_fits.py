@@ -192,6 +192,7 @@ def test_next_month_keeps_the_preparation_the_scaling_and_the_numbers(january, t
 
 
 @pytest.mark.parametrize("from_january", [False, True])
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_a_prepared_fit_resumes(from_january, january, tmp_path):
     path = saved(customers(900, 5, 0.5, 0.3)[0], tmp_path / "t.csv")
     data, model = (

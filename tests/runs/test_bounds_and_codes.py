@@ -29,6 +29,7 @@ def run(out, kind, **options):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_a_cut_run_resumes_to_the_same_bits(kind):
     whole = run("whole", kind)
     for steps in (3, 8, 6 * whole["epochs"] - 2):

@@ -158,6 +158,7 @@ def test_a_version_1_checkpoint_resumes_mid_epoch(tmp_path):
     assert summary["accuracy"] == 1
 
 
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_a_run_that_took_true_and_false_for_text_resumes_with_its_own_columns(tmp_path, monkeypatch):
     rows = np.random.default_rng(0).normal(size=(200, 2))
     (path := tmp_path / "t.csv").write_text("x,flag,y\n" + "".join(f"{x},{x * y > 0},{y}\n" for x, y in rows))

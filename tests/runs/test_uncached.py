@@ -34,6 +34,7 @@ def run(out, cache_gb=0, **options):
     return train(Path(out), data, {"sample_size": 400}, k=40, resume=True, **options)
 
 
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_the_fit_is_as_good_as_a_cached_one_and_resumes_to_the_same_bits():
     assert run("whole")["inertia"] == pytest.approx(run("cached", cache_gb=1)["inertia"], rel=0.005)
     run("out", trainer={"max_steps": 4})

@@ -61,6 +61,7 @@ def test_a_run_has_the_scores_of_scikit_learn(streamed):
 
 
 @pytest.mark.parametrize("cache_gb", [0, 1])
+@pytest.mark.usefixtures("max_steps_interrupts")
 def test_wide_weighted_rows_resume_to_the_same_bits(streamed, cache_gb):
     rows = ROWS[np.random.default_rng(0).permutation(600)]
     sp.save_npz("wide.npz", sp.csr_array((rows.data, 1100 * rows.indices, rows.indptr), (600, 70_000)))

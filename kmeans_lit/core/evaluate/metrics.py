@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, squares_between
-from kmeans_lit.core.totals import blurs_inertia, rounding_squares
+from kmeans_lit.core.precision import precision_lost, rounding_squares
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
@@ -88,7 +88,7 @@ class Inertia(Summed):
 
     def is_blurred(self) -> bool:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return bool(blurs_inertia(self.blur, self.total, float(self.rows)))
+            return precision_lost(self.blur, self.total, float(self.rows))
 
 
 class CalinskiHarabasz(Summed):

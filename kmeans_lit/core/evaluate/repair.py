@@ -35,7 +35,7 @@ def fill_empty_clusters(model: Model, batches: Iterable, world: World, rule: Lab
         for found in world.all_gather((census.rows, census.squares)):
             census.keep(*found)
         if len(rows := census.rows[: len(empty)]):
-            model.state.centers, model.state.trial = model.state.centers.clone(), None
+            model.state.centers = model.state.centers.clone()
             model.state.centers[empty[: len(rows)]] = model.points(rows)
         elif model.state.centers.dtype != torch.float64:  # rows may differ by less than float32 shows
             model.state.use_float64()

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.relocation import expendable, least_useful
-from kmeans_lit.core.totals import means
+from kmeans_lit.core.relocation import expendable
+from kmeans_lit.core.totals import lloyd_iterations
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Assigner
 
@@ -34,14 +33,14 @@ class LocalSearch:
 
     def descend(self, centers: Tensor, tol: float) -> Solution:
         """Run Lloyd's algorithm until a pass gains less than `tol` of the inertia."""
-        last = math.inf
+        last, iterations = math.inf, lloyd_iterations(self.rows, self.weights, centers, self.kernel, self.cosine)
         while True:
-            totals = self.kernel(centers).assign(self.rows, self.weights).totals[:, 0]
+            totals, means = next(iterations)
             inertia = float(totals[:, ERROR].sum())
             self.passes -= 1
             if last - inertia <= tol * inertia or self.passes <= 0:
                 return Solution(inertia, centers, totals)
-            last, centers = inertia, means(totals, centers, self.cosine)
+            last, centers = inertia, means
 
     def breathe(self, centers: Tensor) -> Solution:
         """Add centers where the error is high and drop as many of low utility, fewer each time that fails to pay."""
@@ -51,8 +50,9 @@ class LocalSearch:
         while depth > 0 and self.passes > 0 and best.inertia > 0:
             worst = current.totals[:, ERROR].argsort(descending=True, stable=True)[:depth]
             grown = self.descend(torch.cat([current.centers, self.beside(current, worst)]), 3 * self.tol)
+            least_useful = grown.totals[:, UTILITY].argsort(stable=True)[: 2 * depth]  # as many again may be spared
             kept = torch.ones(k + depth, dtype=torch.bool)
-            kept[list(islice(expendable(least_useful(grown.centers, grown.totals[:, UTILITY])), depth))] = False
+            kept[expendable(grown.centers, least_useful)[:depth].cpu()] = False
             current = self.descend(picked(grown.centers, kept), self.tol)
             if current.inertia >= best.inertia * (1 - self.tol):
                 depth = depth * 3 // 4

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.totals import means
+from kmeans_lit.core.totals import centers_after, lloyd_iterations
 from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
 from kmeans_lit.kernels.sparse import SparseRows, dense, row_keys
@@ -104,9 +104,7 @@ def two_level_seeds(
     def fitted(rows: Tensor, weights: Tensor, k: int, number: int) -> Tensor:
         most, rng = max(1024, SEEDING_ROWS * k), np.random.default_rng([seed, 5, number])
         centers = greedy_kmeans_plus_plus(rows[:most], weights[:most], k, rng)
-        for _ in range(ROUNDS):
-            centers = means(kernel(centers).assign(rows, weights).totals[:, 0], centers, cosine)
-        return centers
+        return centers_after(lloyd_iterations(rows, weights, centers, kernel, cosine), ROUNDS)
 
     plan = None
     if world.is_leader:

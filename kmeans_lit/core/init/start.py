@@ -10,17 +10,22 @@ from torch import Tensor
 from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.small_search import polished, search_small
+from kmeans_lit.core.lloyd import Lloyd, Refit, Textbook
+from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.routing import pays_to_route
-from kmeans_lit.core.state import Phase, TrainingState
-from kmeans_lit.core.window import first_window
+from kmeans_lit.core.routing import GIVEN_MISSES, TOLERATED_MISSES, first_router, pays_to_route
+from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.schedule import Schedule
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.step import PointBatch
+from kmeans_lit.core.stream import DriftTest
+from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.kernels.base import Assigner
 from kmeans_lit.parallel.distributed import World
 
 SAMPLE_BYTES = 2**26
-# core/window.py explains the figures.
 LEAST_TWO_LEVEL_K = 128  # one level is 0.1% better after one epoch at most, and quadratic in K
-MOST_MOVED = 0.25  # of the centers, at once. 0.02: +1.4% after one epoch
+MOST_RELOCATED = 0.25  # of the centers, at once.
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
 RANKING_WORK = 8
@@ -35,9 +40,24 @@ MOST_POLISHED = 2**27  # work in a sweep of single-row moves, which holds N x K
 
 
 class Sample(NamedTuple):
+    """What the first centers are chosen from. Every process holds the same."""
+
     points: Tensor  # M x D, in random order
     weights: Tensor  # M, float64, above 0
     drawn_from: int  # rows in the input
+    kernel: type[Assigner]
+    world: World
+
+    @classmethod
+    def of(cls, batch: PointBatch, drawn_from: int, dtype: torch.dtype) -> "Sample":
+        """Leave out the points that have no weight, as a zero row has none under cosine."""
+        points, weights = batch.points.to(dtype), batch.weights
+        assert weights is not None
+        if not (weighted := weights > 0).any():  # any direction will do, until the passes find rows
+            points, weights = torch.eye(1, points.shape[1]).to(points), torch.ones_like(weights[:1])
+        elif not weighted.all():
+            points, weights = points[weighted], weights[weighted]
+        return cls(points, weights, drawn_from - int((~weighted).sum()), batch.kernel, batch.world)
 
 
 def default_sample_size(k: int, width: int) -> int:
@@ -54,38 +74,36 @@ def settles_at_start(rows: int, width: int, params: Hyperparameters) -> bool:
     return whole and isinstance(params.init, str) and not params.books and is_small(rows, width, params.k)
 
 
-def initial_state(
-    sample: Sample, params: Hyperparameters, given: Tensor | None, kernel: type[Assigner], world: World
+def first_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
+    """Return seeds or, where it is affordable, what a local search makes of them. Tell which."""
+    (points, weights, _, kernel, world), k, searched = sample, params.k, _search_passes(sample, params) > 0
+    if params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points) and not searched:
+        return two_level_seeds(points, weights, k, kernel, params.distance == "cosine", params.seed, world), False
+    found = _seed_and_search(sample, params).cpu() if world.is_leader else torch.empty(0)
+    return world.broadcast(found).to(points), searched
+
+
+def first_state(
+    centers: Tensor, searched: bool, given: bool, sample: PointBatch, stats: DatasetStats, params: Hyperparameters
 ) -> TrainingState:
-    """Every process holds the same sample, and gets the same state."""
-    k, cosine, searched = params.k, params.distance == "cosine", given is None and _search_passes(sample, params) > 0
-    if given is not None:
-        centers = given
-    elif params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(sample.points) and not searched:
-        centers = two_level_seeds(sample.points, sample.weights, k, kernel, cosine, params.seed, world)
-    else:
-        found = _seed_and_search(sample, params, kernel).cpu() if world.is_leader else torch.empty(0)
-        centers = world.broadcast(found).to(sample.points)
-    lloyd, whole = params.algorithm == "lloyd", len(sample.points) >= sample.drawn_from
-    relocates = params.relocate
-    if relocates == "auto":  # Lloyd's algorithm only makes up for the far rows that k-means++ did not see
-        relocates = given is None and not (lloyd and params.init == "random")
-    if lloyd:
-        phase = Phase.LLOYD
-    elif given is not None and not relocates:  # the noise of exploring would let clusters trade places
-        phase = Phase.FINISH if whole else Phase.STREAM
-    else:
-        phase = Phase.FINISH if whole and searched else Phase.EXPLORE
-    return TrainingState(
-        centers,
-        phase,
-        cosine,
-        params.seed,
-        most_moves=relocates * (1 + int(MOST_MOVED * k)),
-        window=first_window(k, sample.drawn_from),
-        searched=searched,
-        probes=2 * (not lloyd and params.routing == "auto" and pays_to_route(k, sample.points.shape[1])),
-    )
+    """Choose the method that a fit begins with."""
+    (k, width), textbook, relocates = centers.shape, params.algorithm == "lloyd", params.relocate
+    if relocates == "auto":  # the textbook algorithm only makes up for the far rows that k-means++ did not see
+        relocates = not given and not (textbook and params.init == "random")
+    state = TrainingState(centers, Lloyd(), params.distance == "cosine", params.seed, params.tol)
+    state.max_relocations = 1 + int(MOST_RELOCATED * k) if relocates and k > 1 else 0
+    misses = TOLERATED_MISSES
+    if textbook:
+        state.method = Textbook(width=len(stats.mean))
+    elif given and not relocates:  # the noise of mini-batches would let clusters trade places
+        state.method, misses = Refit(given=centers), GIVEN_MISSES
+    elif not searched or len(sample.points) < stats.count:  # a search on all the rows leaves them nothing to do
+        drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
+        schedule = Schedule(k, len(sample.points), searched)
+        state.method, state.shuffled = MiniBatch(RunningStats.empty(centers, state.rng(2)), schedule, drift), True
+    if not textbook and params.routing == "auto" and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
+        state.router = first_router(centers, sample.share(), misses, state.rng(4))
+    return state
 
 
 def _search_passes(sample: Sample, params: Hyperparameters) -> int:
@@ -98,8 +116,8 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
     return passes if passes >= FULL_SEARCH and trusted and params.algorithm != "lloyd" else 0
 
 
-def _seed_and_search(sample: Sample, params: Hyperparameters, kernel: type[Assigner]) -> Tensor:
-    (points, weights, drawn_from), k, rng = sample, params.k, np.random.default_rng([params.seed, 1])
+def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
+    (points, weights, drawn_from, kernel, _), k, rng = sample, params.k, np.random.default_rng([params.seed, 1])
     # k-means++ costs about as much as ten passes over the rows it looks at.
     rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // (k * (points.shape[1] + RANKING_WORK))))
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)

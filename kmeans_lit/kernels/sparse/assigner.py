@@ -32,6 +32,10 @@ def _weights(rows: SparseRows, weights: Tensor | None) -> np.ndarray:
 class SparseAssigner(Assigner):
     """Takes centers and rows of either precision, and ranks in float64. It scores every center, despite any routes."""
 
+    @classmethod
+    def follows_routes(cls, k: int, width: int) -> bool:
+        return False
+
     @cached_property
     def _centers(self) -> np.ndarray:
         return self.centers.cpu().numpy()

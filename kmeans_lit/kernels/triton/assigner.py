@@ -16,10 +16,14 @@ class TritonAssigner(TiledAssigner):
     # than sorting the rows into groups takes. Estimated from the cards' data sheets.
     least_routed_work = 2**21
 
+    @classmethod
+    def follows_routes(cls, k: int, width: int) -> bool:
+        return k * (width + 128) >= cls.least_routed_work
+
     def __init__(
         self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None, prices: Tensor | None = None
     ) -> None:
-        pays = len(centers) * (centers.shape[1] + 128) >= self.least_routed_work
+        pays = self.follows_routes(*centers.shape)
         super().__init__(centers, None if axes is None else axes.contiguous(), routes if pays else None, prices)
         self._priced = prices is not None
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are

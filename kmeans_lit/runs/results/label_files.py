@@ -37,7 +37,7 @@ def nearest_files(n: int, stage: Stage) -> "RowFiles":
 
     def entries(labelled: Labelled, rows: slice) -> tuple[Tensor, Tensor]:
         points, first = labelled.points[rows], (labelled.labels[rows], labelled.squares[rows])
-        if model.state.prices is not None:  # under size bounds a row's label may not be its nearest center
+        if not model.state.method.labels_by_nearest:  # under size bounds a row's label may not be its nearest center
             first = model.nearest(points)
         if labelled.rounded:  # the lost digits may tell two centers apart
             points = model.scaler.transform(labelled.batch.rows[rows], totals_device(model.device), torch.float64)

@@ -1,9 +1,8 @@
 """A fit within bounds: whole passes by prices, each followed by a flow on the sample, which stands in for all rows."""
 
-import math
 from collections.abc import Iterable
 from copy import copy
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,20 +14,22 @@ from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.init.local_search import LocalSearch
-from kmeans_lit.core.passes import EXPLORING_TOL
-from kmeans_lit.core.routing import regroup, routes_of
-from kmeans_lit.core.state import Phase, TrainingState
+from kmeans_lit.core.routing import Router, regroup
+from kmeans_lit.core.schedule import Budget
+from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import means, squared_shifts
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import choose_kernel
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner, totals_device
-from kmeans_lit.kernels.priced import ROWS, PricedAssigner
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 from kmeans_lit.variants.bounds.labels import BoundedLabels, Moves
+from kmeans_lit.variants.bounds.method import Bounded
 from kmeans_lit.variants.bounds.start import Balancer
 
+TOL_FACTOR = 10  # the sample has had the slow end of the descent, and passes only correct it for the other rows
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
 LEAST_SAMPLED, USUALLY_SAMPLED, MOST_SAMPLED = 64, 128, 512
 # The rows that a sampled one stands for may lose more than it, by this share of their cluster's mean squared distance.
@@ -50,7 +51,7 @@ class Update(NamedTuple):
     gain: float  # from moving the centers
     centers: Tensor
     prices: np.ndarray
-    seats: np.ndarray
+    sample_labels: np.ndarray
 
 
 class BoundedFitter(Fitter):
@@ -61,11 +62,11 @@ class BoundedFitter(Fitter):
         self._sample: Batch | None = None
 
     def __getstate__(self) -> dict:
-        return super().__getstate__() | {"_sample": None}
+        return vars(self) | {"_sample": None}
 
     @without_autocast()
-    def start(self, survey: DatasetStats, draw: Draw) -> None:
-        params, (k, rows) = self.params, (self.params.k, survey.count)
+    def start(self, stats: DatasetStats, draw: Draw) -> None:
+        params, (k, rows) = self.params, (self.params.k, stats.count)
         bounds = self._bounds = Bounds(max(1, params.min_size or 1), min(rows, params.max_size or rows))
         if not k * bounds.least <= rows <= k * bounds.most:
             option, size = ("min_size", bounds.least) if k * bounds.least > rows else ("max_size", bounds.most)
@@ -75,28 +76,30 @@ class BoundedFitter(Fitter):
                 f"Set it to {mend}, or change k."
             )
         self._rows = rows
-        sample = self._sample = Batch(*draw(self._sample_size(len(survey.mean))))
+        sample = self._sample = Batch(*draw(self.sample_size(len(stats.mean))))
         if self.started:
             return
-        given = self._given_centers() is not None
-        super().start(survey, lambda size: (sample.rows, sample.weights_or_ones()))
+        given = self.given_centers() is not None
+        super().start(stats, lambda size: (sample.rows, sample.weights_or_ones()))
         assert self.model is not None
         state, found = self.model.to(self.device).state, None
         if self.world.is_leader:
-            points, weights, kernel = self._sample_points()
-            routed = partial(_routed, copy(state), points, weights, kernel)
-            search = LocalSearch(points, weights, routed, state.cosine, state.rng(6), 0, max(params.tol, 1e-6))
-            balancer, relocate = Balancer(search, bounds.scaled(len(points), rows)), state.most_moves > 0
+            batch = self._sample_points()
+            assert batch.weights is not None
+            routed, tol = _RoutedKernel(state.router, batch), max(params.tol, 1e-6)
+            points = batch.points
+            search = LocalSearch(points, batch.weights, routed, state.cosine, state.rng(6), 0, tol)
+            balancer, relocate = Balancer(search, bounds.scaled(len(points), rows)), state.max_relocations > 0
             held = given and not relocate and len(points) < rows  # a sample would shake them out of their optimum
             best = balancer.price(state.centers) if held else balancer.balance(state.centers, relocate)
-            found = best.centers.cpu(), best.flow.prices, best.flow.seats(len(points))
-        self.model.state = TrainingState(state.centers, Phase.BOUNDED, state.cosine, params.seed, shuffled=False)
+            found = best.centers.cpu(), best.flow.prices, best.flow.labels(len(points))
+        state.router, state.shuffled = None, False
         self._adopt(*self.world.broadcast(found))  # type: ignore[misc]
 
-    def step(self, batch: Batch, last: bool, passes_left: float = math.inf) -> None:
+    def step(self, batch: Batch, last: bool = False, budget: Budget = Budget()) -> None:  # noqa: B008
         if self._sample is None:
             raise UserError("Size bounds need to know the rows' number, and to sample them. Use a KMeansDataModule.")
-        super().step(batch, last, passes_left)
+        super().step(batch, last, budget)
 
     def finish(self, batches: Iterable | None = None) -> None:
         super().finish()  # the bounds leave no cluster empty
@@ -119,25 +122,25 @@ class BoundedFitter(Fitter):
             moves = Moves.merged(sources, flow.clusters, flow.masses, flow.losses + slack)
         return BoundedLabels(model, priced, sizes, self.world.broadcast(moves), self.world)  # type: ignore[arg-type]
 
-    def _conclude_pass(self, state: TrainingState, passes_left: float) -> float:
-        assert state.totals is not None
-        totals = state.totals[:, 0].cpu()
-        (update,) = self.world.broadcast([self._update(totals)] if self.world.is_leader else [])
-        inertia, gain, centers, prices, seats = update
-        # The sample has had the slow end of the descent. Passes correct it for the other rows.
-        if min(2 * gain, state.last_inertia - inertia) <= EXPLORING_TOL * self.params.tol * inertia:
-            state.stopped, centers = "a pass gains less than tol", state.centers  # which the prices are for
-        self._adopt(centers, prices, seats)
-        state.last_inertia, state.passes = inertia, state.passes + 1
-        return inertia
+    @property
+    def _method(self) -> Bounded:
+        assert self.model is not None and isinstance(self.model.state.method, Bounded)
+        return self.model.state.method
 
-    def _update(self, totals: Tensor) -> Update:
-        assert self.model is not None
-        state, k = self.model.state, len(totals)
-        assert state.seats is not None
+    def _conclude_pass(self, state: TrainingState, budget: Budget) -> None:
+        (update,) = self.world.broadcast([self._update()] if self.world.is_leader else [])
+        inertia, gain, centers, prices, sample_labels = update
+        if min(2 * gain, self._method.last_inertia - inertia) <= TOL_FACTOR * self.params.tol * inertia:
+            state.stopped, centers = "a pass gains less than tol", state.centers  # which the prices are for
+        self._adopt(centers, prices, sample_labels)
+        self._method.last_inertia = state.pass_inertia = state.inertia = inertia
+
+    def _update(self) -> Update:
+        assert self.model is not None and self._method.totals is not None and self._method.sizes is not None
+        state, totals, k = self.model.state, self._method.totals.cpu(), self.params.k
         # Counted in the sample's rows, few of which are then split, the flow is several times quicker.
-        ends = totals[:, ROWS].long().cumsum(0).numpy()
-        sizes = np.diff(ends * min(ends[-1], len(state.seats)) // max(1, ends[-1]), prepend=0)
+        ends = self._method.sizes.cpu().long().cumsum(0).numpy()
+        sizes = np.diff(ends * min(ends[-1], len(self._method.sample_labels)) // max(1, ends[-1]), prepend=0)
         points, weights, labels, masses, flow = self._stand_in_for(sizes)
         # The rows of a cluster's sample are weighted and shifted so that they have its true totals.
         true_weights, origins = totals[:, WEIGHT].numpy(), labels[flow.rows]
@@ -152,52 +155,60 @@ class BoundedFitter(Fitter):
         bounded[:, :-EXTRAS], bounded[:, WEIGHT] = torch.from_numpy(sums), torch.from_numpy(after.sum(1))
         centers = means(bounded, old := state.centers.cpu(), state.cosine)
         inertia = float(totals[:, ERROR].sum()) + moved @ flow.losses
-        gain = float(bounded[:, WEIGHT] @ squared_shifts(old, centers, bounded))
-        return Update(max(0.0, float(inertia)), gain, centers, flow.prices, flow.seats(len(labels))[:-k])
+        gain = float(bounded[:, WEIGHT] @ squared_shifts(old, centers))
+        return Update(max(0.0, float(inertia)), gain, centers, flow.prices, flow.labels(len(labels))[:-k])
 
     def _stand_in_for(self, sizes: np.ndarray) -> StandIns:
         assert self.model is not None
-        state, k, (points, weights, _) = self.model.state, len(sizes), self._sample_points()
-        assert state.prices is not None and state.seats is not None
+        state, k, method, batch = self.model.state, len(sizes), self._method, self._sample_points()
+        points, weights = batch.points, batch.weights
+        assert weights is not None
         labels = self._priced().assign(points, tally=False).labels.cpu().numpy()
         # Each cluster's rows are dealt to its sample. Where it has none, its center stands in.
         counts, order = np.bincount(labels, minlength=k), labels.argsort(kind="stable")
         places = np.empty_like(order)
         places[order] = np.arange(len(order)) - (counts.cumsum() - counts)[labels[order]]
         masses = np.append((sizes[labels] + places) // counts[labels], sizes * (counts == 0))
-        seats = state.seats.numpy() if len(state.seats) == len(labels) else labels  # unless this is another sample
-        labels, seats = (np.append(part, np.arange(k)) for part in (labels, seats))
+        flowed = method.sample_labels.numpy()
+        flowed = flowed if len(flowed) == len(labels) else labels  # unless this is another sample
+        labels, flowed = (np.append(part, np.arange(k)) for part in (labels, flowed))
         host = torch.cat([points, state.centers]).cpu()
         bounds = self._bounds.scaled(int(sizes.sum()), self._rows)  # a limit on the batches shortens a pass
-        flow = cheapest_flow(host, masses, state.centers, state.prices.cpu().numpy(), [labels, seats], bounds)
+        flow = cheapest_flow(host, masses, state.centers, method.prices.cpu().numpy(), [labels, flowed], bounds)
         return StandIns(host.numpy(), np.append(weights.cpu().numpy(), np.ones(k)), labels, masses, flow)
 
-    def _adopt(self, centers: Tensor, prices: np.ndarray, seats: np.ndarray) -> None:
+    def _adopt(self, centers: Tensor, prices: np.ndarray, flowed: np.ndarray) -> None:
         assert self.model is not None
         state = self.model.state
-        state.centers, state.seats = centers.to(state.centers.device), torch.from_numpy(seats).int()
-        state.prices = torch.from_numpy(prices).to(totals_device(state.centers.device))
+        state.centers = centers.to(state.centers.device)
+        state.method = Bounded(torch.from_numpy(prices).to(state.centers.device), torch.from_numpy(flowed).int())
 
     def _priced(self) -> Assigner:
-        assert self.model is not None and self.model.state.prices is not None
-        centers, prices = self.model.state.centers, self.model.state.prices
+        assert self.model is not None
+        centers = self.model.state.centers
         kernel = choose_kernel(self.params.kernel, centers.device, self._rows * len(centers), centers.dtype)
-        return PricedAssigner(kernel, centers, prices)
+        return self._method.assigner(kernel, centers)
 
-    def _sample_points(self) -> tuple[Tensor, Tensor, type[Assigner]]:
+    def _sample_points(self) -> PointBatch:
+        """Return all of the sample, for the leader to work on alone."""
         assert self.model is not None and self._sample is not None
-        points, weights, kernel = self.as_points(copy(self._sample).to(self.model.device))
-        return points.to(self.model.state.centers), weights, kernel  # type: ignore[return-value]
+        state, sample = self.model.state, copy(self._sample).to(self.model.device)
+        batch = self.as_points(sample, self.model.scaler, state.centers.dtype, state.weight_unit)
+        return replace(batch, points=batch.points.to(state.centers), world=World())
 
-    def _sample_size(self, width: int) -> int:
+    def sample_size(self, width: int, nonzeros: float | None = None) -> int:
         k = self.params.k
-        wanted = min(super()._sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
+        wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
         return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
 
 
-def _routed(state: TrainingState, points: Tensor, weights: Tensor, kernel: type[Assigner], centers: Tensor) -> Assigner:
-    """Prepare the kernel for these centers, with routes for as long as they pay. The `state` keeps them."""
-    state.centers = centers
-    if state.probes:
-        regroup(state, points, weights, kernel, World())
-    return kernel(centers, None, routes_of(state))
+class _RoutedKernel:
+    """Prepares the kernel for some centers, with routes for as long as they pay."""
+
+    def __init__(self, router: Router | None, sample: PointBatch) -> None:
+        self.router, self.sample = router, sample
+
+    def __call__(self, centers: Tensor) -> Assigner:
+        if self.router is not None:
+            self.router = regroup(self.router, centers, self.sample)
+        return self.sample.kernel(centers, routes=None if self.router is None else self.router.routes)

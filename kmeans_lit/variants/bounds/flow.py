@@ -34,11 +34,11 @@ class Flow(NamedTuple):
     losses: np.ndarray  # beyond the squared distance to the row's first known center
     prices: np.ndarray  # K
 
-    def seats(self, count: int) -> np.ndarray:
+    def labels(self, count: int) -> np.ndarray:
         """Return a cluster that each of `count` rows has a share in."""
-        seats = np.zeros(count, np.int64)
-        seats[self.rows] = self.clusters
-        return seats
+        labels = np.zeros(count, np.int64)
+        labels[self.rows] = self.clusters
+        return labels
 
     def matrix(self, values: np.ndarray, count: int) -> csr_array:
         """Return a value per share as K x `count`."""

@@ -67,10 +67,10 @@ class Balancer:
     def _descend(self, centers: Tensor, moving: bool = True) -> Balanced:
         """Run Lloyd's algorithm, with a flow in place of the nearest centers."""
         (count, width), last = self.host.shape, math.inf
-        seats, prices = self._labels(centers).cpu().numpy(), np.zeros(len(centers))
+        labels, prices = self._labels(centers).cpu().numpy(), np.zeros(len(centers))
         for _ in range(max(LEAST_ROUNDS, self.rounds // 2)):
-            flow = cheapest_flow(self.host, np.ones(count, np.int64), centers, prices, [seats], self.bounds)
-            seats, prices, weights = flow.seats(count), flow.prices, self.weights[flow.rows]
+            flow = cheapest_flow(self.host, np.ones(count, np.int64), centers, prices, [labels], self.bounds)
+            labels, prices, weights = flow.labels(count), flow.prices, self.weights[flow.rows]
             inertia, self.rounds = float(weights @ flow.squares), self.rounds - 1
             totals = torch.zeros(len(centers), width + EXTRAS, dtype=torch.float64)
             shares = flow.matrix((weights / (weights.max() or 1)).astype(self.host.numpy().dtype), count)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import Scaler
-from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import is_sparse
@@ -26,20 +25,19 @@ class Codebooks(Model):
     """
 
     def __init__(self, books: list[Model], residual: bool, columns: list[str] | None, missing: str) -> None:
-        self.books, self.residual, self.columns, self.missing = books, residual, columns, missing
+        self.books, self.residual = books, residual
         scalers = [book.scaler for book in (books[:1] if residual else books)]
         mean, deviation = torch.cat([part.mean for part in scalers]), torch.cat([part.deviation for part in scalers])
         # It describes the whole input. The books scale their rows themselves.
-        self.scaler = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, scalers[0].standardized, cosine=False)
+        scaler = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, scalers[0].standardized, cosine=False)
+        super().__init__(scaler, books[0].state, books[0].kernel, columns, missing)
+        self.follow_books()
 
-    def __getstate__(self) -> dict:
-        return vars(self)
-
-    @property
-    def state(self) -> TrainingState:  # type: ignore[override]
-        """That of the book which decides how the rows are read next, or else of the last to stop."""
+    def follow_books(self) -> None:
+        """Take as `state` that of the book which decides how the rows are read next, or else of the last to stop."""
         states = [book.state for book in self.books]
-        return max(states, key=lambda state: (not state.stopped, not state.stopped and state.shuffled, state.passes))
+        learning = [state for state in states if not state.stopped]
+        self.state = max(learning or states, key=lambda state: (state.shuffled, state.passes))
 
     @property
     def centers(self) -> Tensor:
@@ -50,6 +48,7 @@ class Codebooks(Model):
     def to(self, device: torch.device) -> Self:
         for book in self.books:
             book.to(device)
+        self.follow_books()
         return self
 
     def points(self, rows: Tensor) -> Tensor:

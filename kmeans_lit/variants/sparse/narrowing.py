@@ -3,19 +3,17 @@
 Between steps the state has all D columns, so that nothing else knows of this.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.state import POINTS, TrainingState
+from kmeans_lit.core.state import POINTS, TOTALS, TrainingState
 from kmeans_lit.kernels.base import EXTRAS
 from kmeans_lit.kernels.sparse import SparseRows
 from kmeans_lit.parallel.distributed import World
 
-TOTALS = ("recent", "totals", "farthest")  # the fields that have EXTRAS after their D columns
 LEAST_CELLS = 2**16  # K x D
 
 
@@ -24,7 +22,6 @@ class Narrowing:
 
     def __init__(self, used: np.ndarray | None = None) -> None:
         self.used = used if used is not None and 0 < 2 * used.sum() <= len(used) else None
-        self._wide: dict[str, Tensor | None] = {}
 
     @classmethod
     def of_start(cls, points: Tensor, given: Tensor | None, k: int) -> "Narrowing":
@@ -34,16 +31,20 @@ class Narrowing:
 
     def next(self, points: Tensor, state: TrainingState, world: World) -> "Narrowing":
         """Return the narrowing of the step after this one's. It depends on `points` and `state` alone."""
-        if not _may_pay(points, len(state.centers)) or state.probes:
+        if not _may_pay(points, len(state.centers)) or state.router is not None:
             return Narrowing()
         used = np.logical_or.reduce(world.all_gather(_used_by(points))) | _used_by(state.centers)
         if Narrowing(used).used is None:
             return Narrowing()
         # The step before left zeros in all other columns.
         places = slice(len(used)) if self.used is None else np.flatnonzero(self.used & ~used)
-        for name in ("trial", *TOTALS):
-            if (values := getattr(state, name)) is not None:
+
+        def mark(name: str, values: Tensor) -> Tensor:
+            if name in ("given", "mean", *TOTALS):
                 used[places] |= _used_by(values[..., places])
+            return values
+
+        copy(state).convert(mark)
         return Narrowing(used)
 
     def points(self, points: Tensor) -> Tensor:
@@ -51,29 +52,24 @@ class Narrowing:
             return points
         return points.in_columns(self.used) if isinstance(points, SparseRows) else points[:, self._places(points, 0)]
 
-    @contextmanager
-    def applied_to(self, state: TrainingState) -> Iterator[None]:
+    def narrow(self, state: TrainingState) -> None:
+        def narrowed(name: str, values: Tensor) -> Tensor:
+            if name not in POINTS + TOTALS:
+                return values
+            return values.index_select(-1, self._places(values, EXTRAS * (name in TOTALS)))
+
         if self.used is not None:
-            state.empty_columns = len(self.used) - int(self.used.sum())
-            for name in (*POINTS, *TOTALS):
-                if (values := getattr(state, name)) is not None:
-                    self._wide[name] = values if name in TOTALS else None  # points are never changed in place
-                    setattr(state, name, values.index_select(-1, self._places(values, EXTRAS * (name in TOTALS))))
-        try:
-            yield
-        finally:
-            self.widen(state)
+            state.convert(narrowed)
 
     def widen(self, state: TrainingState) -> None:
-        if self.used is None:
-            return
-        for name in (*POINTS, *TOTALS):
-            wide, extras = self._wide.pop(name, None), EXTRAS * (name in TOTALS)
-            if (values := getattr(state, name)) is not None:
-                if wide is None or wide.shape[:-1] != values.shape[:-1]:
-                    wide = _zeros(values, len(self.used) + extras)
-                setattr(state, name, wide.index_copy_(-1, self._places(values, extras), values))
-        state.empty_columns = 0
+        def widened(name: str, values: Tensor) -> Tensor:
+            if name not in POINTS + TOTALS or self.used is None:
+                return values
+            extras = EXTRAS * (name in TOTALS)
+            return _zeros(values, len(self.used) + extras).index_copy_(-1, self._places(values, extras), values)
+
+        if self.used is not None:
+            state.convert(widened)
 
     def _places(self, like: Tensor, extras: int) -> Tensor:
         assert self.used is not None
@@ -92,7 +88,7 @@ def _zeros(like: Tensor, width: int) -> Tensor:
 
 def _used_by(values: Tensor) -> np.ndarray:
     if not isinstance(values, SparseRows):
-        return np.asarray(values.flatten(0, -2).cpu().numpy().any(0))
+        return np.asarray(torch.atleast_2d(values).cpu().numpy().any(0))
     used = np.zeros(values.shape[1], bool)
     used[values.csr.indices] = True
     return used

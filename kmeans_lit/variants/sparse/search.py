@@ -1,19 +1,16 @@
 """The start of a fit on sparse rows: the same search on the sample, but with descents that move single rows."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from kmeans_lit.core.init.local_search import LocalSearch, Solution
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
-from kmeans_lit.core.init.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample, initial_state
+from kmeans_lit.core.init.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.sizes import least_step_rows
-from kmeans_lit.core.state import Phase, TrainingState
 from kmeans_lit.core.totals import means
-from kmeans_lit.kernels.base import ERROR, Assigner
+from kmeans_lit.kernels.base import ERROR
 from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
 from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 from kmeans_lit.parallel.distributed import World
@@ -24,22 +21,13 @@ CELL_WORK = 64  # multiply-adds that take as long as a descent spends on each of
 TOL = 1e-4
 
 
-def sparse_state(
-    sample: Sample, params: Hyperparameters, given: Tensor | None, kernel: type[Assigner], world: World
-) -> TrainingState:
-    """Stands in for `initial_state`."""
-    if given is not None or params.algorithm == "lloyd":
-        state = initial_state(sample, params, given, kernel, world)
-    else:
-        centers, complete = world.broadcast(_search(sample, params) if world.is_leader else (torch.empty(0), False))
-        params, (rows, width) = replace(params, relocate=bool(params.relocate)), sample.points.shape
-        state = initial_state(sample, params, centers.to(sample.points), kernel, world)
-        # Exploring takes over from a search that ran out of passes, unless the rows are too few to pay for its steps.
-        few = rows < least_step_rows(params.k, width, nonzeros_per_row(sample.points))
-        state.searched = rows >= sample.drawn_from and (complete or few)
-        state.phase = Phase.FINISH if state.searched else Phase.EXPLORE
-    state.probes = 0  # the kernel takes no routes
-    return state
+def search_sparse(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
+    """Return the first centers, and whether mini-batches can add little to them."""
+    world, (rows, width) = sample.world, sample.points.shape
+    centers, complete = world.broadcast(_search(sample, params) if world.is_leader else (torch.empty(0), False))
+    # They take over from a search that ran out of passes, unless the rows are too few to pay for their steps.
+    few = rows < least_step_rows(params.k, width, nonzeros_per_row(sample.points))
+    return centers.to(sample.points), rows >= sample.drawn_from and (complete or few)
 
 
 def _search(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:

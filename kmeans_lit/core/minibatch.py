@@ -1,0 +1,87 @@
+"""The default method: every batch moves the centers, and every few batches some are relocated."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kmeans_lit.core.farthest import FAR_ROWS, farthest_rows, merge_farthest
+from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.core.relocation import adopt_far_rows, split_clusters
+from kmeans_lit.core.routing import regroup
+from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.schedule import Budget, Schedule
+from kmeans_lit.core.state import Method, TrainingState
+from kmeans_lit.core.step import Measurement, PointBatch
+from kmeans_lit.core.stream import DriftTest, Stream
+from kmeans_lit.kernels.base import ERROR, UTILITY
+
+MEMORY = 0.5  # the passes that the clusters' average weight, error and utility remember
+OUTLIER_ROUNDS = 8  # in one step
+
+
+@dataclass
+class MiniBatch(Method):
+    running: RunningStats
+    schedule: Schedule
+    drift: DriftTest | None  # unless the batches are known to be fair draws
+
+    def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
+        running = self.running
+        return batch.step_totals(
+            state.centers, running.axes, state.routes, running.discounts(), self._outlier_costs().min()
+        )
+
+    def warm_up(self, state: TrainingState, sample: PointBatch, found: Measurement) -> None:
+        """The sample is the first step, and leaves the centers as heavy as one window of rows."""
+        self.running.average(found, 1)
+        found = self._give_outliers_centers(state, sample, found)
+        if self.drift is not None:
+            self.drift.add(found)
+        self.running.average(found, 1)
+        state.centers = self.running.ema_update(found, 1, state.cosine)
+        self.running.rescale(min(1, self.schedule.window / found.rows))
+
+    def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
+        running, schedule = self.running, self.schedule
+        if self.drift is not None and self.drift.rejects(found, running.counts):
+            state.method = Stream.after(running, max(schedule.sampled, schedule.rows))
+            return state.method.update(state, batch, found, budget)
+        schedule.advance(found.rows, budget)
+        progress = schedule.progress(state.steps, schedule.passes_to_come(state.passes, state.tol, budget), budget)
+        # Centers move most in the first steps.
+        if state.router is not None and (state.steps == 1 if state.passes else state.steps in (4, 16, 64, 256)):
+            state.router = regroup(state.router, state.centers, batch, may_probe_fewer=state.passes < 2)
+        if found.outliers:
+            found = self._give_outliers_centers(state, batch, found)
+
+        running.average(found, min(1, found.rows / (MEMORY * schedule.pass_rows)))
+        state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine)
+        if schedule.relocation_is_due(progress):
+            state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows
+            if state.max_relocations:
+                split_clusters(state, running)
+
+    def end_pass(self, state: TrainingState, budget: Budget) -> None:
+        self.schedule.pass_steps = state.steps
+        # A fit that its limit ends here stays with mini-batches, in case that limit is raised.
+        if budget.passes_left and not self.schedule.passes_to_come(state.passes, state.tol, budget):
+            state.method, state.shuffled = Lloyd(), False
+
+    def _outlier_costs(self) -> Tensor:
+        """Return the error for which each center would go to one row. It is at least a typical cluster's in a pass."""
+        averages = self.running.averages
+        # Between the visits of rare rows a utility fades, hence the factor.
+        return (2 * averages[:, UTILITY]).maximum(averages[:, ERROR].median()) * self.schedule.pass_rows
+
+    def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
+        """Return the batch as measured after that. An outlier would drag its center away, and may not come again."""
+        for _ in range(OUTLIER_ROUNDS if state.max_relocations else 0):
+            far = farthest_rows(batch, found.labels, found.distances, batch.errors(found.distances), FAR_ROWS)
+            far = merge_farthest(batch.world.all_reduce(far)[0], by_error=True)
+            moved, _, gains = adopt_far_rows(state, far, self._outlier_costs())
+            if not len(moved):
+                break
+            self.running.counts[moved], self.running.axes[moved], self.running.averages[moved] = 0, 0, 0
+            self.running.averages[moved, UTILITY] = gains / self.schedule.pass_rows
+            found = self.measure(state, batch)
+        return found

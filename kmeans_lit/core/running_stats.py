@@ -1,0 +1,79 @@
+"""Running averages per cluster, and the update of the centers that they give. docs/algorithm.md has the formulas."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from kmeans_lit.core.step import Measurement
+from kmeans_lit.core.totals import on_sphere
+from kmeans_lit.core.transfers import send
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
+
+MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. One whose rows are rare so keeps its place.
+TINY = 1e-300
+
+
+@dataclass
+class RunningStats:
+    counts: Tensor  # K, float64: the weight of the rows that each center is the mean of
+    axes: Tensor  # K x D: each cluster's longest axis, as long as the sum of those rows' squares along it
+    averages: Tensor  # K x EXTRAS, float64: each cluster's weight, error and utility, per row of the input
+
+    @classmethod
+    def empty(cls, centers: Tensor, rng: np.random.Generator) -> "RunningStats":
+        averages = centers.new_zeros(len(centers), EXTRAS, dtype=torch.float64)
+        running = cls(averages[:, WEIGHT].clone(), torch.empty_like(centers), averages)
+        running.renew_axes(slice(None), len(centers), rng)
+        return running
+
+    def average(self, found: Measurement, rate: float) -> None:
+        """Move the averages a share of the way to those of a batch."""
+        self.averages = self.averages.lerp(found.extras / max(1, found.rows), rate)
+
+    def ema_update(self, found: Measurement, rate: float, cosine: bool) -> Tensor:
+        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`."""
+        pulls, spreads = found.sums
+        weights = found.extras[:, WEIGHT]
+        kept = 1 - (MOST_FORGOTTEN * weights / self.counts.clamp(min=TINY)).clamp(max=rate)
+        self.counts = kept * self.counts + weights
+        self.axes = spreads.addcmul_(self.axes, kept[:, None].to(spreads))
+        divisors = self.counts.to(pulls).clamp(min=torch.finfo(pulls.dtype).tiny)
+        centers = torch.addcdiv(found.centers, pulls, divisors[:, None], out=pulls)
+        if cosine:  # all rows lie inward of their center, which is no direction to split along
+            centers = on_sphere(centers, found.centers)
+            self.axes.addcmul_(centers, (self.axes * centers).sum(1, keepdim=True), value=-1)
+        return centers
+
+    def rescale(self, factors: Tensor | float) -> None:
+        """Let each center stand for so many times as many rows."""
+        factors = torch.ones_like(self.counts) * factors
+        self.counts, self.axes = self.counts * factors, self.axes * factors[:, None].to(self.axes)
+
+    def mean_squares(self) -> Tensor:
+        """Return each cluster's mean squared distance from its center."""
+        return self.averages[:, ERROR] / self.averages[:, WEIGHT].clamp(min=TINY)
+
+    def variances(self) -> Tensor:
+        """Return each cluster's variance along its axis."""
+        return torch.linalg.vector_norm(self.axes, dim=1, dtype=torch.float64) / self.counts.clamp(min=TINY)
+
+    def directions(self, clusters: Tensor | slice) -> Tensor:
+        return normalize(self.axes[clusters].double(), eps=TINY).to(self.axes)
+
+    def discounts(self) -> Tensor:
+        """Return a price per center. The mean of few rows is noisy, and so looks farther from a row than it is.
+
+        This is Hartigan's rule. The median bounds it, since a center that has come far still has the error of its way.
+        """
+        squares = self.mean_squares()
+        return (-squares.minimum(squares.median()) / (2 * self.counts + 1).clamp(min=2)).to(self.axes)
+
+    def renew_axes(self, clusters: Tensor | slice, inertia: float, rng: np.random.Generator) -> None:
+        """Give these clusters a random axis, too short to count. Steps turn an axis, but cannot grow one from zero."""
+        k, width = self.axes.shape
+        axis = torch.from_numpy(rng.standard_normal(width) * 1e-9 * inertia / k / math.sqrt(width))
+        self.axes[clusters] = send(axis, self.axes.device).to(self.axes)

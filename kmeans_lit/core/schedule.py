@@ -1,0 +1,92 @@
+"""The plan of a mini-batch fit: how large its steps are, how fast they forget, and how many there are.
+
+The figures beside the constants of core/ are changes in inertia, from scripts/benchmarks/schedule.py.
+"""
+
+import math
+from dataclasses import dataclass
+
+DEFAULT_TOL = 1e-4
+WINDOW = 1.2  # times sqrt(N K): the rows that the centers remember at first
+STEPS_PER_WINDOW = 3
+COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
+STREAM_WINDOW = 0.25  # of the rows so far, at least. A stream may stop at any step, so it cools as it goes.
+RELOCATION_INTERVAL = 0.5  # in windows
+LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
+PLANNED_PASSES, PLANNED_WINDOWS, SEARCHED_PASSES = 7, 200, 2  # at the default `tol`, whichever comes first
+LONGEST_PLAN = 8  # times that, for a smaller `tol`
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the caller of a step knows of the input, and of the limits on the fit. The default is an endless stream."""
+
+    pass_steps: float = math.inf  # the batches of a pass, if that is known
+    passes_left: float = math.inf  # after the one under way
+    steps_left: float = math.inf  # after this one
+    pass_ends: bool = False  # whether the pass can be counted on to end
+    pass_is_whole: bool = True  # False if a loader that cannot resume has given some rows twice, and others never
+    pass_is_stretch: bool = False  # whether a pass is only the next so many batches of a stream
+
+
+def window_rows(rows: float, k: int) -> float:
+    """A short window lets centers travel, and a long one takes the noise out of them. This balances the two."""
+    return WINDOW * math.sqrt(rows * k)
+
+
+@dataclass
+class Schedule:
+    """The clock of a fit. The plan follows from it and the budget at every step, so a limit may change on resuming."""
+
+    k: int
+    sampled: int  # the rows that the first centers were chosen from
+    searched: bool  # whether a local search chose them. A window shorter than its sample would undo its work.
+    rows: int = 0  # so far, in all passes
+    steps: int = 0  # likewise
+    pass_steps: float = math.inf
+    since_relocation: float = 0.0  # in windows
+
+    @property
+    def pass_rows(self) -> float:
+        """The rows of a pass or, until that is known, those seen so far."""
+        if self.pass_steps == math.inf or not self.rows:
+            return max(self.sampled, self.rows)
+        return self.pass_steps * self.rows / self.steps
+
+    @property
+    def window(self) -> float:
+        """The rows that the centers remember before any cooling. It is never less than a batch."""
+        least = STREAM_WINDOW * self.rows if self.pass_steps == math.inf else self.rows / max(1, self.steps)
+        return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, least)
+
+    def advance(self, rows: int, budget: Budget) -> None:
+        self.rows, self.steps = self.rows + rows, self.steps + 1
+        if budget.pass_steps < math.inf:
+            self.pass_steps = budget.pass_steps
+        self.since_relocation += rows / self.window
+
+    def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
+        """Return how many passes of mini-batches follow the one under way. Of three or more, the last is whole."""
+        planned = min(PLANNED_PASSES, PLANNED_WINDOWS * self.window / self.pass_rows)
+        if self.searched:
+            planned = min(planned, SEARCHED_PASSES)
+        # The inertia still to gain falls as 1 / passes, so the gain of one more pass falls as 1 / passes^2.
+        planned *= math.sqrt(DEFAULT_TOL / max(tol, DEFAULT_TOL / LONGEST_PLAN**2))
+        whole = passes_done + 1 + budget.passes_left >= 3
+        return max(0, min(math.ceil(planned) - passes_done - 1, budget.passes_left - whole))
+
+    def progress(self, steps_into_pass: int, passes_to_come: float, budget: Budget) -> float:
+        """Return the share of all planned steps that are done, which is 0 for a stream with no limit."""
+        planned = max(0, self.pass_steps * (passes_to_come + 1) - steps_into_pass)
+        return self.steps / (self.steps + min(planned, budget.steps_left))
+
+    def rate(self, rows: int, progress: float) -> float:
+        """Return the share of their past that the centers forget for a batch. It cools along half a cosine."""
+        cooling = COLDEST + (1 - COLDEST) * (1 + math.cos(math.pi * progress)) / 2
+        return min(1, cooling * rows / self.window)
+
+    def relocation_is_due(self, progress: float) -> bool:
+        due = self.since_relocation >= RELOCATION_INTERVAL and progress <= LAST_RELOCATION
+        if due:
+            self.since_relocation = 0.0
+        return due

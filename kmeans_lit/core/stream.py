@@ -1,0 +1,111 @@
+"""Rows that come sorted or drift. Forgetting would lose those that never come again, so here nothing is forgotten."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.core.relocation import split_clusters
+from kmeans_lit.core.routing import regroup
+from kmeans_lit.core.running_stats import TINY, RunningStats
+from kmeans_lit.core.schedule import Budget
+from kmeans_lit.core.state import Method, TrainingState
+from kmeans_lit.core.step import Measurement, PointBatch
+from kmeans_lit.core.totals import mean_and_variance
+from kmeans_lit.kernels.base import ERROR, WEIGHT
+
+ALARM = 16  # a squared z-score, which a steady stream passes in fewer than one of 10,000 batches
+LAG = 0.1  # the share of a batch's error that may come from centers lagging behind its rows, beyond chance
+ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
+COST_RATIO = 1.5  # a summary overstates what losing a center costs
+REGROUPING_STEPS = 8
+
+
+@dataclass
+class DriftTest:
+    """Tests each batch against those before it. A false alarm costs little: the fit only stops forgetting."""
+
+    mean: Tensor  # D
+    variance: float = 0.0  # the mean squared distance from that
+    weight: float = 0.0
+
+    def add(self, found: Measurement) -> tuple[float, float]:
+        """Take in a batch. Return the squared shift of its mean, and how much farther it lies from the old mean."""
+        weight = float(found.extras[:, WEIGHT].sum())
+        if not weight:
+            return 0.0, 0.0
+        mean, variance = mean_and_variance(found.centers, found.sums[0], found.extras)
+        shift, share = float((mean - self.mean).square().sum()), weight / (weight + self.weight)
+        growth = variance + shift - self.variance
+        self.variance += share * (growth - share * shift)
+        self.mean, self.weight = self.mean.lerp(mean.to(self.mean), share), self.weight + weight
+        return shift, growth
+
+    def rejects(self, found: Measurement, counts: Tensor) -> bool:
+        """Take in a batch, and tell whether it is unlike the rows before. The centers are means of so many `counts`."""
+        old_weight, variance = self.weight, self.variance
+        shift, growth = self.add(found)
+        if not (weight := self.weight - old_weight):
+            return False
+        evidence = old_weight / self.weight * found.rows  # the rest of a difference is the old rows' own noise
+        if evidence * max(shift * variance, growth**2 / 8) > ALARM * variance**2:
+            return True
+        # Clusters may be far smaller than the whole. There the rows pull the centers all one way, or each a long way.
+        pulls, weights = found.sums[0].double(), found.extras[:, WEIGHT].clamp(min=TINY)
+        lag = (pulls.square().sum(1) / weights).sum()
+        by_chance = found.extras[:, ERROR] @ (weight / found.rows * (1 / weights + 1 / counts)).clamp(max=1)
+        one_way = evidence * pulls.sum(0).square().sum() > ALARM * weight * found.inertia
+        return bool(one_way | (lag > by_chance + LAG * found.inertia))
+
+
+@dataclass
+class Stream(Method):
+    """Clusters each batch together with a summary of all before it, which is two stand-ins for each cluster.
+
+    So new rows get centers at the cost of those that earlier rows need least. Any further passes are whole ones.
+    """
+
+    running: RunningStats  # its counts are the weights of all rows so far
+    rows_drift = True
+
+    @classmethod
+    def after(cls, running: RunningStats, rows: int) -> "Stream":
+        """Go on from mini-batches, which have had so many `rows`."""
+        running.rescale(rows * running.averages[:, WEIGHT] / running.counts.clamp(min=1e-9))
+        return cls(running)
+
+    def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
+        return batch.step_totals(state.centers, self.running.axes, state.routes)
+
+    def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
+        if state.router is not None and state.steps % REGROUPING_STEPS == 0:
+            state.router = regroup(state.router, state.centers, batch)
+        if not state.max_relocations:
+            state.centers = self.running.ema_update(found, 0, state.cosine)
+            return
+        both = self._with_summary(state, batch)
+        for rounds_left in reversed(range(ROUNDS)):
+            self._recluster(state, both)
+            self._recluster(state, both)  # which measures the clusters about their means
+            if not (rounds_left and split_clusters(state, self.running, COST_RATIO)):
+                break
+
+    def end_pass(self, state: TrainingState, budget: Budget) -> None:
+        state.method, state.shuffled = Lloyd(), False
+
+    def _with_summary(self, state: TrainingState, batch: PointBatch) -> PointBatch:
+        """The stand-ins lie either side of the center, along the cluster's axis, and have its variance there."""
+        share = batch.world.share(len(state.centers))
+        offsets = self.running.directions(share) * self.running.variances()[share, None].sqrt().to(state.centers)
+        centers, halves = state.centers[share], self.running.counts[share] / 2
+        weights = halves.new_ones(len(batch.points)) if batch.weights is None else batch.weights
+        points = torch.cat([centers + offsets, centers - offsets, batch.points.to(centers)])
+        return replace(batch, points=points, weights=torch.cat([halves, halves, weights]))
+
+    def _recluster(self, state: TrainingState, both: PointBatch) -> None:
+        """One of Lloyd's iterations, and one of the power method for each axis."""
+        found = self.measure(state, both)
+        self.running.rescale(0)
+        self.running.average(found, 1)
+        state.centers, state.inertia = self.running.ema_update(found, 0, state.cosine), found.inertia
