@@ -5,10 +5,12 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 
-from kmeans_lit import KMeansModule
+from kmeans_lit import KMeans, KMeansModule
 from kmeans_lit.config import DataConfig, ModelConfig, TrainConfig
 from kmeans_lit.data import loader
+from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import _triton_obstacle
 from kmeans_lit.runs.jobs import train
 from tests.gpu.cases import gaussian
@@ -100,3 +102,31 @@ def test_two_devices_agree_with_one(fit, rows_file, tmp_path, device, kernel):
     trainer = f"trainer.accelerator={device.type}", "trainer.devices=2", "trainer.max_epochs=4"
     run_train(tmp_path / "two", "k=5", *options, *trainer)
     assert_same_clusters(tmp_path / "two", fit(kernel), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_the_estimator_on_a_tensor_of_the_device(rows_file, device, dtype, distance):
+    rows = torch.from_numpy(np.load(rows_file)).to(device, dtype)
+    copies = rows[[0] * 20].float().cpu()  # so that clusters are left empty
+    model = KMeans(20, init=copies, max_iter=1, distance=distance).fit(rows)
+    true = cdist(rows.cpu().double(), model.cluster_centers_, distance)
+    assert len(set(model.labels_)) == 20
+    for labels in (model.labels_, model.predict(rows), model.predict(rows.cpu())):
+        np.testing.assert_array_equal(labels, true.argmin(1))
+    np.testing.assert_allclose(model.transform(rows), true, rtol=1e-6, atol=1e-12)
+    np.testing.assert_array_equal(model.nearest(rows, 3)[0], true.argsort(1)[:, :3])
+
+
+def test_a_batch_too_large_for_the_card_gets_one_line(device):
+    if device.type != "cuda":
+        pytest.skip("the CPU's memory is checked in another way")
+    rows = torch.randn(2**20, 64, device=device)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved(device) + rows.nbytes // 8
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info(device)[1], device)
+    try:
+        with pytest.raises(UserError, match=r"ran out of memory. Lower batch_size"):
+            KMeans(8, batch_size=len(rows)).fit(rows)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
