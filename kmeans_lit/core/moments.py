@@ -13,6 +13,7 @@ from kmeans_lit.kernels.sparse import SparseRows
 
 TILE_CELLS = 2**16  # in float64, a tile stays in cache
 GPU_TILE_CELLS = 2**25
+COMPILED_CELLS = 2**21  # with fewer, a fit may be over before Numba has loaded
 NARROW = 32  # with fewer columns, a tile is laid out by column: sums are quick only along a long run of memory
 
 
@@ -64,18 +65,18 @@ def _sums(rows: Tensor, weights: Tensor | None, gaps: bool) -> tuple[Tensor, ...
     """
     count, width = rows.shape
     origin = rows[0 if weights is None else int(weights.argmax())].double()
+    weight = torch.full_like(origin, count if weights is None else float(weights.sum()))
     gaps = gaps and rows.is_floating_point()
+    if rows.is_cpu and rows.numel() >= COMPILED_CELLS and weights is None and not gaps:
+        return origin, weight, *_plain_sums(rows, origin)
     if gaps:
         origin = rows.masked_fill(rows.isnan(), -torch.inf).amax(0).double().nan_to_num(neginf=0)
     size = min(count, max(16, (TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // width))
     buffer = origin.new_empty(width, size).T if width < NARROW else origin.new_empty(size, width)
-    weight = torch.full_like(origin, count if weights is None else float(weights.sum()))
     masses = None if weights is None else send(weights, rows.device)[:, None]
     present, sums, squares = origin.new_zeros(3, width)
     for start in range(0, count, size):
         part = rows[start : start + size]
-        if part.is_cpu and part.dtype == torch.float16:  # only the way to float32 is vectorized
-            part = part.float()
         tile = buffer[: len(part)].copy_(part).sub_(origin)
         mass = 1.0 if masses is None else masses[start : start + size]
         if gaps:
@@ -86,6 +87,18 @@ def _sums(rows: Tensor, weights: Tensor | None, gaps: bool) -> tuple[Tensor, ...
         sums += weighted.sum(0)
         squares += tile.mul_(weighted).sum(0)
     return origin, present if gaps else weight, sums, squares
+
+
+def _plain_sums(rows: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+    """Compiled, these keep up with a read from the page cache."""
+    from kmeans_lit.kernels.cpu.columns import add_column_sums
+
+    sums, squares = origin.new_zeros(2, len(origin))
+    totals = origin.numpy(), sums.numpy(), squares.numpy()
+    dtype = torch.float32 if rows.element_size() <= 2 else rows.dtype  # Numba has no 16-bit floats
+    for tile in rows.split(max(1, 4 * TILE_CELLS // len(origin))):
+        add_column_sums(tile.to(dtype).contiguous().numpy(), *totals)
+    return sums, squares
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

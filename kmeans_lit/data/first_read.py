@@ -147,9 +147,13 @@ class _Reader:
         return self.resident[span].copy_(rows)
 
     def _tally(self, stored: Any, span: slice) -> _Tally:
-        batch = self.dataset.batch_of(stored, *_ends(span))
+        dataset, missing = self.dataset, self.dataset.config.missing
+        batch = replace(dataset, finite=missing == "error").batch_of(stored, *_ends(span))
         weight = len(batch.rows) if batch.weights is None else float(batch.weights.sum())
-        moments = Moments.of(batch.rows, batch.weights, gaps=self.dataset.config.missing == "mean")
+        moments = Moments.of(batch.rows, batch.weights, gaps=missing == "mean")
+        # The moments show any value that is not finite, unless its row is left out of them.
+        if missing == "error" and (batch.kept is not None or not np.isfinite(moments.squares).all()):
+            dataset.batch_of(stored, *_ends(span))
         return _Tally(len(batch.rows), weight, moments)
 
 

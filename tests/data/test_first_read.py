@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
+from kmeans_lit.core import moments
 from kmeans_lit.data import first_read
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import matrix
@@ -42,12 +43,23 @@ def test_threads_find_the_same_moments_and_digest(dtype, monkeypatch):
     np.testing.assert_allclose(found[1].survey.deviation ** 2, np.average((rows - mean) ** 2, 0, WEIGHTS), rtol=1e-12)
 
 
-def test_threads_name_the_first_of_several_faults(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8], ids=str)
+def test_the_compiled_moments_of_a_large_input(dtype, monkeypatch):
+    monkeypatch.setattr(moments, "COMPILED_CELLS", 0)
+    monkeypatch.setattr(moments, "TILE_CELLS", 100)
+    rows = torch.from_numpy(ROWS).to(dtype)[:, 1:]
+    mean, deviation = moments.Moments.of(rows).mean_and_deviation(len(rows))
+    np.testing.assert_allclose(mean, rows.double().numpy().mean(0), rtol=1e-13)
+    np.testing.assert_allclose(deviation, rows.double().numpy().std(0), rtol=1e-12)
+
+
+@pytest.mark.parametrize("weight", [None, np.arange(3000.0) % 50])  # which leaves the faulty rows out of the fit
+def test_threads_name_the_first_of_several_faults(weight, monkeypatch):
     rows = ROWS.copy()
     rows[[150, 250, 2900], 2] = np.inf
     monkeypatch.setattr("kmeans_lit.data.dataset.Dataset.readers", 3)
     with pytest.raises(UserError, match="row 150, column 2"):
-        KMeansDataModule(rows).dataset(checked=True)
+        KMeansDataModule(rows, weight=weight).dataset(checked=True)
 
 
 def fit(steps, resume=None, **options):
