@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import read, send
+from kmeans_lit.core.transfers import CPU, read, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, dense
 
@@ -83,10 +83,10 @@ class Scaler:
         exact = self.transform(rows, points.device, torch.float64)
         return ROUNDING_MARGIN * (exact - points).square_().sum(1)
 
-    def inverse_transform(self, points: Tensor) -> Tensor:
-        """Return `points` in the input's units, as float64 on the CPU."""
-        rows = points.cpu().to(torch.float64, copy=True)
-        return rows.mul_(self.scale).add_(self.offset) if self._shifts else rows
+    def inverse_transform(self, points: Tensor, device: torch.device = CPU) -> Tensor:
+        """Return `points` in the input's units, as float64."""
+        rows = points.to(device).to(torch.float64, copy=True)
+        return rows.mul_(send(self.scale, device)).add_(send(self.offset, device)) if self._shifts else rows
 
     def zero_rows(self, points: Tensor) -> Tensor | None:
         """Under cosine, mark the points that have no direction."""

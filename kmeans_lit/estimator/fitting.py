@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import ProcessRaisedException
 
-from kmeans_lit.core.batch import as_tensor
 from kmeans_lit.core.evaluate.labelling import LabelRule, labelling
 from kmeans_lit.core.evaluate.repair import KnownLabels, fill_empty_clusters
 from kmeans_lit.core.model import Model
@@ -118,17 +117,19 @@ class Problem:
 
         A repair puts centers on rows. Only a direction is rounded after that, and stays float64 if it must.
         """
-        dtype, trained = float_type(self.rows), model.centers
-        centers: np.ndarray = trained.to(getattr(torch, dtype.__name__)).numpy()
-        labeller, batches = self._labeller(centers, params), batches_of(self.dataset, self.devices[0])
-        exact = labeller.exact
-        if not torch.equal(as_tensor(centers).double(), trained):  # the module must have the centers that users get
-            model.state.centers = model.points(as_tensor(centers))
+        device, dtype = self.devices[0], getattr(torch, float_type(self.rows).__name__)
+        trained = model.scaler.inverse_transform(model.state.centers, device)
+        centers = trained.to(dtype)
+        if not torch.equal(centers.double(), trained):  # the module must have the centers that users get
+            model.state.centers = model.points(centers)
+        labeller, batches = self._labeller(centers, params), batches_of(self.dataset, device)
         if params.bounded:
-            return centers, labeller.describe_batches(batches, self._bounded_rule(labeller, model, params))
-        known, fillable = KnownLabels(exact, {}, labeller.rule), True
+            rule = self._bounded_rule(labeller, model, params)
+            return on_host(centers), labeller.describe_batches(batches, rule)
+        exact, fillable = labeller.exact, True
+        known = KnownLabels(exact, {}, labeller.rule)
         found = labeller.describe_batches(batches, known)
-        for kept_type in (dtype, dtype, np.float64):
+        for kept_type in (dtype, dtype, torch.float64):
             if found.weights.all() or not fillable:
                 break
             before = exact.state.centers
@@ -136,14 +137,14 @@ class Problem:
                 fill_empty_clusters(exact, batches, World(), known)
             except TooFewDistinct:
                 fillable = False
-            moved = (exact.state.centers != before).any(1).cpu().numpy()
-            centers = np.where(moved[:, None], exact.centers.numpy(), centers).astype(kept_type)
-            exact.state.centers = exact.points(as_tensor(centers).double())
+            moved = (exact.state.centers != before).any(1, keepdim=True)
+            centers = torch.where(moved, exact.state.centers, centers).to(kept_type)
+            exact.state.centers = exact.points(centers.double())
             found = labeller.describe_batches(batches, known)
-            if model.scaler.rounds(as_tensor(centers)):  # float32 may not tell the new centers from others
+            if model.scaler.rounds(centers):  # float32 may not tell the new centers from others
                 model.state.use_float64()
-            model.state.centers = model.points(as_tensor(centers)).to(model.state.centers.dtype)
-        return centers, found
+            model.state.centers = model.points(centers)
+        return on_host(centers), found
 
     def _bounded_rule(self, labeller: Labeller, model: Model, params: Hyperparameters) -> LabelRule:
         fitter, loader = fitter_for(params, model), Loader.in_order(self.dataset, World(), model.device)
@@ -158,7 +159,7 @@ class Problem:
         counts = counts if self.weights is None else counts & (self.weights > 0)
         return np.arange(params.k) if counts[: params.k].all() else np.flatnonzero(counts)[: params.k]
 
-    def _labeller(self, centers: np.ndarray, params: Hyperparameters) -> Labeller:
+    def _labeller(self, centers: np.ndarray | Tensor, params: Hyperparameters) -> Labeller:
         return Labeller(centers, params.distance, params.kernel, self.devices[0])
 
     def _say(self, line: str) -> None:

@@ -41,7 +41,7 @@ class Description(NamedTuple):
 class Labeller:
     """A float64 model of the K x D `centers`, and the rule that ranks them in float32 wherever that is safe."""
 
-    def __init__(self, centers: np.ndarray, distance: str, kernel: str, device: torch.device = CPU) -> None:
+    def __init__(self, centers: Any, distance: str, kernel: str, device: torch.device = CPU) -> None:
         require_choice("distance", distance, ("euclidean", "cosine"))
         self.centers, self.distance, self.kernel, self.device = centers, distance, kernel, device
         self._quick: tuple[Tensor, Model, Tensor] | None = None
@@ -112,11 +112,12 @@ class Labeller:
         if isinstance(rows, SparseRows):
             return self._label_exactly(rows)
         quick, blurs = self._in_float32()
+        lossless = float_type(self.centers) == np.float32 and not quick.scaler.rounds(rows)
         try:
             labels, squares = quick.nearest(quick.points(rows))
         except UserError:  # the rows are too large for float32
             return self._label_exactly(rows)
-        if len(blurred := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
+        if not lossless and len(blurred := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
             labels[blurred] = self._label_exactly(rows[blurred])
         return labels
 

@@ -15,6 +15,7 @@ from kmeans_lit.kernels import kernel_for
 from kmeans_lit.parallel.distributed import World
 
 LEAST_WANTED = 32  # far rows that a census keeps before it knows how many clusters are empty
+BLOCK_ROWS = 128  # that it looks at in one go
 CLOSE_CALL = 1.01  # a squared distance within this factor of a row's own may, after rounding, be the lesser
 
 
@@ -101,12 +102,16 @@ class _Census:
         self.occupied |= found.cpu() > 0
         if self.occupied.all():
             return
-        squares, places = labelled.squares.cpu()[members], torch.arange(len(labelled.squares))[members]
+        squares = picked(labelled.squares, members)
         rounding = COSINE_ROUNDING[labelled.points.dtype] if self.cosine else 0
         far = (squares > max(rounding, self._least())).nonzero()[:, 0]
-        for some in far[squares[far].argsort(descending=True, stable=True)].split(8 * self.wanted):
-            if len(some) and squares[some[0]] > self._least():
-                self.keep(picked(labelled.batch.rows, places[some]).cpu(), squares[some])
+        squares, order = squares[far].sort(descending=True, stable=True)
+        places = torch.arange(len(labelled.squares))[members][far[order].cpu()]
+        squares, size = squares.cpu(), max(self.wanted, BLOCK_ROWS)
+        for start in range(0, len(places), size):  # more than once only if many are copies
+            if squares[start] <= self._least():
+                break
+            self.keep(picked(labelled.batch.rows, places[start : start + size]).cpu(), squares[start : start + size])
 
     def keep(self, rows: Tensor, squares: Tensor) -> None:
         rows, squares = torch.cat([self.rows, rows.double()]), torch.cat([self.squares, squares.double()])
