@@ -17,7 +17,7 @@ EXTRAS = 3
 class Assignment(NamedTuple):
     labels: Tensor  # N, int32: the nearest center, and the first of several that tie
     distances: Tensor  # N, typed like the centers: squared, from differences, so that a row on its center has exactly 0
-    totals: Tensor  # K x sides x (D + EXTRAS), float64, on `totals_device`
+    totals: Tensor  # K x sides x (D + EXTRAS), float64
 
 
 class StepTotals(NamedTuple):
@@ -27,7 +27,7 @@ class StepTotals(NamedTuple):
     distances: Tensor  # N, as in an Assignment
     pulls: Tensor  # K x D, like the centers: the sum of row - center
     spreads: Tensor  # likewise, each times its length along the cluster's axis, which is Oja's rule
-    extras: Tensor  # K x EXTRAS, float64, on `totals_device`
+    extras: Tensor  # K x EXTRAS, float64
 
 
 class Routes(NamedTuple):
@@ -71,7 +71,7 @@ class Assigner(ABC):
         Args:
             rows: N x D, contiguous float32, float16 or bfloat16, or float64 if the centers are. N may be 0. A row
                 that is not finite gets some valid label and a distance that is not finite.
-            weights: N, float64 on `totals_device`; all 1 when None.
+            weights: N, float64; all 1 when None.
             tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
             out: a contiguous buffer like the totals, to overwrite and return as them. Unused without `tally`.
         """
@@ -94,15 +94,10 @@ class Assigner(ABC):
         if out is None or not tally:
             if self.centers.is_cpu:  # NumPy asks for huge pages, which are several times quicker to touch first
                 return torch.from_numpy(np.empty(shape))
-            return torch.empty(shape, dtype=torch.float64, device=totals_device(self.centers.device))
+            return torch.empty(shape, dtype=torch.float64, device=self.centers.device)
         if out.shape != shape or out.dtype != torch.float64 or not out.is_contiguous():
             raise ValueError(f"out must be contiguous float64 of shape {shape}, not {out.dtype} of {tuple(out.shape)}.")
         return out
-
-
-def totals_device(device: torch.device) -> torch.device:
-    """Return where float64 lives for work on `device`: Apple's MPS has none."""
-    return torch.device("cpu") if device.type == "mps" else device
 
 
 def rounding_slack(width: int, dtype: torch.dtype = torch.float32) -> float:

@@ -190,7 +190,7 @@ class KMeansModule(ValidatingModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """A device gets the module only once it is loaded: some of it stays on the CPU, and MPS has no float64."""
+        """A device gets the module only once it is loaded, since some of it stays on the CPU."""
         if not isinstance(map_location, str | torch.device):
             return super().load_from_checkpoint(checkpoint_path, map_location, *args, **kwargs)
         return super().load_from_checkpoint(checkpoint_path, "cpu", *args, **kwargs).to(map_location)

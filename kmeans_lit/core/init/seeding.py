@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
 from kmeans_lit.core.transfers import read, send
-from kmeans_lit.kernels.base import ERROR, Assigner, totals_device
+from kmeans_lit.kernels.base import ERROR, Assigner
 from kmeans_lit.kernels.sparse import SparseRows, dense, row_keys
 from kmeans_lit.parallel.distributed import World
 
@@ -20,7 +20,7 @@ ROUNDS = 3  # of Lloyd's algorithm at either level. After one epoch, 0: +1.5%; 1
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     """Draw `count` positions, each with a chance in proportion to its mass. Unlike torch's, it works past 2^24."""
-    shares = masses.to(totals_device(masses.device)).double()
+    shares = masses.double()
     # In whole numbers, since CUDA rounds a running sum of floats differently from run to run.
     edges = (shares / shares.sum()).nan_to_num_().mul_(2**52).long().cumsum(0)
     marks = send(torch.from_numpy(rng.random(count)), edges.device) * edges[-1]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals, totals_device
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assigner, Assignment, StepTotals
 from kmeans_lit.kernels.cpu.jit import VALUE_WORK, compiled, inlined, spread
 from kmeans_lit.kernels.cpu.tally import sort_by_label
 from kmeans_lit.kernels.sparse import SparseRows
@@ -76,7 +76,7 @@ class SparseAssigner(Assigner):
         )  # fmt: skip
         parts = labels, squares.astype(pulls.dtype), pulls, spreads
         labels_there, distances, pulls_there, spreads_there = (torch.from_numpy(part).to(device) for part in parts)
-        extras_there = torch.from_numpy(extras).to(totals_device(device))
+        extras_there = torch.from_numpy(extras).to(device)
         return StepTotals(labels_there, distances, pulls_there, spreads_there, extras_there)
 
     def _nearest(self, rows: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

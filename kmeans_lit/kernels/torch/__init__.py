@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, rounding_slack, totals_device
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, rounding_slack
 from kmeans_lit.kernels.torch.search import PAIRS_PER_TILE, SHORTLIST, Screen, best_of, kept_bits, nearest_routed
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
@@ -58,7 +58,7 @@ class TiledAssigner(Assigner):
                 residuals *= weights[span, None].to(residuals.dtype).to(residuals.device)
             add_by_slot(pulls, labels[span], residuals)
             add_by_slot(spreads, labels[span], residuals.mul_(along))
-        extras = torch.zeros(len(pulls), EXTRAS, dtype=torch.float64, device=totals_device(rows.device))
+        extras = torch.zeros(len(pulls), EXTRAS, dtype=torch.float64, device=rows.device)
         _add_weighted(extras, labels, [torch.ones_like(margins), distances, margins], weights)
         return StepTotals(labels.int(), distances, pulls, spreads, extras)
 
@@ -106,7 +106,7 @@ class TiledAssigner(Assigner):
             margins.zero_()
         elif len(unsure := (margins <= rounding_slack(tile.shape[1], tile.dtype) * magnitudes).nonzero()[:, 0]):
             parts = tile[unsure], self.centers, self.prices
-            points, centers, prices = (part.to(totals_device(tile.device)).double() for part in parts)
+            points, centers, prices = (part.double() for part in parts)
             parts_of_rows = points.split(1 + self._cells // centers.numel())
             squares = torch.cat([(part[:, None] - centers).square_().sum(2) for part in parts_of_rows])
             closest, gaps = _best_two(squares + prices)

@@ -11,7 +11,6 @@ from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.moments import TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
-from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.report.profiles import MAX_COLUMNS, divided
 from kmeans_lit.tabular.columns import Kind
@@ -56,7 +55,7 @@ class ColumnTotals:
     """Adds up the columns by cluster, from batches in which missing values are still NaN."""
 
     def __init__(self, model: Model, world: World) -> None:
-        self.preparation, self.world, self.device = preparation_of(model), world, totals_device(model.device)
+        self.preparation, self.world, self.device = preparation_of(model), world, model.device
         spans = zip(self.preparation.columns, self.preparation.spans, strict=True)
         amounts = [(span.start, column.knee) for column, span in spans if column.kind == Kind.COMPRESSED]
         self.amounts = [at for at, _ in amounts]

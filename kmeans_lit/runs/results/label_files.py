@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import nearest_centers
-from kmeans_lit.kernels.base import totals_device
 from kmeans_lit.runs.folder import writing_to
 from kmeans_lit.runs.results.outputs import Stage
 from kmeans_lit.variants.codebooks.model import Codebooks, code_type
@@ -40,7 +39,7 @@ def nearest_files(n: int, stage: Stage) -> "RowFiles":
         if not model.state.method.labels_by_nearest:  # under size bounds a row's label may not be its nearest center
             first = model.nearest(points)
         if labelled.rounded:  # the lost digits may tell two centers apart
-            points = model.scaler.transform(labelled.batch.rows[rows], totals_device(model.device), torch.float64)
+            points = model.scaler.transform(labelled.batch.rows[rows], model.device, torch.float64)
         nearest, squares = nearest_centers(model, points, n, first)
         return nearest, model.distances(squares)
 
