@@ -10,7 +10,7 @@ from torch import Tensor
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
-from kmeans_lit.core.transfers import send
+from kmeans_lit.core.transfers import computing_device, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import Assigner
@@ -51,7 +51,7 @@ class Model:
         return self.scaler.inverse_transform(self.state.centers)
 
     def to(self, device: torch.device) -> "Model":
-        if device != self.device:
+        if (device := computing_device(device)) != self.device:
             self.state.to(device)
             self.scaler, self._assigner = copy(self.scaler), None  # a copy has nothing on the old device
         return self
@@ -80,14 +80,17 @@ class Model:
         return assigner
 
     def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each point's exact label, and its squared distance."""
+        """Return each point's exact label, and its squared distance: in float64, if float32 cannot hold them all."""
         labels, squares, _ = self.assigner_for(points).assign(points, tally=False)
         if len(squares) and not squares.max().isfinite():
-            row = int(squares.isfinite().byte().argmin())
-            raise UserError(f"Row {row} holds NaN, an infinity or a value far too large for this model.")
-        if self.scaler.cosine:  # a zero row is at right angles to every center
-            zero = ~points.any(1)
-            labels, squares = labels.masked_fill(zero, 0), squares.masked_fill(zero, 2)
+            far = (~squares.isfinite()).nonzero()[:, 0]
+            wide = points[far].double()
+            found = kernel_for("auto", wide, self.k)(self.state.centers.double()).assign(wide, tally=False)
+            if len(lost := far[~found.distances.isfinite()]):
+                raise UserError(f"Row {int(lost[0])} holds NaN, an infinity or a value far too large for this model.")
+            squares = squares.double()
+            labels[far], squares[far] = found.labels, found.distances
+        self.scaler.settle_zero_rows(points, squares, labels)
         return labels, squares
 
     def predict(self, rows: Tensor) -> Tensor:
@@ -101,4 +104,6 @@ class Model:
         """Return the distances that users are told, from squared ones between points."""
         if self.scaler.cosine:
             return squares / 2
-        return squares.sqrt() if self.scaler.unit == 1 else squares.cpu().double().sqrt() * self.scaler.unit
+        if self.scaler.unit == 1:
+            return squares.sqrt().to(self.state.centers.dtype)
+        return squares.double().sqrt() * self.scaler.unit

@@ -66,6 +66,8 @@ class Problem:
                 found = self._labeller(centers, params).describe(self.rows, self.weights)
             else:
                 centers, found = self._conclude(model := self.train(params), params)
+                if params.algorithm == "minibatch":
+                    model.forget_training()
                 passes = max(1, model.to(CPU).state.passes)  # one that finds too few distinct rows is not counted
         plan = plan_training(self.dataset, params, World(0, len(self.devices)), self.devices[0])
         self._say(f"Fitted with seed {params.seed}: inertia {found.inertia:g} after {passes} passes")

@@ -54,3 +54,32 @@ def test_a_repair_costs_in_proportion_to_the_centers_that_it_moves(fit, dtype, e
     true_labels, squares = brute_force(rows, centers)
     assert len(set(labels)) == 200 and (labels == true_labels).all() and inertia == pytest.approx(squares.sum())
     assert sum(pairs) <= len(rows) * (200 + 15 * empty)  # one labelling, and little more for each moved center
+
+
+@pytest.mark.parametrize("kernel", ["torch", "numba"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_far_row_of_weight_zero_is_only_labelled(fit, dtype, kernel, tmp_path):
+    rows, weights = ROWS[:1000].astype(dtype), np.r_[np.ones(999), 0]
+    rows[-1, 2] = 1e25
+    centers, labels, inertia = fit(rows, 5, weights, kernel=kernel)
+    true_labels, squares = brute_force(rows[:-1], centers)
+    assert (labels[:-1] == true_labels).all() and 0 <= labels[-1] < 5 and inertia == pytest.approx(squares.sum())
+    if (path := tmp_path / "out/distances.npy").exists():
+        assert np.load(path).dtype == np.float32
+        np.testing.assert_allclose(np.load(path), np.r_[squares**0.5, 1e25], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_stand_in_that_float32_holds_exactly_sends_few_rows_to_float64(fit, dtype, monkeypatch):
+    rows, pairs, assign = np.random.default_rng(0).normal(size=(4000, 16)).astype(dtype), [0], TiledAssigner.assign
+    rows[:40, 0] = 9999999
+
+    def counted(kernel, points, *given, **options):
+        pairs.append(len(points) * len(kernel.centers) * (kernel.centers.dtype == torch.float64))
+        return assign(kernel, points, *given, **options)
+
+    monkeypatch.setattr(TiledAssigner, "assign", counted)
+    centers, labels, inertia = fit(rows, 200, sample_size=1000)
+    true_labels, squares = brute_force(rows, centers)
+    assert (labels == true_labels).all() and inertia == pytest.approx(squares.sum(), rel=1e-6)
+    assert sum(pairs) <= 0.05 * len(rows) * 200
