@@ -240,11 +240,23 @@ class _TensorMatrix:
 
 def read_matrix(matrix: Matrix, starts: np.ndarray, stops: np.ndarray, pinned: bool) -> np.ndarray | Tensor:
     """If `pinned`, read straight into memory that a GPU can copy from, where the matrix can do that."""
+    if pinned and (bits := _bfloat16_bits(matrix)) is not None:
+        return as_tensor(read_matrix(bits, starts, stops, pinned)).view(torch.bfloat16)
     out = pinned_like(matrix.dtype, int((stops - starts).sum()), matrix.shape[1]) if pinned else None
     buffer = None if out is None else out.numpy()
     stored = matrix.read(starts, stops, buffer)
     # Only through the tensor itself does torch learn to keep the memory until a queued copy has read it.
     return out if out is not None and stored is buffer else stored
+
+
+def _bfloat16_bits(matrix: Matrix) -> Matrix | None:
+    """NumPy has no bfloat16, so such files are read as integers and widened. A GPU is better off without that."""
+    if isinstance(matrix, StackedMatrix):
+        shards = [bits for shard in matrix.shards if (bits := _bfloat16_bits(shard)) is not None]
+        return StackedMatrix(shards, streamed=matrix.at_once > 1) if len(shards) == len(matrix.shards) else None
+    if isinstance(matrix, DerivedMatrix) and any(it is torch.bfloat16 for it in getattr(matrix.convert, "args", ())):
+        return matrix.stored
+    return None
 
 
 def all_finite(rows: Tensor) -> bool:

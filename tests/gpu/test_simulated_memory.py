@@ -140,6 +140,19 @@ def test_a_whole_command_uploads_each_row_once(card, command, tmp_path, dtype, d
         assert summary["inertia"] == pytest.approx(squares.sum(), rel=1e-6)
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_file_of_bfloat16_stays_so_on_the_card_and_has_the_digest_of_the_cpu(card, tmp_path, monkeypatch, shards):
+    monkeypatch.setattr(matrix, "SMALL_BYTES", 0)
+    rows = torch.from_numpy(ROWS).bfloat16()
+    for number, shard in enumerate(rows.chunk(shards)):
+        torch.save(shard.clone(), tmp_path / f"{number}.pt")
+    trainer, module, data = parts(tmp_path)
+    data.keeps_rows = True
+    trainer.fit(module, data)
+    assert data.dataset().resident.dtype == torch.bfloat16 and torch.equal(data.dataset().resident.cpu(), rows)
+    assert data.dataset().digest == KMeansDataModule(rows.float()).dataset(checked=True).digest
+
+
 def test_the_card_names_the_place_of_a_missing_value(command):
     rows = ROWS.copy()
     rows[2000, 3] = np.nan
