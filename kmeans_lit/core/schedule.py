@@ -10,7 +10,6 @@ DEFAULT_TOL = 1e-4
 WINDOW = 1.2  # times sqrt(N K): the rows that the centers remember at first
 STEPS_PER_WINDOW = 3
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
-STREAM_WINDOW = 0.25  # of the rows so far, at least. A stream may stop at any step, so it cools as it goes.
 RELOCATION_INTERVAL = 0.5  # in windows
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
 PLANNED_PASSES, PLANNED_WINDOWS, SEARCHED_PASSES = 7, 200, 2  # at the default `tol`, whichever comes first
@@ -56,7 +55,8 @@ class Schedule:
     @property
     def window(self) -> float:
         """The rows that the centers remember before any cooling. It is never less than a batch."""
-        least = STREAM_WINDOW * self.rows if self.pass_steps == math.inf else self.rows / max(1, self.steps)
+        # A stream may stop at any step, so its window grows with it.
+        least = self.rows if self.pass_steps == math.inf else self.rows / max(1, self.steps)
         return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, least)
 
     def advance(self, rows: int, budget: Budget) -> None:

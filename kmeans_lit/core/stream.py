@@ -19,6 +19,8 @@ ALARM = 16  # a squared z-score, which a steady stream passes in fewer than one 
 LAG = 0.1  # the share of a batch's error that may come from centers lagging behind its rows, beyond chance
 ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 COST_RATIO = 1.5  # a summary overstates what losing a center costs
+# In standard deviations along a cluster's axis. With two, drifting blobs end 11% higher; with six, 1% lower.
+STAND_INS = tuple(place / 5**0.5 for place in (-3, -1, 1, 3))
 REGROUPING_STEPS = 8
 
 
@@ -61,7 +63,7 @@ class DriftTest:
 
 @dataclass
 class Stream(Method):
-    """Clusters each batch together with a summary of all before it, which is two stand-ins for each cluster.
+    """Clusters each batch together with a summary of all before it, which is a few stand-ins for each cluster.
 
     So new rows get centers at the cost of those that earlier rows need least. Any further passes are whole ones.
     """
@@ -95,13 +97,13 @@ class Stream(Method):
         state.method, state.shuffled = Lloyd(), False
 
     def _with_summary(self, state: TrainingState, batch: PointBatch) -> PointBatch:
-        """The stand-ins lie either side of the center, along the cluster's axis, and have its variance there."""
+        """The stand-ins lie along their cluster's axis, and have its mean, and its variance there."""
         share = batch.world.share(len(state.centers))
         offsets = self.running.directions(share) * self.running.variances()[share, None].sqrt().to(state.centers)
-        centers, halves = state.centers[share], self.running.counts[share] / 2
-        weights = halves.new_ones(len(batch.points)) if batch.weights is None else batch.weights
-        points = torch.cat([centers + offsets, centers - offsets, batch.points.to(centers)])
-        return replace(batch, points=points, weights=torch.cat([halves, halves, weights]))
+        centers, masses = state.centers[share], self.running.counts[share] / len(STAND_INS)
+        weights = masses.new_ones(len(batch.points)) if batch.weights is None else batch.weights
+        points = torch.cat([*(centers + place * offsets for place in STAND_INS), batch.points.to(centers)])
+        return replace(batch, points=points, weights=torch.cat([masses.repeat(len(STAND_INS)), weights]))
 
     def _recluster(self, state: TrainingState, both: PointBatch) -> None:
         """One of Lloyd's iterations, and one of the power method for each axis."""
