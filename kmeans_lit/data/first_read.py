@@ -129,7 +129,7 @@ class _Reader:
         if dataset.resident is not None:
             return dataset.resident[span], [], None
         stored = read_matrix(dataset.readable, *ends, pinned=self.on_gpu)
-        given = stored
+        given: Any = stored
         if isinstance(stored, Tensor):
             given = (stored.float() if stored.dtype == torch.bfloat16 else stored).numpy()
         if self.identify:  # by the values as given, which unlike their logarithms are the same on every machine
