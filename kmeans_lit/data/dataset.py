@@ -27,7 +27,7 @@ from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.preparation import Preparation
 
 PREPARED_CELLS = 3  # a prepared value is float64, and is held beside what it is made from
-MOST_READERS = 12  # threads, which together copy about as fast as a GPU's bus
+MOST_READERS = 12  # threads; more do not copy any faster
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,11 @@ def read_matrix(matrix: Matrix, starts: np.ndarray, stops: np.ndarray, pinned: b
         return as_tensor(read_matrix(bits, starts, stops, pinned)).view(torch.bfloat16)
     out = pinned_like(matrix.dtype, int((stops - starts).sum()), matrix.shape[1]) if pinned else None
     buffer = None if out is None else out.numpy()
-    stored = matrix.read(starts, stops, buffer)
+    if buffer is not None and len(starts) > 1 and isinstance(matrix, ArrayMatrix) and matrix.array.flags.c_contiguous:
+        # In one call, since threads that copy range by range keep each other waiting for Python's lock.
+        stored = matrix.array.take(positions(starts, stops), axis=0, out=buffer, mode="clip")
+    else:
+        stored = matrix.read(starts, stops, buffer)
     # Only through the tensor itself does torch learn to keep the memory until a queued copy has read it.
     return out if out is not None and stored is buffer else stored
 

@@ -29,7 +29,7 @@ from kmeans_lit.parallel.distributed import World
 
 KEPT_BYTES = 2**28  # on a CPU, the training batches of an input this small are kept
 KEPT_SHARE = 0.6  # of what the model leaves free of a GPU's memory, likewise
-AHEAD_BYTES = 2**31  # of pinned memory, that threads may fill ahead of a GPU
+AHEAD_BYTES = 3 * 2**30  # of pinned memory, that threads may fill ahead of a GPU
 GPU_BYTES_PER_CELL = 32  # of K x D: the least that a fit and its scores need
 
 

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule, MiniBatchKMeans, Quantizer
 from kmeans_lit.config import DataConfig, ModelConfig, TrainConfig
-from kmeans_lit.data import first_read
+from kmeans_lit.data import dataset, first_read
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import matrix
 from kmeans_lit.runs import jobs
@@ -89,20 +89,13 @@ def test_a_batch_goes_to_the_device_from_the_very_memory_it_was_read_into(card, 
     for number, part in enumerate(np.split(ROWS, 3 if stored == "shards" else 1)):
         np.save(tmp_path / f"{number}.npy", part)
     trainer, module, data = parts(ROWS if stored == "memory" else tmp_path)
-    kind = {"memory": matrix.ArrayMatrix, "file": matrix.FileMatrix, "shards": matrix.StackedMatrix}[stored]
-    filled, read = [], kind.read
-
-    def reading(self, starts, stops, out=None):
-        rows = read(self, starts, stops, out)
-        if out is not None:
-            filled.append(rows)  # which also keeps its address from being used again
-        return rows
-
-    monkeypatch.setattr(kind, "read", reading)
+    filled, pinned_like = [], dataset.pinned_like
+    # Holding a buffer also keeps its address from being used again.
+    monkeypatch.setattr(dataset, "pinned_like", lambda *shape: filled.append(pinned_like(*shape)) or filled[-1])
     module.fills_empty_clusters = False
     trainer.fit(module, data)
     assert sum(map(len, filled)) == len(ROWS) * (1 if kept else 3)  # to check them, and for each epoch
-    assert {rows.ctypes.data for rows in filled} <= set(card.uploads)
+    assert {rows.data_ptr() for rows in filled} <= set(card.uploads)
     assert not [place for place in card.waits if place.startswith("core/batch")]
 
 
