@@ -91,7 +91,7 @@ def _sums(rows: Tensor, weights: Tensor | None, gaps: bool) -> tuple[Tensor, ...
 
 def _plain_sums(rows: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """Compiled, these keep up with a read from the page cache."""
-    from kmeans_lit.kernels.cpu.columns import add_column_sums
+    from kmeans_lit.kernels.cpu.tally import add_column_sums
 
     sums, squares = origin.new_zeros(2, len(origin))
     totals = origin.numpy(), sums.numpy(), squares.numpy()

@@ -24,7 +24,7 @@ def lloyd_iterations(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Run Lloyd's algorithm on points in memory, without end. Yield each iteration's totals, and their means."""
     while True:
-        totals = kernel(centers).assign(points, weights).totals[:, 0]
+        totals = kernel(centers).assign(points, weights).totals
         centers = means(totals, centers, cosine)
         yield totals, centers
 

@@ -68,7 +68,7 @@ def _triton_obstacle(device: Device) -> str | None:
     if find_spec("triton") is None:
         return "needs Triton, which is not installed. Run `pip install triton` (Linux only)"
     if device.type == "cpu":
-        from kmeans_lit.kernels.triton.search import INTERPRETED
+        from kmeans_lit.kernels.triton.assigner import INTERPRETED
 
         return None if INTERPRETED else "runs on an NVIDIA GPU, not on the CPU. Set trainer.accelerator=gpu"
     if device.type != "cuda" or version.hip or cuda.get_device_capability(device) < (8, 0):

@@ -17,7 +17,7 @@ EXTRAS = 3
 class Assignment(NamedTuple):
     labels: Tensor  # N, int32: the nearest center, and the first of several that tie
     distances: Tensor  # N, typed like the centers: squared, from differences, so that a row on its center has exactly 0
-    totals: Tensor  # K x sides x (D + EXTRAS), float64
+    totals: Tensor  # K x (D + EXTRAS), float64
 
 
 class StepTotals(NamedTuple):
@@ -43,18 +43,14 @@ class Assigner(ABC):
 
     Args:
         centers: K x D, contiguous float32, or float64 for the torch kernel.
-        axes: K x D, like `centers`. With axes each cluster is totalled in two sides: side 1 has the rows for which
-            (row - center) . axis > 0. Without them there is one side.
         routes: lets a kernel give a row the nearest of the centers that it is routed to, ranked to within rounding.
             UTILITY then counts the second nearest of those, and nothing for a row that met only one center.
         prices: K, like `centers`, of any sign. A center's price is added to its squared distances when centers are
             ranked. So labels and UTILITY depend on it, but it is no part of a distance or of ERROR.
     """
 
-    def __init__(
-        self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None, prices: Tensor | None = None
-    ) -> None:
-        self.centers, self.axes, self.routes = centers, axes, routes
+    def __init__(self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None) -> None:
+        self.centers, self.routes = centers, routes
         self.prices = centers.new_zeros(len(centers)) if prices is None else prices.contiguous()
 
     @classmethod
@@ -63,17 +59,14 @@ class Assigner(ABC):
         return True
 
     @abstractmethod
-    def assign(
-        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
-    ) -> Assignment:
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         """Give each row to its nearest center, and total the rows of each cluster, without ever holding N x K.
 
         Args:
             rows: N x D, contiguous float32, float16 or bfloat16, or float64 if the centers are. N may be 0. A row
                 that is not finite gets some valid label and a distance that is not finite.
             weights: N, float64; all 1 when None.
-            tally: False leaves no sides in the totals, for a caller that needs only labels and distances.
-            out: a contiguous buffer like the totals, to overwrite and return as them. Unused without `tally`.
+            tally: False gives the totals of no cluster, for a caller that needs only labels and distances.
         """
 
     @abstractmethod
@@ -84,20 +77,13 @@ class Assigner(ABC):
             axes: K x D, like the centers. Only their directions count, and an axis of zeros gives a spread of zeros.
         """
 
-    def sides(self, tally: bool) -> int:
-        return tally * (1 if self.axes is None else 2)
-
-    def empty_totals(self, tally: bool, out: Tensor | None) -> Tensor:
-        """Return `out` or a new buffer for the totals, not cleared."""
+    def empty_totals(self, tally: bool) -> Tensor:
+        """Return a buffer for the totals, not cleared."""
         k, width = self.centers.shape
-        shape = (k, self.sides(tally), width + EXTRAS)
-        if out is None or not tally:
-            if self.centers.is_cpu:  # NumPy asks for huge pages, which are several times quicker to touch first
-                return torch.from_numpy(np.empty(shape))
-            return torch.empty(shape, dtype=torch.float64, device=self.centers.device)
-        if out.shape != shape or out.dtype != torch.float64 or not out.is_contiguous():
-            raise ValueError(f"out must be contiguous float64 of shape {shape}, not {out.dtype} of {tuple(out.shape)}.")
-        return out
+        shape = k if tally else 0, width + EXTRAS
+        if self.centers.is_cpu:  # NumPy asks for huge pages, which are several times quicker to touch first
+            return torch.from_numpy(np.empty(shape))
+        return torch.empty(shape, dtype=torch.float64, device=self.centers.device)
 
 
 def rounding_slack(width: int, dtype: torch.dtype = torch.float32) -> float:

@@ -14,7 +14,7 @@ class Case(NamedTuple):
     rows: Tensor
     centers: Tensor
     weights: Tensor | None = None
-    axes: Tensor | None = None
+    axes: Tensor | None = None  # for a step
     tally: bool = True
     routes: Routes | None = None
     prices: Tensor | None = None
@@ -30,12 +30,12 @@ class Case(NamedTuple):
 
 
 def assign(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None, prices=None):
-    return assigner(centers, axes, routes, prices).assign(rows, weights, tally)
+    return assigner(centers, routes, prices).assign(rows, weights, tally)
 
 
 def step(assigner, rows, centers, weights=None, axes=None, tally=True, routes=None, prices=None):
     axes = torch.zeros_like(centers) if axes is None else axes
-    return assigner(centers, None, routes, prices).step_totals(rows, weights, axes)
+    return assigner(centers, routes, prices).step_totals(rows, weights, axes)
 
 
 def priced(case, scale=1.0):
@@ -93,6 +93,7 @@ CASES = {
     "many narrow centers": gaussian(300, 1, 257, tally=False),
     "totals straddle two column blocks": gaussian(300, 127, 6, weights=True, axes=True),
     "wide": gaussian(150, 1000, 7, weights=True, axes=True),
+    "wider than a program": gaussian(140, 2100, 2, weights=True, axes=True),
     "float16": gaussian(300, 130, 5, torch.float16, axes=True),
     "bfloat16": gaussian(300, 3, 5, torch.bfloat16, weights=True),
     "above the range of float16": gaussian(300, 3, 5, scale=1e12),
@@ -219,16 +220,13 @@ def assert_matches_float64(case, assignment, margin_error=0.0):
     errors = (rows - case.centers[nearest]).square().sum(1)
     torch.testing.assert_close(distances, errors.to(case.centers.dtype), rtol=1e-5, atol=0)
     if not case.tally:
-        assert totals.shape == (k, 0, width + EXTRAS)
+        assert totals.shape == (0, width + EXTRAS)
         return
 
-    slots, sides = nearest, 1
-    if case.axes is not None:
-        slots, sides = 2 * nearest + (((rows - case.centers[nearest]) * case.axes[nearest]).sum(1) > 0), 2
     weights = torch.ones(len(rows), dtype=torch.float64) if case.weights is None else case.weights
-    members = (slots == torch.arange(k * sides).view(k, sides, 1)) * weights
+    members = (nearest == torch.arange(k)[:, None]) * weights
     torch.testing.assert_close(totals[..., :WEIGHT], members @ rows, rtol=1e-10, atol=0)
-    torch.testing.assert_close(totals[..., WEIGHT], members.sum(2), rtol=1e-12, atol=0)
+    torch.testing.assert_close(totals[..., WEIGHT], members.sum(1), rtol=1e-12, atol=0)
     torch.testing.assert_close(totals[..., ERROR], members @ errors, rtol=1e-5, atol=0)
     _assert_utility(case, totals[..., UTILITY], members, ranked, nearest, margin_error)
 
@@ -264,6 +262,12 @@ def assert_step_matches_float64(case, found, margin_error=0.0, label_error=0.0):
     torch.testing.assert_close(extras[:, WEIGHT], members.sum(1), rtol=1e-12, atol=0)
     torch.testing.assert_close(extras[:, ERROR], members @ errors, rtol=1e-5, atol=0)
     _assert_utility(case, extras[:, UTILITY], members, squares.sort(1).values, labels, margin_error)
+
+
+def assert_float16_step_matches_float64(case, found):
+    # Hundreds of centers in one column are only a few roundings apart, which blurs the margins but not the labels.
+    crowded = case.centers.shape[1] == 1 and len(case.centers) > 100
+    assert_step_matches_float64(case, found, 0.5 if crowded else FLOAT16_ERROR, FLOAT16_ERROR)
 
 
 def assert_bad_rows_stay_apart(kernel, device="cpu", case=None):

@@ -3,23 +3,48 @@
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kmeans_lit.kernels.triton import fault_of_triton
-from tests.gpu.cases import assign
+from tests.gpu.cases import step
 
 
-def assign_in_small_parts(*case):
-    from kmeans_lit.kernels.triton import assigner, search
+def in_small_parts(method, *case):
+    from kmeans_lit.kernels.triton import assigner
 
-    with mock.patch.multiple(search, MOST_PAIRS=1500, MOST_SCORES=3000, CHECKERS=1):
-        return assign(assigner.AlwaysRoutedAssigner, *case)
+    with mock.patch.multiple(assigner, MOST_PAIRS=1500, LONGEST_RUN=128, WIDEST_TILE=64, SHORTEST_PIECE=8):
+        return method(assigner.AlwaysRoutedAssigner, *case)
 
 
 def shares_in_doubt(rows, centers):
-    from kmeans_lit.kernels.triton.search import Search
+    """Return the shares of `rows` that need a check, and that measure a whole lane in it."""
+    from kmeans_lit.kernels.triton import assigner, screen
 
-    return Search(centers, None, exact=True).shares_in_doubt(rows)
+    prepared = assigner.TritonAssigner(centers)
+    records = prepared._screen(prepared._round(rows), None)
+    second, reach = (records[:, field.value].view(torch.float32) for field in (screen.SECOND, screen.REACH))
+    return float((second <= reach).float().mean()), float(records[:, screen.CROWDED.value].bool().float().mean())
+
+
+def launches_of_a_step(*case):
+    """Return the names of what a step launches, from preparing its assigner on. A sort counts as one."""
+    from triton.runtime.interpreter import GridExecutor
+
+    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
+
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "empty" not in func.__name__:
+                launches.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    launches = []
+    with (
+        mock.patch.object(GridExecutor, "__call__", lambda self, *_, **__: launches.append(self.fn.__name__)),
+        Operations(),
+    ):
+        step(AlwaysRoutedAssigner, *case)
+    return launches
 
 
 def fault_without_the_check():

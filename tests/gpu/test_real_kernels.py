@@ -16,14 +16,17 @@ from tests.gpu.cases import (
     ROUTED_CASES,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
+    assert_float16_step_matches_float64,
     assert_labels_are_exact,
     assert_loses_only_rounding,
     assert_matches_float64,
     assign,
     gaussian,
     hostile,
+    priced,
     routed,
     squared_distances,
+    step,
 )
 
 pytestmark = pytest.mark.gpu
@@ -35,14 +38,19 @@ def require_triton(device):
 
 
 @pytest.fixture(params=["torch", "triton"])
-def kernel(request, device):
+def assigner(request, device):
     """Either kernel, following routes at any size. Triton is not chosen by name, which would hide a failed trial."""
     if request.param == "torch":
-        return partial(assign, TiledAssigner)
+        return TiledAssigner
     require_triton(device)
     from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
-    return partial(assign, AlwaysRoutedAssigner)
+    return AlwaysRoutedAssigner
+
+
+@pytest.fixture
+def kernel(assigner):
+    return partial(assign, assigner)
 
 
 def test_triton_passes_its_trial_and_auto_picks_it(device):
@@ -60,6 +68,21 @@ def test_matches_float64_and_trains_without_waiting(kernel, device, case, waits_
             kernel(*moved)
 
 
+@pytest.mark.parametrize("case", [*CASES.values(), *ROUTED_CASES.values()])
+def test_a_step_matches_float64_and_never_waits(assigner, device, case, waits_are_errors):
+    moved = case.to(device)
+    assert_float16_step_matches_float64(case, step(assigner, *moved))
+    with waits_are_errors():
+        step(assigner, *moved)
+
+
+@pytest.mark.parametrize("width", [96, 768])
+def test_a_routed_step_with_many_centers_matches_float64(assigner, device, width):
+    case = gaussian(*((3000, width, 800) if device.type == "cuda" else (60, width, 30)), weights=True, axes=True)
+    case = priced(routed(case, 6, 6), 0.01)
+    assert_float16_step_matches_float64(case, step(assigner, *case.to(device)))
+
+
 @pytest.mark.parametrize("name", FLOAT64_CASES)
 def test_torch_takes_float64_without_waiting(device, name, waits_are_errors):
     moved = FLOAT64_CASES[name].to(device)
@@ -73,6 +96,13 @@ def test_labels_are_exact_on_hostile_points(kernel, device, kind):
     """The error bounds assume how a card adds up products, which only a card can confirm."""
     for width, k in [(3, 2000), (128, 1000), (768, 1000)] if device.type == "cuda" else [(3, 40)]:
         assert_labels_are_exact(kernel, hostile(kind, width, k)._replace(tally=False), device)
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_labels_are_exact_with_prices(kernel, device, kind):
+    for width, k in [(16, 4500), (200, 600)] if device.type == "cuda" else [(3, 40)]:
+        case = hostile(kind, width, k)
+        assert_labels_are_exact(kernel, priced(case._replace(rows=case.rows[::7].clone(), tally=False), 0.1), device)
 
 
 @pytest.mark.parametrize("probes", [None, 2])
@@ -101,12 +131,13 @@ def test_agrees_with_the_cpu_whatever_the_global_precision(kernel, device, matmu
 
 
 @pytest.mark.parametrize("probes", [None, 2])
-def test_gives_the_same_bits_twice_and_never_waits(kernel, device, waits_are_errors, probes):
+@pytest.mark.parametrize("method", [assign, step])
+def test_gives_the_same_bits_twice_and_never_waits(assigner, method, device, waits_are_errors, probes):
     case = gaussian(1_000_000 if device.type == "cuda" else 2000, 20, 5, weights=True, axes=True)
     case = (routed(case, 3, probes) if probes else case).to(device)
-    first = kernel(*case)
+    first = method(assigner, *case)
     with waits_are_errors():
-        second = kernel(*case)
+        second = method(assigner, *case)
     assert all(map(torch.equal, first, second))
 
 
@@ -119,5 +150,5 @@ def test_reaches_past_two_to_the_31_cells(kernel, device):
     labels, distances, totals = kernel(rows, rows[[0, -1]].float())
     assert labels.sum() == labels[-50:].sum() == 50
     assert not distances.any()
-    assert totals[:, 0, WEIGHT].tolist() == [count - 50, 50]
-    assert totals[:, 0, 0].tolist() == [0, 50]
+    assert totals[:, WEIGHT].tolist() == [count - 50, 50]
+    assert totals[:, 0].tolist() == [0, 50]

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.kernels import torch as tiled
-from kmeans_lit.kernels.torch import SHORTEST_PIECE, TiledAssigner, add_by_slot, search, sort_into_runs
+from kmeans_lit.kernels.torch import SHORTEST_PIECE, TiledAssigner, add_by_slot, search, sort_into_pieces
 from tests.gpu.cases import (
     CASES,
     FLOAT64_CASES,
@@ -183,9 +183,9 @@ def test_global_precision_changes_nothing(kernel, matmul_precision, way):
 
 
 def test_pieces_stay_short_when_one_slot_has_every_row():
-    runs = sort_into_runs(torch.full([5000], 2), 4)
-    assert runs.cuts.diff().max() == SHORTEST_PIECE
-    assert runs.cuts[runs.first_pieces].tolist() == [0, 0, 0, 5000, 5000]
+    _, cuts, first_pieces = sort_into_pieces(torch.full([5000], 2), 4)
+    assert cuts.diff().max() == SHORTEST_PIECE
+    assert cuts[first_pieces].tolist() == [0, 0, 0, 5000, 5000]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from kmeans_lit.kernels.torch import TiledAssigner
 from tests.gpu.cases import (
     CASES,
     HOSTILE,
-    ROUTED_CASES,
+    Case,
     assert_labels_are_exact,
     assert_matches_float64,
     assert_step_matches_float64,
@@ -29,36 +29,36 @@ tiled_kernel, fused_kernel = partial(assign, TiledAssigner), partial(assign, Num
 both = pytest.mark.parametrize("kernel", [tiled_kernel, fused_kernel])
 
 
-def check(kernel, rows, centers, weights=None, axes=None):
-    labels, distances, totals = kernel(rows, centers, weights, axes)
+def check(kernel, rows, centers, weights=None):
+    labels, distances, totals = kernel(rows, centers, weights)
     x, c = rows.double().numpy(), centers.double().numpy()
     squares, w = cdist(x, c, "sqeuclidean"), np.ones(len(x)) if weights is None else weights.numpy()
     nearest, ranked = squares.argmin(1), np.sort(squares, axis=1)
     np.testing.assert_array_equal(labels, nearest)
     np.testing.assert_allclose(distances, ranked[:, 0], rtol=1e-5)
-    side = np.zeros(len(x), int) if axes is None else (((x - c[nearest]) * axes.numpy()[nearest]).sum(1) > 0) * 1
     margins = ranked[:, min(1, len(c) - 1)] - ranked[:, 0]
     expected = np.zeros(totals.shape)
-    np.add.at(expected, (nearest, side), w[:, None] * np.c_[x, np.ones(len(x)), ranked[:, 0], margins])
+    np.add.at(expected, nearest, w[:, None] * np.c_[x, np.ones(len(x)), ranked[:, 0], margins])
     np.testing.assert_allclose(totals[..., :ERROR], expected[..., :ERROR], rtol=1e-10, atol=1e-10)
     np.testing.assert_allclose(totals[..., ERROR], expected[..., ERROR], rtol=1e-5)
     np.testing.assert_allclose(totals[..., UTILITY], expected[..., UTILITY], rtol=1e-3, atol=1e-3)
 
 
-@both
+@pytest.mark.parametrize("assigner", [TiledAssigner, NumbaAssigner])
 @given(
     st.integers(0, 300),
     st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 33, 130]),
     st.integers(1, 40),
     st.booleans(),
-    st.booleans(),
     st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
 )
-def test_agrees_with_float64_brute_force(kernel, count, width, k, weighted, split, dtype):
+def test_agrees_with_float64_brute_force(assigner, count, width, k, weighted, dtype):
     draw = torch.Generator().manual_seed(count)
     rows, centers, axes = (torch.randn(n, width, generator=draw) for n in (count, k, k))
     weights = torch.rand(count, generator=draw, dtype=torch.float64) if weighted else None
-    check(kernel, rows.to(dtype), centers, weights, axes if split else None)
+    check(partial(assign, assigner), rows.to(dtype), centers, weights)
+    case = Case(rows.to(dtype), centers, weights, axes)
+    assert_step_matches_float64(case, step(assigner, *case))
 
 
 @pytest.mark.parametrize("assigner", [TiledAssigner, NumbaAssigner])
@@ -106,22 +106,12 @@ def test_threads_change_nothing_and_torch_keeps_its_own_count(threads, private_t
     rows, before = torch.randn(5001, 20, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        check(fused_kernel, rows, rows[:50].clone(), axes=rows[50:100].clone())
+        check(fused_kernel, rows, rows[:50].clone())
+        case = Case(rows, rows[:50].clone(), axes=rows[50:100].clone())
+        assert_step_matches_float64(case, step(NumbaAssigner, *case), 1e-4)
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
-
-
-@pytest.mark.parametrize("assigner", [TiledAssigner, NumbaAssigner])
-@pytest.mark.parametrize("case", [CASES["wide"], ROUTED_CASES["partial last tiles"], ROUTED_CASES["no rows"]])
-def test_a_buffer_is_overwritten_and_returned_as_the_totals(assigner, case):
-    prepared = assigner(case.centers, case.axes, case.routes)
-    totals = prepared.assign(case.rows, case.weights).totals
-    out = torch.full_like(totals, torch.nan)
-    assert prepared.assign(case.rows, case.weights, out=out).totals is out
-    assert torch.equal(out, totals)
-    with pytest.raises(ValueError, match="out must be"):
-        prepared.assign(case.rows, out=out[1:])
 
 
 def test_forked_workers_run_after_the_threads_have():

@@ -56,11 +56,17 @@ def test_auto_picks_torch_without_a_trial(card, monkeypatch, cause):
 
 
 def spoiled(part, value):
+    def spoil(results):
+        if part in results._fields:
+            getattr(results, part)[-1] = value
+        return results
+
     class Spoiled(TiledAssigner):
         def assign(self, *arguments):
-            assignment = super().assign(*arguments)
-            getattr(assignment, part)[-1] = value
-            return assignment
+            return spoil(super().assign(*arguments))
+
+        def step_totals(self, *arguments):
+            return spoil(super().step_totals(*arguments))
 
     return Spoiled
 
@@ -69,6 +75,7 @@ FAULTS = {
     "no compiler": (RuntimeError("Failed to find C compiler."), "raised RuntimeError: Failed to find C compiler"),
     "a wrong label": (spoiled("labels", 0), "labels were wrong"),
     "a wrong distance": (spoiled("distances", 1), "distances or totals were wrong"),
+    "a wrong spread": (spoiled("spreads", 1), "distances or totals were wrong"),
     "a wrong total": (spoiled("totals", torch.nan), "distances or totals were wrong"),
 }
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from kmeans_lit.kernels.base import Routes
-from tests.gpu.cases import assign
+from tests.gpu.cases import assign, step
 from tests.gpu.fake_cuda import Watch, fake_cuda
 
 triton = pytest.importorskip("triton")
@@ -28,7 +28,7 @@ CARDS = {
     100: (227, "tcgen05.mma"),
     120: (99, "mma.sync"),
 }
-SHAPES = {  # the width, the rows' type, whether there are weights and axes, and whether there are routes
+SHAPES = {  # the width, the rows' type, whether there are weights, and whether there are routes
     "128": (128, torch.float32, False, False),
     "768": (768, torch.float32, True, False),
     "768 routed": (768, torch.float32, True, True),
@@ -47,21 +47,22 @@ SOME += [(120, "1"), (120, "64")]
 def compile_launches(monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
+    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner, _product_tile
 
-    def compile_launches(arch, width, dtype, extras, routed):
+    def compile_launches(arch, width, dtype, weighted, routed):
         compiled, run = {}, triton.JITFunction.run
 
         def compile_only(function, *args, grid, warmup, **options):
             args = [triton.MockTensor(arg.dtype) if isinstance(arg, torch.Tensor) else arg for arg in args]
             kernel = run(function, *args, grid=grid, warmup=True, **options)
-            compiled[kernel.name] = kernel
+            compiled[kernel.hash] = kernel
 
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm_{arch}",  # the key of Triton's cache of compiled kernels
             get_current_stream=lambda device: None,
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
+        _product_tile.cache_clear()
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
         with (
@@ -70,11 +71,14 @@ def compile_launches(monkeypatch):
             mock.patch("torch.cuda.get_device_capability", return_value=divmod(arch, 10)),
         ):
             rows, centers = torch.empty(5000, width, dtype=dtype, device=device), torch.empty(300, width, device=device)
-            weights, axes = (torch.empty(5000, dtype=torch.float64, device=device), centers) if extras else (None, None)
+            weights = torch.empty(5000, dtype=torch.float64, device=device) if weighted else None
             routes = Routes(centers[:9], torch.empty(9, 70, dtype=torch.int32, device=device), 3) if routed else None
-            assignment = assign(AlwaysRoutedAssigner, rows, centers, weights, axes, routes=routes)
-        assert {part.device for part in assignment} == {device}
-        return compiled
+            results = [
+                method(AlwaysRoutedAssigner, rows, centers, weights, tally=tally, routes=routes)
+                for method, tally in [(assign, True), (assign, False), (step, True)]
+            ]
+        assert {part.device for result in results for part in result} == {device}
+        return compiled.values()
 
     return compile_launches
 
@@ -88,9 +92,10 @@ def spilled_bytes(kernel, folder):
 @pytest.mark.parametrize(("arch", "shape"), list(product(CARDS, SHAPES)) if os.environ.get("EVERY_CARD") else SOME)
 def test_compiles_to_fit_the_card(compile_launches, tmp_path, arch, shape):
     compiled, (shared_kib, instruction) = compile_launches(arch, *SHAPES[shape]), CARDS[arch]
-    assert len(compiled) == 5 + ("routed" in shape)
-    for name, kernel in compiled.items():
-        assert (instruction in kernel.asm["ptx"]) == (name in ("screen", "score_anchors")), name
+    assert len({kernel.name for kernel in compiled}) == 7 + ("routed" in shape)
+    for kernel in compiled:
+        name = kernel.name
+        assert (instruction in kernel.asm["ptx"]) == (name in ("route", "screen_all", "screen_routed")), name
         assert kernel.metadata.shared <= 1024 * shared_kib, name
         assert spilled_bytes(kernel, tmp_path) == 0, name
         assert "tt.atomic" not in kernel.asm["ttir"], name

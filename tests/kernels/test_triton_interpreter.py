@@ -20,18 +20,22 @@ from tests.gpu.cases import (
     Case,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
+    assert_float16_step_matches_float64,
     assert_labels_are_exact,
     assert_matches_float64,
     assign,
     gaussian,
     hostile,
+    priced,
     routed,
     squared_distances,
+    step,
 )
 from tests.gpu.interpreted import (
-    assign_in_small_parts,
     fault_without_the_check,
     fit_on_the_simulated_device,
+    in_small_parts,
+    launches_of_a_step,
     shares_in_doubt,
 )
 
@@ -54,7 +58,10 @@ def interpreted(in_child):
     named = {
         name: partial(in_child, assign, in_child(choose_kernel, name, CPU, 0)) for name in ("triton", "triton-tf32")
     }
-    return named | {"routed": partial(in_child, assign_in_small_parts)}
+    return named | {
+        "routed": partial(in_child, in_small_parts, assign),
+        "step": partial(in_child, in_small_parts, step),
+    }
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -67,8 +74,32 @@ def test_routes_match_float64(interpreted, name):
     assert_matches_float64(ROUTED_CASES[name], interpreted["routed"](*ROUTED_CASES[name]), FLOAT16_ERROR)
 
 
+@pytest.mark.parametrize("case", [*CASES.values(), *ROUTED_CASES.values()])
+def test_a_step_matches_float64(interpreted, case):
+    assert_float16_step_matches_float64(case, interpreted["step"](*case))
+
+
+@pytest.mark.parametrize("discount", [0, 1e9])
+def test_a_step_keeps_tight_clusters_apart(interpreted, discount):
+    case = hostile("far groups", k=40)._replace(prices=torch.zeros(40))
+    case.centers[0], case.prices[0] = 1e6, -discount
+    assert_float16_step_matches_float64(case, interpreted["step"](*case))
+
+
+def test_a_step_is_a_few_launches(in_child):
+    case = ROUTED_CASES["partial last tiles, with prices"]
+    assert len(in_child(launches_of_a_step, *case)) == 12
+    assert len(in_child(launches_of_a_step, *case._replace(routes=None))) == 9
+
+
+def test_many_anchors_lose_few_rows_their_groups(interpreted):
+    case = routed(gaussian(300, 8, 400, tally=False), 200, 8)
+    distances, best = interpreted["routed"](*case).distances, squared_distances(case).amin(1)
+    assert ((distances - best).abs() > 1e-3 * best).float().mean() < 0.01
+
+
 def test_routes_are_followed_only_at_large_k(interpreted):
-    few, many = ROUTED_CASES["bfloat16"], routed(gaussian(20, 2000, 1000, tally=False), 8, 1)
+    few, many = ROUTED_CASES["bfloat16"], routed(gaussian(20, 4000, 1450, tally=False), 8, 1)
     assert_matches_float64(few._replace(routes=None), interpreted["triton"](*few), FLOAT16_ERROR)
     assert_labels_are_exact(interpreted["triton"], many)
     assert (squared_distances(many).amin(1) > squared_distances(many._replace(routes=None)).amin(1)).any()
@@ -77,6 +108,7 @@ def test_routes_are_followed_only_at_large_k(interpreted):
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_labels_are_exact_on_hostile_points(interpreted, kind):
     assert_labels_are_exact(interpreted["triton"], hostile(kind, k=80)._replace(tally=False))
+    assert_labels_are_exact(interpreted["routed"], priced(hostile(kind, 8, 140))._replace(tally=False))
 
 
 @settings(max_examples=12)
@@ -132,5 +164,5 @@ def test_a_whole_fit_mixes_no_devices_and_never_waits_inside_a_pass(in_child):
     options = {"k": 12, "sample_size": 40, "distance": "cosine"}, {"batch_size": 600}
     expected, found, launches, waits = in_child(fit_on_the_simulated_device, *options)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
-    assert launches.count("screen") >= 8
+    assert launches.count("screen_all") >= 8
     assert waits == [[]] * 4

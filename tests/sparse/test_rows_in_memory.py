@@ -115,8 +115,8 @@ def test_the_kernel_breaks_ties_and_totals_as_the_dense_one_does(seed):
         torch.tensor(rng.random(50)),
     )
     centers, axes = prepared
-    ours = SparseAssigner(centers, axes).assign(SparseRows.of(sp.csr_array(rows)), weights)
-    torch.testing.assert_close(ours, TiledAssigner(centers, axes).assign(torch.tensor(rows), weights))
+    ours = SparseAssigner(centers).assign(SparseRows.of(sp.csr_array(rows)), weights)
+    torch.testing.assert_close(ours, TiledAssigner(centers).assign(torch.tensor(rows), weights))
     np.testing.assert_array_equal(ours.labels, brute_force(rows, centers)[0])
     prices = torch.tensor(rng.integers(-3, 4, len(centers)) * 1.0)
     ours = SparseAssigner(centers, prices=prices).step_totals(SparseRows.of(sp.csr_array(rows)), weights, axes)

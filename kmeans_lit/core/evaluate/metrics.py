@@ -107,7 +107,7 @@ class CalinskiHarabasz(Summed):
     def update(self, labelled: Labelled) -> None:
         if isinstance(labelled.points, SparseRows):
             kernel, points, labels, weights = self.sparse_parts(labelled)
-            totals = kernel.totals_of(points, labels, weights)[:, 0]
+            totals = kernel.totals_of(points, labels, weights)
             self.sizes += count_labels(labels, len(self.sizes))
             self.weights += totals[:, WEIGHT]
             self.offsets += totals[:, :-EXTRAS].addcmul_(totals[:, WEIGHT, None].clone(), self.centers, value=-1)

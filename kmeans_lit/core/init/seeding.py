@@ -111,7 +111,7 @@ def two_level_seeds(
         count = math.isqrt(k)
         coarse = fitted(rows[: 256 * count], weights[: 256 * count], count, k)
         labels, _, totals = kernel(coarse).assign(rows, weights)
-        errors, labels = read(totals[:, 0, ERROR], labels)
+        errors, labels = read(totals[:, ERROR], labels)
         sizes = labels.bincount(minlength=count)
         plan = labels.argsort(stable=True), sizes, _quotas(errors, sizes, k, rows.shape[1])
     order, sizes, quotas = world.broadcast(plan)  # type: ignore[misc]

@@ -1,7 +1,6 @@
 """Every center in float32: distances, argmin and totals fused over tiles that stay in cache.
 
 A tile is LANES rows, transposed, so that one vector holds a column and each lane ranks the centers for one row.
-A job is as in `tally`.
 """
 
 from typing import Any
@@ -25,17 +24,17 @@ from kmeans_lit.kernels.cpu.simd import (
     store,
     transpose_block,
 )
-from kmeans_lit.kernels.cpu.tally import UNSURE, tally_span
+from kmeans_lit.kernels.cpu.tally import UNSURE, Job, tally_span
 
 THREAD_WORK = 2**19  # the least rows x K x (D + 4) worth waking a thread for
 
 
-def score_all(job: Any, packed: np.ndarray, prices: np.ndarray, totals: np.ndarray) -> None:
+def score_all(job: Job, packed: np.ndarray, prices: np.ndarray, totals: np.ndarray) -> None:
     """Label and total the job's rows. If it keeps margins, fill those instead.
 
     Close calls are measured in float64, or left UNSURE if `prices` is empty.
     """
-    (count, width), k = job[0].shape, len(totals)
+    (count, width), k = job.rows.shape, len(job.centers)
     threads, slack = min(torch.get_num_threads(), count * k * (width + 4) // THREAD_WORK), rounding_slack(width)
     room = (width + BLOCK + 7) * LANES
     if threads <= 1:
@@ -67,26 +66,26 @@ def pack(centers: np.ndarray, prices: np.ndarray) -> np.ndarray:
 
 @compiled(parallel=True)
 def _assign_in_parallel(
-    rows: Any, centers: Any, weights: Any, axes: Any, labels: Any, distances: Any, margins: Any,
+    rows: Any, centers: Any, weights: Any, labels: Any, distances: Any, margins: Any,
     packed: np.ndarray, prices: np.ndarray, slack: float, totals: np.ndarray, scratch: np.ndarray,
 ) -> None:  # fmt: skip
     threads = len(totals)
     for thread in numba.prange(threads):
         share = np.int64(thread)
         start, stop = len(rows) * share // threads, len(rows) * (share + 1) // threads
-        job = (rows, centers, weights, axes, labels, distances, margins)
+        job = Job(rows, centers, weights, labels, distances, margins)
         _assign(job, packed, prices, slack, totals[share], scratch[share], start, stop)
 
 
 @borrowing
-def _assign(job: Any, packed: Any, prices: Any, slack: float, totals: Any, scratch: Any, start: int, stop: int) -> None:
+def _assign(job: Job, packed: Any, prices: Any, slack: float, totals: Any, scratch: Any, start: int, stop: int) -> None:
     """Label rows `start` to `stop`. Total them too, unless the job keeps its margins for that to be done later."""
     lines = packed.shape[1] + BLOCK
     # Vectors that straddle cache lines load at half the speed.
     skip = -(np.int64(scratch.ctypes.data) // 4) % LINE
     aligned = scratch[skip : skip + (lines + 5) * LANES].reshape(lines + 5, LANES)
     tile, ranks, margins = aligned[:lines], aligned[lines:-1], aligned[-1]
-    rows, centers, _, _, labels, _, kept_margins = job
+    rows, centers, labels, kept_margins = job.rows, job.centers, job.labels, job.margins
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         _transpose(rows, first, count, tile)

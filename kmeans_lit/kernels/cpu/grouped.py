@@ -34,7 +34,6 @@ ROUTED_DEPTH = 3  # keys per row and group
 ROUGH_DEPTH = 5  # the most keys per row and panel where labels need not be exact
 ROUTE_BLUR = 0.1  # int8 routes a row if its rounding is under this share of the distance to the first group left out
 LABEL_BLUR = 1 / 400  # likewise, times sqrt(D), for a rough label with no check: errors in the columns mostly cancel
-
 HUGE = int(np.float32(1e30).view(np.int32))  # a larger key may have overflowed
 TINY = 1e-36  # a smaller one may have underflowed
 COARSEST_KEY = 2.0**-9  # as a share of the squared distance, for a label with no check. Large prices coarsen keys.

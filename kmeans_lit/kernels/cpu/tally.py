@@ -1,9 +1,6 @@
-"""Distances and totals of labelled rows.
+"""Distances and totals of labelled rows, and the sums of columns."""
 
-A job is the tuple (rows, centers, weights, axes, labels, distances, margins), with empty arrays for what it lacks.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,21 +23,32 @@ UNSURE = -1.0  # the margin of a row whose label is still to be settled
 AHEAD = 2  # rows between a prefetch and its use
 
 
-def tally_clusters(job: Any, totals: np.ndarray) -> None:
+class Job(NamedTuple):
+    """The arrays of one call. Those that it lacks are empty."""
+
+    rows: np.ndarray
+    centers: np.ndarray
+    weights: np.ndarray
+    labels: np.ndarray
+    distances: np.ndarray
+    margins: np.ndarray  # how much farther each row's second-nearest center is. The fused loop needs none.
+
+
+def tally_clusters(job: Job, totals: np.ndarray) -> None:
     """Measure the job's rows and overwrite `totals`. Threads take whole clusters, so they need no copies of them."""
-    rows, labels = job[0], job[4]
-    work = VALUE_WORK * (rows.shape[1] + LINE)
-    if not totals.shape[1]:
-        return spread(_measure, len(rows), work, job, totals)
-    order, bounds = sort_by_label(labels, len(totals))
-    spread(_tally_clusters, len(totals), work * (1 + len(rows) // len(totals)), job, totals, order, bounds)
+    (count, width), k = job.rows.shape, len(totals)
+    work = VALUE_WORK * (width + LINE)
+    if k:
+        spread(_tally_clusters, k, work * (1 + count // k), job, totals, *sort_by_label(job.labels, k))
+    else:
+        spread(_measure, count, work, job, totals)
 
 
-def pull_clusters(job: Any, pulls: np.ndarray, spreads: np.ndarray, extras: np.ndarray) -> None:
+def pull_clusters(job: Job, axes: np.ndarray, pulls: np.ndarray, spreads: np.ndarray, extras: np.ndarray) -> None:
     """Measure the job's rows and overwrite the sums of a step, a cluster at a time while its own are in cache."""
-    (count, width), k = job[0].shape, len(pulls)
+    (count, width), k = job.rows.shape, len(pulls)
     work = VALUE_WORK * (width + LINE) * (1 + count // k)
-    spread(_pull_clusters, k, work, job, pulls, spreads, extras, *sort_by_label(job[4], k))
+    spread(_pull_clusters, k, work, job, axes, pulls, spreads, extras, *sort_by_label(job.labels, k))
 
 
 @compiled()
@@ -59,9 +67,9 @@ def sort_by_label(labels: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 @borrowing
 def _pull_clusters(
-    job: Any, pulls: Any, spreads: Any, extras: Any, order: Any, bounds: Any, start: int, stop: int
+    job: Job, axes: Any, pulls: Any, spreads: Any, extras: Any, order: Any, bounds: Any, start: int, stop: int
 ) -> None:
-    rows, centers, weights, axes, _, distances, margins = job
+    rows, centers, weights, _, distances, margins = job
     width = rows.shape[1]
     blocked = width - width % BLOCK
     for j in range(start, stop):
@@ -74,7 +82,7 @@ def _pull_clusters(
             _fetch_ahead(rows, order, at)
             row = np.uintp(order[np.uintp(at)])
             at_row, at_center = np.intp(row) * width, j * width
-            distance, along = _measure_row(rows, np.intp(row), centers, j, axes, True, width)
+            distance, along = _measure_row(rows, np.intp(row), centers, j, axes, width)
             weight = weights[row] if len(weights) else 1.0
             pull, stretch = np.float32(weight), np.float32(weight * inverse * along)
             for d in range(0, blocked, BLOCK):
@@ -100,27 +108,26 @@ def _fetch_ahead(rows: np.ndarray, order: np.ndarray, at: int) -> None:
 
 
 @borrowing
-def _tally_clusters(job: Any, totals: np.ndarray, order: np.ndarray, bounds: np.ndarray, start: int, stop: int) -> None:
-    rows, margins, width = job[0], job[6], job[0].shape[1]
+def _tally_clusters(job: Job, totals: np.ndarray, order: np.ndarray, bounds: np.ndarray, start: int, stop: int) -> None:
+    rows, margins, width = job.rows, job.margins, job.rows.shape[1]
     for j in range(start, stop):
-        for side in range(totals.shape[1]):
-            for d in range(width + EXTRAS):
-                totals[j, side, d] = 0
+        for d in range(width + EXTRAS):
+            totals[j, d] = 0
         for at in range(bounds[j], bounds[j + 1]):
             _fetch_ahead(rows, order, at)
             _tally_row(job, order[at], margins[order[at]], totals, width)
 
 
 @borrowing
-def _measure(job: Any, no_totals: np.ndarray, start: int, stop: int) -> None:
+def _measure(job: Job, no_totals: np.ndarray, start: int, stop: int) -> None:
     for row in range(start, stop):
-        _tally_row(job, row, np.float32(0), no_totals, job[0].shape[1])
+        _tally_row(job, row, np.float32(0), no_totals, job.rows.shape[1])
 
 
 @borrowing
-def tally_span(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, stop: int) -> None:
+def tally_span(job: Job, margins: np.ndarray, totals: np.ndarray, start: int, stop: int) -> None:
     """Measure rows `start` to `stop` against their centers, and add them to `totals`. `margins` begins at `start`."""
-    width = job[0].shape[1]
+    width = job.rows.shape[1]
     # Setting up a loop costs more than a narrow row does. With a constant width the compiler unrolls it.
     if width == 2:
         for lane in range(stop - start):
@@ -134,36 +141,34 @@ def tally_span(job: Any, margins: np.ndarray, totals: np.ndarray, start: int, st
 
 
 @inlined
-def _measure_row(rows: Any, row: int, centers: Any, label: int, axes: Any, has_axes: bool, width: int) -> Any:
-    """Return |row - center|^2, and (row - center) . axis."""
+def _measure_row(rows: Any, row: int, centers: Any, label: int, axes: Any, width: int) -> Any:
+    """Return |row - center|^2, and (row - center) . axis unless `axes` is None."""
     blocked, distance, along = width - width % BLOCK, np.float32(0), np.float32(0)
     if blocked:
         squares = alongs = splat_block(0)
         for d in range(0, blocked, BLOCK):
             residuals = subtract(load_block(rows, row * width + d), load_block(centers, label * width + d))
             squares = multiply_add(residuals, residuals, squares)
-            if has_axes:
+            if axes is not None:
                 alongs = multiply_add(residuals, load_block(axes, label * width + d), alongs)
         distance, along = sum_lanes(squares), sum_lanes(alongs)
     for rest in range(width % BLOCK):
         column = np.uintp(blocked + rest)
         residual = rows[np.uintp(row), column] - centers[np.uintp(label), column]
         distance += residual * residual
-        if has_axes:
+        if axes is not None:
             along += residual * axes[np.uintp(label), column]
     return distance, along
 
 
 @inlined
-def _tally_row(job: Any, number: int, margin: float, totals: np.ndarray, width: int) -> None:
-    rows, centers, weights, axes, labels, distances, _ = job
-    sides, blocked, row = totals.shape[1], width - width % BLOCK, np.uintp(number)
+def _tally_row(job: Job, number: int, margin: float, totals: np.ndarray, width: int) -> None:
+    rows, centers, weights, labels, distances, _ = job
+    blocked, row = width - width % BLOCK, np.uintp(number)
     label, at_row = np.intp(labels[row]), number * width
-    distance, along = _measure_row(rows, number, centers, label, axes, sides == 2, width)
-    distances[row] = distance
-    if sides:
-        # Arithmetic in place of a branch, which would be mispredicted for every other row.
-        at_total = (np.intp(label) * sides + np.intp(along > 0)) * (width + EXTRAS)
+    distances[row] = distance = _measure_row(rows, number, centers, label, None, width)[0]
+    if len(totals):
+        at_total = label * (width + EXTRAS)
         weight, flat = weights[row] if len(weights) else 1.0, totals.flat
         for d in range(0, blocked, BLOCK):
             add_weighted(totals, at_total + d, load_block(rows, at_row + d), weight)
@@ -172,3 +177,13 @@ def _tally_row(job: Any, number: int, margin: float, totals: np.ndarray, width: 
         flat[np.uintp(at_total + width)] += weight
         flat[np.uintp(at_total + width + 1)] += weight * distance
         flat[np.uintp(at_total + width + 2)] += weight * margin if len(centers) > 1 else 0.0
+
+
+@borrowing
+def add_column_sums(rows: np.ndarray, origin: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> None:
+    """Add each of N x D values, less its column's `origin`, to the float64 `sums`, and its square to `squares`."""
+    for row in range(len(rows)):
+        for column in range(len(origin)):
+            gap = rows[row, column] - origin[column]
+            sums[column] += gap
+            squares[column] += gap * gap

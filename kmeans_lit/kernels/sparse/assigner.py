@@ -49,24 +49,15 @@ class SparseAssigner(Assigner):
         _transpose(self._centers, table := np.empty(self._centers.shape[::-1], self._centers.dtype))
         return table
 
-    @cached_property
-    def _planes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The axes, and how far along its own each center lies."""
-        axes = self._centers[:0] if self.axes is None else self.axes.cpu().numpy()
-        return axes, _row_products(axes, self._centers)
-
-    def assign(
-        self, rows: Any, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
-    ) -> Assignment:
+    def assign(self, rows: Any, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         rows = rows if isinstance(rows, SparseRows) else SparseRows.of(rows)
         labels, squares, margins = self._nearest(rows)
-        totals = self._totals(rows, weights, labels, squares, margins, self.empty_totals(tally, out))
-        found = torch.from_numpy(labels), torch.from_numpy(squares).to(self.centers.dtype)
-        return Assignment(found[0].to(self.centers.device), found[1].to(self.centers.device), totals)
+        totals = self._totals(rows, weights, labels, squares, margins) if tally else self.empty_totals(False)
+        return Assignment(self._sent(labels), self._sent(squares), totals)
 
     def step_totals(self, rows: Any, weights: Tensor | None, axes: Tensor) -> StepTotals:
         rows = rows if isinstance(rows, SparseRows) else SparseRows.of(rows)
-        (k, width), device = self.centers.shape, self.centers.device
+        k, width = self.centers.shape
         labels, squares, margins = self._nearest(rows)
         pulls, spreads, extras = np.empty_like(self._centers), np.empty_like(self._centers), np.zeros((k, EXTRAS))
         spread(
@@ -74,10 +65,13 @@ class SparseAssigner(Assigner):
             arrays_of(rows), _weights(rows, weights), squares, margins, *sort_by_label(labels, k),
             self._centers, axes.cpu().numpy(), pulls, spreads, extras,
         )  # fmt: skip
-        parts = labels, squares.astype(pulls.dtype), pulls, spreads
-        labels_there, distances, pulls_there, spreads_there = (torch.from_numpy(part).to(device) for part in parts)
-        extras_there = torch.from_numpy(extras).to(device)
-        return StepTotals(labels_there, distances, pulls_there, spreads_there, extras_there)
+        sent = map(self._sent, (labels, squares, pulls, spreads))
+        return StepTotals._make([*sent, torch.from_numpy(extras).to(self.centers.device)])
+
+    def _sent(self, values: np.ndarray) -> Tensor:
+        """Return a tensor on the centers' device, and of their dtype unless it holds labels."""
+        typed = values if values.dtype == np.int32 else values.astype(self._centers.dtype, copy=False)
+        return torch.from_numpy(typed).to(self.centers.device)
 
     def _nearest(self, rows: SparseRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the rows' labels, squared distances and margins."""
@@ -92,7 +86,7 @@ class SparseAssigner(Assigner):
     def totals_of(self, rows: SparseRows, labels: Tensor, weights: Tensor) -> Tensor:
         """Return the totals of rows whose labels are given. They have no UTILITY."""
         found = labels.cpu().int().numpy(), self.squares_to(rows, labels).numpy(), np.zeros(len(rows))
-        return self._totals(rows, weights, *found, self.empty_totals(True, None))
+        return self._totals(rows, weights, *found)
 
     def all_squares(self, rows: SparseRows) -> np.ndarray:
         """Return N x K squared distances, in float64."""
@@ -104,14 +98,11 @@ class SparseAssigner(Assigner):
         return len(rows), work, arrays_of(rows), self._table, self._norms
 
     def _totals(
-        self, rows: SparseRows, weights: Tensor | None, labels: np.ndarray, squares: np.ndarray, margins: np.ndarray,
-        totals: Tensor,
-    ) -> Tensor:  # fmt: skip
-        if not totals.shape[1]:
-            return totals
-        here = totals.zero_() if totals.is_cpu else torch.zeros(totals.shape, dtype=totals.dtype)
-        _tally(arrays_of(rows), _weights(rows, weights), labels, squares, margins, *self._planes, here.numpy())
-        return totals.copy_(here)
+        self, rows: SparseRows, weights: Tensor | None, labels: np.ndarray, squares: np.ndarray, margins: np.ndarray
+    ) -> Tensor:
+        totals = np.zeros((len(self.centers), self.centers.shape[1] + EXTRAS))
+        _tally(arrays_of(rows), _weights(rows, weights), labels, squares, margins, totals)
+        return torch.from_numpy(totals).to(self.centers.device)
 
 
 @inlined
@@ -188,18 +179,10 @@ def _measure(csr: Any, centers: np.ndarray, norms: np.ndarray, labels: np.ndarra
 
 
 @compiled()
-def _tally(
-    csr: Any, weights: np.ndarray, labels: np.ndarray, squares: np.ndarray, margins: np.ndarray, axes: np.ndarray,
-    planes: np.ndarray, totals: np.ndarray,
-) -> None:  # fmt: skip
+def _tally(csr: Any, weights: Any, labels: Any, squares: Any, margins: Any, totals: Any) -> None:
     values, columns, starts = csr
     for row, label in enumerate(labels):
-        along, weight = 0.0, weights[row]
-        if len(axes) and squares[row] > 0:
-            along = -planes[label]
-            for at in range(starts[row], starts[row + 1]):
-                along += np.float64(values[at]) * axes[label, columns[at]]
-        total = totals[label, int(along > 0)]
+        total, weight = totals[label], weights[row]
         for at in range(starts[row], starts[row + 1]):
             total[columns[at]] += weight * values[at]
         total[WEIGHT] += weight
@@ -274,17 +257,6 @@ def _add(high: float, low: float, term: float) -> tuple[float, float]:
     total = high + term
     taken = total - high
     return total, low + ((high - (total - taken)) + (term - taken))
-
-
-@compiled()
-def _row_products(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    products = np.empty(len(some))
-    for j in range(len(some)):
-        product = 0.0
-        for d in range(some.shape[1]):
-            product += np.float64(some[j, d]) * others[j, d]
-        products[j] = product
-    return products
 
 
 @compiled()

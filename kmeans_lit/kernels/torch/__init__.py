@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from kmeans_lit.kernels.torch.search import PAIRS_PER_TILE, SHORTLIST, Screen, b
 
 CPU_TILE_CELLS = 2**19  # a tile of scores stays in cache
 GPU_TILE_CELLS = 2**25  # a tile's work outlasts its launches
-
 SHORTEST_PIECE = 256
 
 
@@ -32,19 +30,14 @@ class TiledAssigner(Assigner):
     def _cells(self) -> int:
         return CPU_TILE_CELLS if self.centers.is_cpu else GPU_TILE_CELLS
 
-    def assign(
-        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
-    ) -> Assignment:
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         labels, margins = self._label(rows, may_wait=not tally)
-        distances, totals = torch.empty_like(margins), self.empty_totals(tally, out).zero_()
+        distances, totals = torch.empty_like(margins), self.empty_totals(tally).zero_()
         for span, residuals in self._residuals(rows, labels):
             distances[span] = residuals.square().sum(1)
             if tally:
-                slots = labels[span]
-                if self.axes is not None:
-                    slots = 2 * slots + ((residuals * self.axes.index_select(0, slots)).sum(1) > 0)
                 terms = [rows[span], torch.ones_like(margins[span]), distances[span], margins[span]]
-                _add_weighted(totals.flatten(0, 1), slots, terms, None if weights is None else weights[span])
+                _add_weighted(totals, labels[span], terms, None if weights is None else weights[span])
         return Assignment(labels.int(), distances, totals)
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
@@ -130,31 +123,31 @@ def _best_two(scores: Tensor) -> tuple[Tensor, Tensor]:
     return nearest, scores.scatter_(1, nearest[:, None], torch.inf).amin(1) - best
 
 
-class Runs(NamedTuple):
-    order: Tensor  # the row numbers, sorted by slot
-    cuts: Tensor  # piece i is order[cuts[i] : cuts[i + 1]], and lies within one slot
-    first_pieces: Tensor  # slot s has the pieces from first_pieces[s] up to first_pieces[s + 1]
+def add_by_slot(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
+    """Add each of `terms` to its slot of `totals`, in an order that gives the same bits on every run."""
+    if terms.is_cuda:  # where `index_add_` adds atomically. So sort the terms, sum short pieces, and then sum those.
+        order, cuts, first_pieces = sort_into_pieces(slots, len(totals))
+        totals += _sum_between(_sum_between(terms.index_select(0, order), cuts), first_pieces)
+    else:
+        totals.index_add_(0, slots, terms)
 
 
-def sort_into_runs(slots: Tensor, count: int) -> Runs:
-    """Group rows by their slot, 0 to `count` - 1. No shape depends on the values, so the host never waits."""
+def sort_into_pieces(slots: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Group rows by their slot, 0 to `count` - 1. No shape depends on the values, so the host never waits.
+
+    Returns:
+        order: the row numbers, sorted by slot.
+        cuts: piece i is order[cuts[i] : cuts[i + 1]], and lies within one slot.
+        first_pieces: slot s has the pieces from first_pieces[s] up to first_pieces[s + 1].
+    """
     ranked, order = slots.sort(stable=True)
     bounds = torch.searchsorted(ranked, torch.arange(count + 1, dtype=slots.dtype, device=slots.device))
     # At most sqrt(N) terms at either level, even when one slot has every row.
     piece = max(SHORTEST_PIECE, math.isqrt(len(slots)))
     cuts = torch.cat([bounds, torch.arange(0, len(slots), piece, device=slots.device)]).sort().values
-    return Runs(order, cuts, torch.searchsorted(cuts, bounds))
+    return order, cuts, torch.searchsorted(cuts, bounds)
 
 
-def sum_between(terms: Tensor, bounds: Tensor) -> Tensor:
+def _sum_between(terms: Tensor, bounds: Tensor) -> Tensor:
     """Return the sums of terms[bounds[i] : bounds[i + 1]]."""
     return torch.segment_reduce(terms, "sum", offsets=bounds, unsafe=True)  # its checks would wait for the device
-
-
-def add_by_slot(totals: Tensor, slots: Tensor, terms: Tensor) -> None:
-    """Add each of `terms` to its slot of `totals`, in an order that gives the same bits on every run."""
-    if terms.is_cuda:  # where `index_add_` adds atomically, in an order that changes from run to run
-        runs = sort_into_runs(slots, len(totals))
-        totals += sum_between(sum_between(terms.index_select(0, runs.order), runs.cuts), runs.first_pieces)
-    else:
-        totals.index_add_(0, slots, terms)

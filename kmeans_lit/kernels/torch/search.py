@@ -18,7 +18,6 @@ LAUNCH_CELLS = 2**23  # of the table. From 2^24 distances on, ROCm's `cdist` fai
 SHORTLIST = 4  # centers that a row measures by differences when the host must not wait
 SCATTER = 2_654_435_761  # a prime above any K, whose multiples fall in no pattern that the centers' order could share
 KEPT_BITS = {"tf32": 11, "bf16": 8}
-
 PAIRS_PER_TILE = 64
 
 
@@ -116,7 +115,7 @@ def nearest_routed(
         for part in rows.split(max(1, cells // count))
     )
     groups = torch.cat([part.topk(probes, largest=False).indices for part in scores])
-    pairs, owners, places = sort_into_tiles(groups.flatten(), count, PAIRS_PER_TILE)
+    pairs, owners, places = _sort_into_tiles(groups.flatten(), count, PAIRS_PER_TILE)
     step = max(1, cells // (size * width + PAIRS_PER_TILE * (size + width)))
     found = [
         _two_nearest(rows[some_pairs // probes], centers, prices, routes.members[owner].long(), anchors is not None)
@@ -125,14 +124,14 @@ def nearest_routed(
     return best_of(*(torch.cat(part).flatten(0, 1)[places].view(len(rows), -1) for part in zip(*found, strict=True)))
 
 
-def best_of(labels: Tensor, squares: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's first label with the least of `squares`, and its margin over the rest and the `others`."""
+def best_of(labels: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's first label with the least of `squares`, and its margin over the rest."""
     best, place = squares.min(1, keepdim=True)
-    second = torch.cat([squares.scatter(1, place, torch.inf), *others], 1).amin(1)
+    second = squares.scatter(1, place, torch.inf).amin(1)
     return labels.where(squares == best, labels.gather(1, place)).amin(1), (second - best[:, 0]).nan_to_num(0, 0, 0)
 
 
-def sort_into_tiles(groups: Tensor, count: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sort_into_tiles(groups: Tensor, count: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Deal (row, group) pairs into tiles of one group.
 
     Return each tile's pairs, padded with -1, each tile's group, and each pair's place.

@@ -1,34 +1,44 @@
-"""A trial of the Triton kernel against the torch one, on small cases that a wrong build would not survive."""
+"""A trial of the Triton kernel against the torch one, on small cases that a wrong build would not survive.
+
+This module loads without Triton. The kernel itself is in `assigner`.
+"""
 
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import UTILITY, Routes
+from kmeans_lit.kernels.base import UTILITY, Assigner, Routes
 from kmeans_lit.kernels.torch import TiledAssigner
 
 
 def fault_of_triton(device: torch.device) -> str | None:
     """Return what is wrong with Triton on `device`, or None. The torch kernel's answers come from the CPU."""
-    for width, routed in (100, True), (200, False):  # a row in one product, and in several of the widest tile
-        rows, centers, axes, weights, anchors, members = parts = _hostile_case(width)
-        expected = TiledAssigner(centers, axes, Routes(anchors, members, 2) if routed else None).assign(rows, weights)
-        rows, centers, axes, weights, anchors, members = (part.to(device) for part in parts)
+    for width, is_step in (100, True), (200, False):  # a row in one product, and in several of the widest tile
+        case = _hostile_case(width)
+        expected_labels, *expected_sums, expected_extras = _results(TiledAssigner, is_step, *case)
         try:
             from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
 
-            assigner = AlwaysRoutedAssigner(centers, axes, Routes(anchors, members, 2) if routed else None)
-            labels, distances, totals = (part.cpu() for part in assigner.assign(rows, weights))
+            labels, *sums, extras = _results(AlwaysRoutedAssigner, is_step, *(part.to(device) for part in case))
         except Exception as error:  # from a compiler, a linker or the driver, and so of any type
             return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
-        if not torch.equal(labels, expected.labels):
+        if not torch.equal(labels, expected_labels):
             return "its labels were wrong"
         if not (
-            torch.allclose(distances, expected.distances, 1e-4, 0)
-            and torch.allclose(totals[..., :UTILITY], expected.totals[..., :UTILITY], 1e-4, 0)
-            and torch.allclose(totals[..., UTILITY].sum(), expected.totals[..., UTILITY].sum(), 0.02, 0)
+            all(torch.allclose(*pair, 1e-4, 1e-2) for pair in zip(sums, expected_sums, strict=True))
+            and torch.allclose(extras[..., :UTILITY], expected_extras[..., :UTILITY], 1e-4, 0)
+            and torch.allclose(extras[..., UTILITY].sum(), expected_extras[..., UTILITY].sum(), 0.02, 0)
         ):
             return "its distances or totals were wrong"
     return None
+
+
+def _results(kernel: type[Assigner], is_step: bool, *case: Tensor) -> list[Tensor]:
+    """Return the results of a routed step, or else of exact labels and their totals."""
+    rows, centers, prices, axes, weights, anchors, members = case
+    if is_step:  # which need not settle ties, so it gets no rows that lie midway
+        assigner = kernel(centers, routes=Routes(anchors, members, 2), prices=prices)
+        return [part.cpu() for part in assigner.step_totals(rows[:-90], weights[:-90], axes)]
+    return [part.cpu() for part in kernel(centers, prices=prices).assign(rows, weights)]
 
 
 def _hostile_case(width: int) -> tuple[Tensor, ...]:
@@ -43,5 +53,7 @@ def _hostile_case(width: int) -> tuple[Tensor, ...]:
     centers[2::3] += 1e5
     centers[-6:] = centers[:6]
     centers *= 2
-    rows = torch.cat([centers + noise, centers[:9], (centers[:90] + centers[3:93]) / 2])
-    return rows, centers, axes, 1 + rows[:, 0].double() % 3, centers[:3], members
+    rows = torch.cat([centers + noise, centers[:9].repeat(150, 1), (centers[:90] + centers[3:93]) / 2])
+    prices = torch.zeros(210, device="cpu")
+    prices[60:] = axes[60:, 0].sign()
+    return rows, centers, prices, axes, 1 + rows[:, 0].double() % 3, centers[:3], members

@@ -1,49 +1,158 @@
-"""The kernel in Triton, for NVIDIA GPUs: find the nearest centers, measure the rows against them, total them."""
+"""The kernel in Triton, for NVIDIA GPUs: its launches and their tiles. The host never waits for the device."""
+
+import math
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assignment, Routes
-from kmeans_lit.kernels.torch import TiledAssigner, sort_into_runs, sum_between
-from kmeans_lit.kernels.triton.search import REGISTERS, Search, column_block, row_block
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes, StepTotals
+from kmeans_lit.kernels.triton import screen, totals
+from kmeans_lit.kernels.triton.check import decide
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+SHORTEST_PRODUCT = 16  # tensor cores multiply 16 columns at a time
+DEEPEST_TILE = 128
+CHUNK = 64  # rows wider than DEEPEST_TILE are padded to a multiple of this
+MOST_PAIRS, MOST_CELLS = 2**23, 2**30  # of rows with their groups, and of rounded rows, held at once
+LONGEST_RUN = 4096  # of centers with one record. A close call may measure a lane of them, which must be short.
+WIDEST_TILE = 256
+SHORTEST_PIECE = 64
+REGISTERS = 255  # per thread. Left to itself, the assembler spills a few to fit more threads.
+# Rows, centers, columns and pipeline stages, by a card's generation and the job. Large tiles spare wide rows most of
+# their loads. Those of generation 9 were tuned on an H100, and the others only fit their cards.
+WIDE_TILES = {
+    (9, "all"): (128, WIDEST_TILE, 64, 3),
+    (9, "anchors"): (128, 128, 64, 4),
+    (9, "routed"): (128, 64, 64, 4),
+    (8, "all"): (128, 128, 32, 4),
+    (10, "routed"): (128, 32, 64, 3),
+}
 
 
-class TritonAssigner(TiledAssigner):
+class Rounded(NamedTuple):
+    codes: Tensor  # N x padded D, float16
+    units: Tensor  # N: a point is about origin + unit x code
+    norms: Tensor  # N: the squared length of unit x code, and for a center its price less the least
+    shares: Tensor  # N: how far rounding moved the point, as a share of that length
+
+
+class TritonAssigner(Assigner):
     exact = True
-    # The least K x (D + 128) at which routes are followed. Below it, tensor cores score every center in less time
-    # than sorting the rows into groups takes. Estimated from the cards' data sheets.
-    least_routed_work = 2**21
+    # The least K x (D + 384) at which routes are followed. Below it, an H100 scores every center for a step's rows in
+    # less time than the host takes to launch the routing.
+    least_routed_work = 3 * 2**21
 
     @classmethod
     def follows_routes(cls, k: int, width: int) -> bool:
-        return k * (width + 128) >= cls.least_routed_work
+        return k * (width + 384) >= cls.least_routed_work
 
-    def __init__(
-        self, centers: Tensor, axes: Tensor | None = None, routes: Routes | None = None, prices: Tensor | None = None
-    ) -> None:
-        pays = self.follows_routes(*centers.shape)
-        super().__init__(centers, None if axes is None else axes.contiguous(), routes if pays else None, prices)
-        self._priced = prices is not None
+    def __init__(self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None) -> None:
+        k, width = centers.shape
+        super().__init__(centers, routes if self.follows_routes(k, width) else None, prices)
+        self._size = min(k, WIDEST_TILE * _parts(k, WIDEST_TILE * _parts(k, LONGEST_RUN)))  # even runs of whole tiles
+        self._members, self._probes = None, _parts(k, self._size)
+        self._origin = centers.new_empty(width + 1)
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
-            self._search = Search(centers, self.routes, self.exact)
+            columns = _per_program(2)
+            screen.find_origin[(_parts(width, columns) + 1,)](centers, self.prices, self._origin, k, width, columns)
+            self._rounded = self._round(centers, self.prices)
+            self._worst_share = self._rounded.shares.amax()
+            if self.routes is not None:
+                self._anchors, self._members = self.routes.anchors.contiguous(), self.routes.members.contiguous()
+                self._rounded_anchors, self._size = self._round(self._anchors), self._members.shape[1]
+                self._probes = min(self.routes.probes, len(self._anchors), screen.ANCHOR_LANES.value)
+        self._turn_mask = _power_of_2(_parts(self._size, screen.LANES.value)) - 1
 
-    def assign(
-        self, rows: Tensor, weights: Tensor | None = None, tally: bool = True, out: Tensor | None = None
-    ) -> Assignment:
-        if self._priced:
-            return super().assign(rows, weights, tally, out)
-        (k, width), sides = self.centers.shape, self.sides(tally)
+    def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
+        (count, width), sums = rows.shape, self.empty_totals(tally)
         with torch.cuda.device_of(rows):
-            labels, margins = self._search.nearest(rows)
-            distances, slots = _measure(rows, self.centers, labels, self.axes if tally else None)
+            labels, margins = self._label(rows, math.inf)
             if tally:
-                totals = _total(rows, weights, distances, margins, slots, k * sides)
-            else:
-                totals = rows.new_empty(0, dtype=torch.float64)
-        totals = totals.view(k, sides, width + EXTRAS)
-        return Assignment(labels, distances, totals if out is None else self.empty_totals(tally, out).copy_(totals))
+                return Assignment(labels, self._sum(rows, weights, labels, margins, None, sums, None, None), sums)
+            distances, tile = torch.empty_like(margins), _light_tile(width)
+            grid = (_parts(count, tile["ROWS"]),)
+            totals.measure_rows[grid](rows, self.centers, labels, distances, count, width, **tile)
+        return Assignment(labels, distances, sums)
+
+    def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        extras = rows.new_empty(len(self.centers), EXTRAS, dtype=torch.float64)
+        sums = torch.empty_like(self.centers), torch.empty_like(self.centers), extras
+        with torch.cuda.device_of(rows):
+            labels, margins = self._label(rows, screen.BLURRED.value)
+            return StepTotals(labels, self._sum(rows, weights, labels, margins, axes.contiguous(), *sums), *sums)
+
+    def _label(self, rows: Tensor, blurred: float) -> tuple[Tensor, Tensor]:
+        """Return each row's nearest center, and how much farther (squared) the second-nearest is."""
+        count, width = rows.shape
+        labels, margins = rows.new_empty(count, dtype=torch.int32), self._origin.new_empty(count)
+        step = 16 * _parts(min(MOST_PAIRS // self._probes, MOST_CELLS // width), 16)  # Triton compiles per alignment
+        whole = rows, labels, margins
+        parts = [whole] if count <= step else zip(*(tensor.split(step) for tensor in whole), strict=True)
+        for some, their_labels, their_margins in parts:
+            rounded = self._round(some)
+            groups = None if self._members is None else self._route(some, rounded)
+            tile = _check_tile(width)
+            decide[(_parts(len(some), tile["BLOCK"]),)](
+                some, rounded.norms, self.centers, self.prices, self._origin,
+                self._screen(rounded, groups), groups, self._members, their_labels, their_margins,
+                len(some), len(self.centers), self._size, self._probes, self._turn_mask,
+                blurred if self.exact else -math.inf, **tile,
+            )  # fmt: skip
+        return labels, margins
+
+    def _round(self, points: Tensor, prices: Tensor | None = None) -> Rounded:
+        (count, width), empty = points.shape, self._origin.new_empty
+        tile = _rounding_tile(width)
+        rounded = Rounded(empty(count, tile["PADDED"], dtype=torch.float16), empty(count), empty(count), empty(count))
+        screen.round_points[(_parts(count, tile["ROWS"]),)](points, prices, self._origin, *rounded, count, **tile)
+        return rounded
+
+    def _route(self, rows: Tensor, rounded: Rounded) -> Tensor:
+        """Return the groups that each row probes, flat. Short integers sort sooner."""
+        (count, width), size = rows.shape, len(self._anchors)
+        groups = rows.new_empty(count * self._probes, dtype=torch.int16 if size < 2**15 else torch.int32)
+        tile = _product_tile("anchors", rows.device, rounded.codes.shape[1])
+        screen.route[(_parts(count, tile["ROWS"]),)](
+            rows, *rounded[:3], self._anchors, *self._rounded_anchors[:3], groups,
+            count, _loop_bound(size), self._probes, _power_of_2(size) - 1, width, **tile,
+        )  # fmt: skip
+        return groups
+
+    def _screen(self, rows: Rounded, groups: Tensor | None) -> Tensor:
+        """Return a record for each pair of a row and a group that it probes."""
+        (count, padded), k, probes = rows.codes.shape, len(self.centers), self._probes
+        records = rows.codes.new_empty(count * probes, screen.RECORD.value, dtype=torch.int32)
+        tile = _product_tile("all" if groups is None else "routed", records.device, padded)
+        shared = *rows, *self._rounded[:3], self._worst_share, records, count, k
+        if groups is None:
+            grid = _parts(count, tile["ROWS"]), probes
+            screen.screen_all[grid](*shared, _loop_bound(self._size), probes, self._turn_mask, **tile)
+        else:
+            screen.screen_routed[(_parts(count * probes, tile["ROWS"]),)](
+                *shared, self._size, probes, self._turn_mask, *groups.sort(stable=True), self._members, **tile
+            )
+        return records
+
+    def _sum(
+        self, rows: Tensor, weights: Tensor | None, labels: Tensor, margins: Tensor, axes: Tensor | None,
+        *sums: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """Fill in the `sums` of each cluster, and return the rows' squared distances."""
+        (count, width), k = rows.shape, len(self.centers)
+        tile, piece = _summing_tile(width, axes is not None), max(SHORTEST_PIECE, math.isqrt(count) // 4)
+        sorted_labels, order = labels.sort(stable=True)
+        distances, bounds = torch.empty_like(margins), order.new_empty(k + 1)
+        pieces = margins.new_empty(count // piece, tile["TERMS"], dtype=torch.float64)
+        weights = None if weights is None else weights.contiguous()
+        shared = rows, weights, margins, self.centers, axes, order, distances, pieces, bounds, piece
+        programs, slices = max(count // piece, _parts(k + 1, totals.BOUNDS.value)), _parts(width, tile["COLUMNS"])
+        totals.sum_pieces[programs, slices](*shared, sorted_labels, count, k, **tile)
+        totals.sum_clusters[k, slices](*shared, *sums, **tile)
+        return distances
 
 
 class TritonTF32Assigner(TritonAssigner):
@@ -58,79 +167,57 @@ class AlwaysRoutedAssigner(TritonAssigner):
     least_routed_work = 0
 
 
-def _measure(rows: Tensor, centers: Tensor, labels: Tensor, axes: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return each row's squared distance to its center, and its slot among the totals."""
-    count, width = rows.shape
-    distances = centers.new_empty(count)
-    slots = labels if axes is None else torch.empty_like(labels)
-    block = row_block(16)
-    _measure_rows[(triton.cdiv(count, block),)](
-        rows, centers, axes, labels, distances, slots, count,
-        WIDTH=width, ROWS=block, COLUMNS=column_block(width, 64), maxnreg=REGISTERS,
-    )  # fmt: skip
-    return distances, slots
+@cache
+def _product_tile(job: str, device: torch.device, padded: int) -> dict[str, int]:
+    """Return the tile of a product of rows: with "anchors", with "all" centers, or with those they are "routed" to."""
+    generation = 9 if INTERPRETED else torch.cuda.get_device_capability(device)[0]
+    if padded <= DEEPEST_TILE:  # the rows are loaded once. Small tiles let programs overlap products with ranking.
+        rows, centers, depth, stages = 64, 128 if (generation, job) == (9, "all") else 64, padded, 2
+    else:
+        rows, centers, depth, stages = WIDE_TILES.get((generation, job), (128, 64, 32, 4))
+    tile = {"PADDED": padded, "ROWS": _per_program(rows), "CENTERS": centers, "DEPTH": depth, "num_stages": stages}
+    return tile | {"num_warps": rows // 16, "maxnreg": REGISTERS}
 
 
-def _total(
-    rows: Tensor, weights: Tensor | None, distances: Tensor, margins: Tensor, slots: Tensor, count: int
-) -> Tensor:
-    width = rows.shape[1]
-    runs = sort_into_runs(slots, count)
-    pieces = rows.new_empty(len(runs.cuts) - 1, width + EXTRAS, dtype=torch.float64)
-    columns = column_block(width + EXTRAS, row_block(64))
-    _total_pieces[(len(pieces), triton.cdiv(width + EXTRAS, columns))](
-        rows, None if weights is None else weights.contiguous(), distances, margins, runs.order, runs.cuts, pieces,
-        WIDTH=width, TERMS=width + EXTRAS, ROWS=row_block(32), COLUMNS=columns, maxnreg=REGISTERS,
-    )  # fmt: skip
-    return sum_between(pieces, runs.first_pieces)
+@cache
+def _rounding_tile(width: int) -> dict[str, int]:
+    padded = max(SHORTEST_PRODUCT, _power_of_2(width)) if width <= DEEPEST_TILE else CHUNK * _parts(width, CHUNK)
+    return _light_tile(padded) | {"WIDTH": width, "PADDED": padded}
 
 
-@triton.jit(do_not_specialize=["count"])
-def _measure_rows(
-    rows: tl.tensor, centers: tl.tensor, axes: tl.tensor, labels: tl.tensor,
-    distances: tl.tensor, slots: tl.tensor, count: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    label = tl.load(labels + row, row < count, 0)
-    squares = tl.full([ROWS, COLUMNS], 0, tl.float32)
-    along = squares
-    for start in range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        present = (row < count)[:, None] & (column < WIDTH)
-        cell = label.to(tl.int64)[:, None] * WIDTH + column
-        values = tl.load(rows + row[:, None] * WIDTH + column, present, 0).to(tl.float32)
-        residuals = values - tl.load(centers + cell, present, 0)
-        squares += residuals * residuals
-        if axes is not None:
-            along += residuals * tl.load(axes + cell, present, 0)
-    tl.store(distances + row, tl.sum(squares, 1), row < count)
-    if axes is not None:
-        tl.store(slots + row, 2 * label + (tl.sum(along, 1) > 0).to(tl.int32), row < count)
+@cache
+def _check_tile(width: int) -> dict[str, int]:
+    columns = min(_power_of_2(width), 16 if width <= DEEPEST_TILE else 256)
+    tile = {"WIDTH": width, "BLOCK": _per_program(16), "ROWS": _per_program(min(8, _parts(16, columns)))}
+    return tile | {"COLUMNS": columns, "num_warps": 1, "maxnreg": REGISTERS}
 
 
-@triton.jit
-def _total_pieces(
-    rows: tl.tensor, weights: tl.tensor, distances: tl.tensor, margins: tl.tensor,
-    order: tl.tensor, cuts: tl.tensor, pieces: tl.tensor,
-    WIDTH: tl.constexpr, TERMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    piece = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    start, stop = tl.load(cuts + piece), tl.load(cuts + piece + 1)
-    sums = tl.full([ROWS, COLUMNS], 0, tl.float64)
-    while start < stop:
-        place = start + tl.arange(0, ROWS)[:, None]
-        present = place < stop
-        row = tl.load(order + place, present, 0)
-        terms = tl.load(rows + row * WIDTH + column, present & (column < WIDTH), 0).to(tl.float32)
-        if (tl.program_id(1) + 1) * COLUMNS > WIDTH:
-            terms = tl.where(column == WIDTH, present.to(tl.float32), terms)
-            terms = tl.where(column == WIDTH + 1, tl.load(distances + row, present, 0), terms)
-            terms = tl.where(column == WIDTH + 2, tl.load(margins + row, present, 0), terms)
-        if weights is None:
-            sums += terms.to(tl.float64)
-        else:
-            sums += terms.to(tl.float64) * tl.load(weights + row, present, 0)
-        start += ROWS
-    tl.store(pieces + piece * TERMS + column, tl.sum(sums, 0)[None, :], column < TERMS)
+@cache
+def _summing_tile(width: int, has_axes: bool) -> dict[str, int]:
+    return _light_tile(width) | {"WIDTH": width, "TERMS": (1 + has_axes) * width + EXTRAS}
+
+
+def _light_tile(width: int) -> dict[str, int]:
+    """Return a tile for work that only reads and writes rows: about 512 values for each of the fewest warps."""
+    columns = min(2048, _power_of_2(width))
+    rows, warps = min(32, max(1, 512 // columns)), max(1, columns // 512)
+    return {"ROWS": _per_program(rows), "COLUMNS": columns, "num_warps": warps, "maxnreg": REGISTERS}
+
+
+def _per_program(on_gpu: int) -> int:
+    """The interpreter's time goes by the number of programs, not by their size."""
+    return 256 if INTERPRETED else on_gpu
+
+
+def _loop_bound(count: int) -> int | tl.constexpr:
+    """The interpreter cannot loop up to a run-time number under NumPy 2.4; a GPU would recompile for a constant."""
+    return tl.constexpr(count) if INTERPRETED else count
+
+
+# Triton's own versions of these two take microseconds, which add up in a small step.
+def _parts(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -33,7 +33,6 @@ class Bounded(Method):
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
         labels, distances, totals = self.assigner(batch.kernel, state.centers).assign(batch.points, batch.weights)
-        totals = totals[:, 0]
         add_by_slot(sizes := torch.zeros_like(self.prices), labels, self.prices.new_ones(len(labels)))
         return batch.summed(state.centers, labels, distances, totals[:, -EXTRAS:], [totals, sizes])
 

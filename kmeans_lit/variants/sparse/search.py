@@ -52,6 +52,6 @@ class _RowSearch(LocalSearch):
         enough = tol * float(squares.double() @ weights)
         self.passes -= 3 + move_rows(rows, weights.numpy(), labels.numpy(), k, self.cosine, enough, MOST_PASSES)
         self.passes -= CELL_WORK * rows.shape[1] // (rows.csr.nnz + 8 * len(rows))
-        centers = means(kernel.totals_of(rows, labels, weights)[:, 0], centers, self.cosine)
-        totals = SparseAssigner(centers).assign(rows, weights).totals[:, 0]
+        centers = means(kernel.totals_of(rows, labels, weights), centers, self.cosine)
+        totals = SparseAssigner(centers).assign(rows, weights).totals
         return Solution(float(totals[:, ERROR].sum()), centers, totals)
