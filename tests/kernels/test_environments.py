@@ -38,7 +38,7 @@ for case in gaussian(1000, 130, 600, axes=True), ROUTED_CASES["partial last tile
 
 def test_runs_with_nowhere_to_cache(tmp_path):
     package = tmp_path / "kmeans_lit"
-    shutil.copytree(Path(simd.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(simd.__file__).parents[2], package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file where each folder would go stops even root, whom permissions do not.
     blocked = package / "kernels" / "cpu" / "__pycache__"
     blocked.touch()

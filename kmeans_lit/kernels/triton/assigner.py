@@ -15,12 +15,12 @@ from kmeans_lit.kernels.triton.check import decide
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 SHORTEST_PRODUCT = 16  # tensor cores multiply 16 columns at a time
-DEEPEST_TILE = 128
+DEEPEST_TILE = 128  # columns
 CHUNK = 64  # rows wider than DEEPEST_TILE are padded to a multiple of this
 MOST_PAIRS, MOST_CELLS = 2**23, 2**30  # of rows with their groups, and of rounded rows, held at once
 LONGEST_RUN = 4096  # of centers with one record. A close call may measure a lane of them, which must be short.
-WIDEST_TILE = 256
-SHORTEST_PIECE = 64
+WIDEST_TILE = 256  # centers
+SHORTEST_PIECE = 64  # rows
 REGISTERS = 255  # per thread. Left to itself, the assembler spills a few to fit more threads.
 # Rows, centers, columns and pipeline stages, by a card's generation and the job. Large tiles spare wide rows most of
 # their loads. Those of generation 9 were tuned on an H100, and the others only fit their cards.
@@ -53,7 +53,8 @@ class TritonAssigner(Assigner):
     def __init__(self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None) -> None:
         k, width = centers.shape
         super().__init__(centers, routes if self.follows_routes(k, width) else None, prices)
-        self._size = min(k, WIDEST_TILE * _parts(k, WIDEST_TILE * _parts(k, LONGEST_RUN)))  # even runs of whole tiles
+        # Without routes, a row probes every run of centers. The runs are even, and of whole tiles.
+        self._size = min(k, WIDEST_TILE * _parts(k, WIDEST_TILE * _parts(k, LONGEST_RUN)))
         self._members, self._probes = None, _parts(k, self._size)
         self._origin = centers.new_empty(width + 1)
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
@@ -86,7 +87,10 @@ class TritonAssigner(Assigner):
             return StepTotals(labels, self._sum(rows, weights, labels, margins, axes.contiguous(), *sums), *sums)
 
     def _label(self, rows: Tensor, blurred: float) -> tuple[Tensor, Tensor]:
-        """Return each row's nearest center, and how much farther (squared) the second-nearest is."""
+        """Return each row's nearest center, and how much farther (squared) the second-nearest is.
+
+        A row skips the check if its squared distance is more than `blurred` times its squared length.
+        """
         count, width = rows.shape
         labels, margins = rows.new_empty(count, dtype=torch.int32), self._origin.new_empty(count)
         step = 16 * _parts(min(MOST_PAIRS // self._probes, MOST_CELLS // width), 16)  # Triton compiles per alignment
@@ -172,7 +176,8 @@ def _product_tile(job: str, device: torch.device, padded: int) -> dict[str, int]
     """Return the tile of a product of rows: with "anchors", with "all" centers, or with those they are "routed" to."""
     generation = 9 if INTERPRETED else torch.cuda.get_device_capability(device)[0]
     if padded <= DEEPEST_TILE:  # the rows are loaded once. Small tiles let programs overlap products with ranking.
-        rows, centers, depth, stages = 64, 128 if (generation, job) == (9, "all") else 64, padded, 2
+        rows, depth, stages = 64, padded, 2
+        centers = 128 if (generation, job) == (9, "all") else 64
     else:
         rows, centers, depth, stages = WIDE_TILES.get((generation, job), (128, 64, 32, 4))
     tile = {"PADDED": padded, "ROWS": _per_program(rows), "CENTERS": centers, "DEPTH": depth, "num_stages": stages}
