@@ -129,7 +129,9 @@ def _load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
         return Codebooks(books, **_load(stored, CODEBOOKS))
     if stored["format_version"] == 1:
         stored = stored | {"fit": format_1.upgrade_fit(stored["fit"])}
-    state = _loaded(format_2.upgrade_book(stored) if stored["format_version"] < 3 else stored["fit"])
+    if stored["format_version"] <= 2:
+        stored = stored | {"fit": format_2.upgrade_fit(stored, params)}
+    state = _loaded(stored["fit"])
     state.tol = params.tol
     return Model(Scaler(**_load(stored["space"], SCALER)), state, params.kernel, **_load(stored, MODEL))
 

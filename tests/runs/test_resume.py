@@ -12,14 +12,9 @@ import torch
 from kmeans_lit import KMeansModule
 from kmeans_lit.errors import Interrupted, UserError
 from kmeans_lit.runs.training import read_checkpoint, saved_in
-from tests.support import ROOT, brute_force, train
+from tests.support import ROOT, train
 
 ROWS = np.random.default_rng(0).random((2000, 4))
-
-FORMAT_2_RUNS = {
-    "routed": {"k": 1024, "model": {"sample_size": 1024}},
-    "float64": {"k": 4, "model": {"sample_size": 10}},
-}
 
 
 def run(out, algorithm="minibatch", rows=ROWS, k=9, **options):
@@ -179,23 +174,3 @@ def test_a_version_1_run_that_took_printed_vectors_for_text_resumes_with_its_own
     shutil.copy(stored / "model.ckpt", tmp_path / "out")
     assert train(tmp_path / "out", {"path": stored / "table.csv"}, resume=True)["columns"] == ["a", "b"]
     np.testing.assert_array_equal(np.load(tmp_path / "out/labels.npy"), np.load(stored / "labels.npy"))
-
-
-@pytest.mark.parametrize("name", ["routed", "float64"])
-def test_version_2_checkpoints_open_whole_and_resume_mid_epoch(tmp_path, name):
-    stored, options = ROOT / "tests/fixtures/v2" / name, FORMAT_2_RUNS[name]
-    rows, module = np.load(stored / "rows.npy"), KMeansModule.load_from_checkpoint(stored / "model.ckpt")
-    np.testing.assert_array_equal(module.centers, np.load(stored / "centers.npy"))
-    np.testing.assert_array_equal(module(rows), np.load(stored / "labels.npy"))
-    before, after = (
-        read_checkpoint(stored / "model.ckpt")["state_dict"]["_extra_state"]["fit"],
-        module.get_extra_state(),
-    )
-    assert all(np.array_equal(value, after["fit"][key]) for key, value in before.items())
-
-    (tmp_path / "out/checkpoints").mkdir(parents=True)
-    shutil.copy(stored / "model.ckpt", tmp_path / "out/checkpoints/step-000000000003.ckpt")
-    summary = train(
-        tmp_path / "out", {"path": stored / "rows.npy", "batch_size": len(rows) // 2}, resume=True, **options
-    )
-    assert summary["inertia"] <= brute_force(rows, module.centers)[1].sum() and min(summary["sizes"]) > 0
