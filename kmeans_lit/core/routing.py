@@ -34,16 +34,19 @@ class Router:
 
     @cached_property
     def routes(self) -> Routes:
-        order, sizes, places = _sort_into_groups(self.groups, len(self.coarse_centers))
-        members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32)
-        members[self.groups[order], places] = order.int()
-        members = send(members[sizes > 0], self.coarse_centers.device)
-        return Routes(picked(self.coarse_centers, sizes > 0), members, self.probes)
+        return routes_to_groups(self.coarse_centers, self.groups, self.probes)
 
     def after_moving(self, moved: Tensor, hosts: Tensor) -> "Router":
         """Return the router in which the `moved` centers have joined the groups of their `hosts`."""
         moved, hosts = torch.stack([moved, hosts]).cpu()
         return replace(self, groups=self.groups.index_put((moved,), self.groups[hosts])) if len(moved) else self
+
+
+def routes_to_groups(coarse_centers: Tensor, groups: Tensor, probes: int) -> Routes:
+    order, sizes, places = _sort_into_groups(groups, len(coarse_centers))
+    members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32)
+    members[groups[order], places] = order.int()
+    return Routes(picked(coarse_centers, sizes > 0), send(members[sizes > 0], coarse_centers.device), probes)
 
 
 def pays_to_route(k: int, width: int) -> bool:

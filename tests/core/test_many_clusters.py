@@ -77,7 +77,9 @@ def test_every_center_is_in_one_group_of_bounded_size(seed, distinct):
 @pytest.mark.parametrize("k", [300, 900])
 def test_two_levels_give_k_distinct_seeds_even_from_as_many_rows(k):
     rows = torch.from_numpy(ROWS[::17][:900].copy())
-    seeds = two_level_seeds(rows, torch.ones(900, dtype=torch.float64), k, TiledAssigner, False, 0, World())
+    seeds = two_level_seeds(
+        rows, torch.ones(900, dtype=torch.float64), k, TiledAssigner, False, np.random.default_rng(0)
+    )
     assert seeds.shape == (k, 16) and len(seeds.unique(dim=0)) == k
 
 

@@ -11,8 +11,7 @@ import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.core import routing
-from kmeans_lit.core.init.seeding import two_level_seeds
-from kmeans_lit.core.state import Phase
+from kmeans_lit.core.lloyd import Textbook
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.errors import UserError
@@ -129,7 +128,7 @@ def test_a_fit_agrees_with_the_cpu_and_never_waits_inside_a_pass(name):
     rows = expected.model.points(torch.from_numpy(FITS[name][1].get("data", ROWS)))
     found, wanted = (inertia(rows, each.model.state.centers) for each in (module, expected))
     assert found == pytest.approx(wanted, rel=0.01 if name == "routed" else 1e-4)
-    assert (module.model.state.probes > 0) == (name == "routed")
+    assert (module.model.state.router is not None) == (name == "routed")
     assert (module.model.state.centers.dtype == torch.float64) == (name == "float64")
     assert len(waits.inside) >= 16 and not any(waits.inside), waits.inside
     assert max(map(len, waits.ends)) <= MOST_PER_PASS, waits.ends
@@ -147,35 +146,13 @@ def test_waits_do_not_grow_with_k_rows_or_steps(few, many, monkeypatch):
     assert counts[0] == counts[1]
 
 
-def test_processes_that_share_the_seeding_send_their_seeds_in_one_copy():
-    plans, shares = [], []
-
-    class InTurn(World):  # rank 0 runs first, and rank 1 finds what it sent
-        def broadcast(self, mine):
-            plans.append(pickle.loads(pickle.dumps(mine)))
-            return plans[0]
-
-        def all_gather(self, mine):
-            shares.append(pickle.loads(pickle.dumps(mine)))
-            return shares
-
-    sample = torch.from_numpy(ROWS[:600]), torch.ones(600, dtype=torch.float64)
-    expected = two_level_seeds(*sample, 130, TiledAssigner, False, 0, World())
-    with simulated_cuda() as card:
-        sample = [part.to(CUDA) for part in sample]
-        for rank in (0, 1):
-            card.waits.clear()
-            seeds = two_level_seeds(*sample, 130, TiledAssigner, False, 0, InTurn(rank, 2))
-        assert len(card.waits) == 1 and seeds.is_cuda and torch.allclose(seeds.cpu(), expected, atol=1e-4)
-
-
 def test_a_search_reads_one_figure_per_pass_over_its_sample(monkeypatch):
     model, data, passes, assign = {"k": 6, "sample_size": 400}, {}, [], TiledAssigner.assign
     expected = fit(model, data, max_steps=1)[0]
     monkeypatch.setattr(TiledAssigner, "assign", lambda *args, **kw: passes.append(1) or assign(*args, **kw))
     with simulated_cuda() as card:
         module, waits = fit(model, data, card, max_steps=1)
-    assert module.model.state.searched and torch.allclose(module.centers, expected.centers, atol=1e-4)
+    assert module.model.state.method.schedule.searched and torch.allclose(module.centers, expected.centers, atol=1e-4)
     counts = Counter(waits.start)
     assert counts.pop("core/init/local_search.py:descend") < len(passes)
     assert counts.pop("core/relocation.py:expendable") <= 8 and counts.total() <= MOST_TO_START
@@ -229,7 +206,7 @@ def test_labelling_repairs_and_scores_as_on_the_cpu_with_a_fixed_count_of_waits_
         module.fills_empty_clusters = False
         data = KMeansDataModule(ROWS, batch_size=240, label=CLASSES[ORDER], weight=WEIGHTS, holdout=0.2)
         stock_trainer(max_steps=1, limit_val_batches=0).fit(module, data)
-        assert module.model.state.phase == Phase.LLOYD and len(module(ROWS).unique()) < 12
+        assert type(module.model.state.method) is Textbook and len(module(ROWS).unique()) < 12
         monkeypatch.setattr(BatchPlan, "in_order", lambda rows, *_: BatchPlan(rows, size))
         model = module.model.to(device)
         stage = Stage(tmp_path, model, data.dataset().as_fitted(model), World(), False)

@@ -1,31 +1,34 @@
 """Starting centers, drawn from a sample."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.routing import routes_to_groups
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
 from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.base import ERROR, Assigner
 from kmeans_lit.kernels.sparse import SparseRows, dense, row_keys
-from kmeans_lit.parallel.distributed import World
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
-SEEDING_ROWS = 32  # per cluster. 4: 1.8% more inertia after one epoch
-ROUNDS = 3  # of Lloyd's algorithm at either level. After one epoch, 0: +1.5%; 10: -0.06%
+GROUPED_CELLS = 2**25  # the most values of the rows of groups that are seeded side by side
+SEEDING_ROWS, LEAST_SEEDING_ROWS = 32, 1024  # per cluster, and in all
+SKETCH_WIDTH = 64
+ITERATIONS = 3  # of Lloyd's algorithm at either level
+
+Measure = Callable[[Tensor], Tensor]  # from G x C places in G groups to those rows' G x C x M squared distances
 
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-    """Draw `count` positions, each with a chance in proportion to its mass. Unlike torch's, it works past 2^24."""
-    shares = masses.double()
+    """Draw `count` places in each line of `masses`, with chances in proportion. Unlike torch's, it works past 2^24."""
+    shares = masses.double() / masses.sum(-1, keepdim=True, dtype=torch.float64)
     # In whole numbers, since CUDA rounds a running sum of floats differently from run to run.
-    edges = (shares / shares.sum()).nan_to_num_().mul_(2**52).long().cumsum(0)
-    marks = send(torch.from_numpy(rng.random(count)), edges.device) * edges[-1]
-    drawn = torch.searchsorted(edges, marks.long(), right=True)
-    return drawn.clamp(max=len(masses) - 1).to(masses.device)
+    edges = shares.nan_to_num_().mul_(2**52).long().cumsum(-1)
+    marks = send(torch.from_numpy(rng.random((*masses.shape[:-1], count))), edges.device) * edges[..., -1:]
+    return torch.searchsorted(edges, marks.long(), right=True).clamp_(max=masses.shape[-1] - 1)
 
 
 def random_rows(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator) -> Tensor:
@@ -40,98 +43,117 @@ def random_rows(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator)
 
 
 def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator) -> Tensor:
-    """Return `k` of the M x D `rows` (Arthur and Vassilvitskii, 2007), each the best of a few candidates.
-
-    Candidates for many centers are drawn at once, so that one matrix product measures them all. They are drawn
-    by slightly old distances, but judged by current ones.
-    """
-    trials = 2 + int(math.log(k))
-    weights = (weights / weights.mean()).to(rows)
-    # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
-    chosen, count = draw(weights, 1, rng).repeat(k), 1
-    most_picks = max(1, min(k // 8, BLOCK_CELLS // (trials * len(rows))))
-    if isinstance(rows, SparseRows):
-        measure = _sparse_measure(rows)
-        nearest = measure(chosen[:1])
-    else:
-        measure = _dense_measure(rows, most_picks * trials)
-        nearest = (rows - rows[chosen[:1]]).square().sum(1, keepdim=True).T.contiguous()
-    while count < k:
-        picks = max(1, min(k - count, min(count, len(rows) - count) // 8, most_picks))
-        candidates = draw(nearest[0].clamp(min=0) * weights, picks * trials, rng)
-        for rivals, distances in zip(candidates.split(trials), measure(candidates).split(trials), strict=True):
-            best = (distances.clamp_(max=nearest) @ weights).argmin(0, keepdim=True)
-            chosen[count : count + 1] = rivals[best]
-            torch.index_select(distances, 0, best, out=nearest)
-            count += 1
-    return dense(rows[chosen])
-
-
-def _dense_measure(rows: Tensor, most: int) -> Callable[[Tensor], Tensor]:
-    """Return a function from up to `most` positions to those rows' squared distances from all, in one buffer."""
-    # One outlier would drag a mean to where no digits are left. In deterministic mode CUDA refuses `median`.
-    centered = rows - rows[:63].sort(0).values[(min(63, len(rows)) - 1) // 2]
-    norms, ones = centered.square().sum(1, keepdim=True), torch.ones_like(rows[:, :1])
-    # [-2c, 1, |c|^2] . [x, |x|^2, 1] is the squared distance from c to x.
-    targets, scratch = torch.cat([centered, norms, ones], 1).T.contiguous(), rows.new_empty(most, len(rows))
-
-    def measure(some: Tensor) -> Tensor:
-        probes = torch.cat([-2 * centered[some], ones[some], norms[some]], 1)
-        return torch.mm(probes, targets, out=scratch[: len(probes)])
-
-    return measure
-
-
-def _sparse_measure(rows: SparseRows) -> Callable[[Tensor], Tensor]:
-    exact = rows.cpu().double()
-    norms, by_column = exact.squared_lengths(), exact.csr.T.tocsr()
-
-    def measure(some: Tensor) -> Tensor:
-        squares = norms - 2 * (exact[some].csr @ by_column).toarray() + norms[some.cpu().numpy(), None]
-        return torch.from_numpy(squares).to(rows.device, rows.dtype)
-
-    return measure
+    """Return `k` of the M x D `rows` (Arthur and Vassilvitskii, 2007), each the best of a few candidates."""
+    everyone = torch.arange(len(rows), device=weights.device)[None]
+    return dense(rows[_seed_groups(rows, everyone, weights[None], k, len(rows) - k, rng)[0]])
 
 
 def two_level_seeds(
-    rows: Tensor, weights: Tensor, k: int, kernel: type[Assigner], cosine: bool, seed: int, world: World
+    rows: Tensor, weights: Tensor, k: int, kernel: type[Assigner], cosine: bool, rng: np.random.Generator
 ) -> Tensor:
-    """Cut the rows into about sqrt(K) coarse clusters and seed inside each, which takes K^1.5 work and not K^2.
+    """Cut the rows into about sqrt(K) coarse clusters and seed inside each, which takes K^1.5 work and not K^2."""
+    count = math.isqrt(k)
+    most = max(LEAST_SEEDING_ROWS, SEEDING_ROWS * count)
+    coarse = greedy_kmeans_plus_plus(rows[:most], weights[:most], count, rng)
+    coarse = centers_after(lloyd_iterations(rows[: 8 * most], weights[: 8 * most], coarse, kernel, cosine), ITERATIONS)
+    labels, _, totals = kernel(coarse).assign(rows, weights)
+    errors, labels = read(totals[:, ERROR], labels)
+    sizes, by_group = labels.bincount(minlength=count), labels.argsort(stable=True)
+    quotas, starts, chosen, homes = _quotas(errors, sizes, k, rows.shape[1]), sizes.cumsum(0) - sizes, [], []
+    sketch = _sketch(rows, rng)
+    for groups, length in _alike_groups(quotas, sizes, sketch.shape[1]):
+        # A group with fewer rows repeats some, with no weight.
+        places, size, quota = torch.arange(length), sizes[groups, None], quotas[groups]
+        members = send(by_group[starts[groups, None] + places % size], weights.device)
+        masses = weights[members] * send(places < size, weights.device)
+        seeds = _seed_groups(sketch, members, masses, int(quota[0]), int((size[:, 0] - quota).min()), rng)
+        # The first seeds of k-means++ are also its seeds for a smaller K.
+        wanted = (torch.arange(seeds.shape[1]) < quota[:, None]).flatten().nonzero()[:, 0]
+        chosen.append(seeds.flatten()[send(wanted, seeds.device)])
+        homes.append(groups.repeat_interleave(quota))
+    routes, centers = routes_to_groups(coarse, torch.cat(homes), probes=1), dense(rows[torch.cat(chosen)])
+    iterations = lloyd_iterations(rows, weights, centers, lambda centers: kernel(centers, routes=routes), cosine)
+    return centers_after(iterations, ITERATIONS)
 
-    The processes share the coarse clusters. Each has its own generator, so their number changes nothing.
-    """
 
-    def fitted(rows: Tensor, weights: Tensor, k: int, number: int) -> Tensor:
-        most, rng = max(1024, SEEDING_ROWS * k), np.random.default_rng([seed, 5, number])
-        centers = greedy_kmeans_plus_plus(rows[:most], weights[:most], k, rng)
-        return centers_after(lloyd_iterations(rows, weights, centers, kernel, cosine), ROUNDS)
-
-    plan = None
-    if world.is_leader:
-        count = math.isqrt(k)
-        coarse = fitted(rows[: 256 * count], weights[: 256 * count], count, k)
-        labels, _, totals = kernel(coarse).assign(rows, weights)
-        errors, labels = read(totals[:, ERROR], labels)
-        sizes = labels.bincount(minlength=count)
-        plan = labels.argsort(stable=True), sizes, _quotas(errors, sizes, k, rows.shape[1])
-    order, sizes, quotas = world.broadcast(plan)  # type: ignore[misc]
-    members, seeds = send(order, rows.device).split(sizes.tolist()), {}
-    for number in quotas.argsort(descending=True, stable=True).tolist()[world.rank :: world.size]:
-        if quota := int(quotas[number]):
-            own = members[number]
-            seeds[number] = fitted(rows[own], weights[own.to(weights.device)], quota, number)
-    if world.size > 1:
-        mine = dict(zip(seeds, read(*seeds.values()), strict=True)) if seeds else {}
-        seeds = {number: centers for share in world.all_gather(mine) for number, centers in share.items()}
-    return send(torch.cat([seeds[number] for number in sorted(seeds)]), rows.device)
+def _sketch(rows: Tensor, rng: np.random.Generator) -> Tensor:
+    """Project wide rows at random into fewer columns, which keeps their distances well enough to choose seeds by."""
+    if isinstance(rows, SparseRows) or rows.shape[1] <= SKETCH_WIDTH:
+        return rows
+    projection = rng.standard_normal((rows.shape[1], SKETCH_WIDTH), np.float32)
+    return rows @ send(torch.from_numpy(projection), rows.device).to(rows)
 
 
 def _quotas(errors: Tensor, sizes: Tensor, k: int, width: int) -> Tensor:
     """Share out K centers, each to where it gains most. With j centers in D dimensions, error falls as j^(-2/D)."""
-    owners = torch.repeat_interleave(sizes)  # a seat for each row, so that no cluster gets more centers than rows
-    seats = torch.arange(len(owners)) - (sizes.cumsum(0) - sizes)[owners]
-    gains = torch.where(seats > 0, errors[owners] / (seats + 0.5) ** (1 + 2 / width), torch.inf)
+    owners = torch.repeat_interleave(sizes)  # an entry for each row, so that no cluster gets more centers than rows
+    had = torch.arange(len(owners)) - (sizes.cumsum(0) - sizes)[owners]
+    gains = torch.where(had > 0, errors[owners] / (had + 0.5) ** (1 + 2 / width), torch.inf)
     return owners[gains.argsort(descending=True, stable=True)[:k]].bincount(minlength=len(sizes))
+
+
+def _alike_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[Tensor, int]]:
+    """Yield groups whose quotas are within a factor of two, the largest first, and the rows to take of each."""
+    left = quotas.argsort(descending=True, stable=True)[: quotas.count_nonzero()]
+    while len(left):
+        alike = left[2 * quotas[left] > quotas[left[0]]]
+        length = min(int(sizes[alike].max()), max(LEAST_SEEDING_ROWS, SEEDING_ROWS * int(quotas[left[0]])))
+        alike = alike[: max(1, GROUPED_CELLS // (length * width))]
+        yield alike, length
+        left = left[len(alike) :]
+
+
+def _seed_groups(
+    rows: Tensor, members: Tensor, weights: Tensor, k: int, spare_rows: int, rng: np.random.Generator
+) -> Tensor:
+    """Run greedy k-means++ in G groups of M `members` at once. Return the G x k positions of the seeds in `rows`.
+
+    Candidates for many centers are drawn at once, so that one matrix product measures them all. They are drawn
+    by slightly old distances, but judged by current ones.
+    """
+    trials, each = 2 + int(math.log(k)), torch.arange(len(members), device=members.device)
+    weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
+    # With few rows to spare, old distances would too often draw only rows that are seeds by now.
+    most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * members.numel())))
+    measure = _sparse_measure(rows, members) if isinstance(rows, SparseRows) else _dense_measure(rows[members])
+    # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
+    chosen, count = draw(weights, 1, rng).repeat(1, k), 1
+    nearest = measure(chosen[:, :1])[:, 0]
+    while count < k:
+        picks = max(1, min(k - count, count // 8, most_picks))
+        candidates = draw(nearest.clamp(min=0) * weights, picks * trials, rng)
+        for rivals, distances in zip(candidates.split(trials, 1), measure(candidates).split(trials, 1), strict=True):
+            best = torch.bmm(distances.clamp_(max=nearest[:, None]), weights[..., None])[..., 0].argmin(1)
+            chosen[:, count], nearest = rivals[each, best], distances[each, best]
+            count += 1
+    return members.gather(1, chosen)
+
+
+def _dense_measure(groups: Tensor) -> Measure:
+    # One outlier would drag a mean to where no digits are left. In deterministic mode CUDA refuses `median`.
+    some = groups[:, :63].sort(1).values
+    groups -= some[:, (some.shape[1] - 1) // 2, None]
+    norms, each = groups.square().sum(2), torch.arange(len(groups), device=groups.device)[:, None]
+
+    def measure(places: Tensor) -> Tensor:
+        distances = torch.baddbmm(norms[:, None], groups[each, places], groups.mT, alpha=-2)
+        return distances.add_(norms[each, places, None])
+
+    return measure
+
+
+def _sparse_measure(rows: SparseRows, members: Tensor) -> Measure:
+    groups = [rows[own].cpu().double() for own in members]
+    parts = [(group.csr, group.csr.T.tocsr(), group.squared_lengths()) for group in groups]
+
+    def measure(places: Tensor) -> Tensor:
+        squares = [
+            norms - 2 * (csr[some] @ by_column).toarray() + norms[some, None]
+            for (csr, by_column, norms), some in zip(parts, places.cpu().numpy(), strict=True)
+        ]
+        return torch.from_numpy(np.stack(squares)).to(rows.device, rows.dtype)
+
+    return measure
 
 
 SEEDINGS = {"k-means++": greedy_kmeans_plus_plus, "random": random_rows}

@@ -76,11 +76,10 @@ def settles_at_start(rows: int, width: int, params: Hyperparameters) -> bool:
 
 def first_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
     """Return seeds or, where it is affordable, what a local search makes of them. Tell which."""
-    (points, weights, _, kernel, world), k, searched = sample, params.k, _search_passes(sample, params) > 0
-    if params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points) and not searched:
-        return two_level_seeds(points, weights, k, kernel, params.distance == "cosine", params.seed, world), False
-    found = _seed_and_search(sample, params).cpu() if world.is_leader else torch.empty(0)
-    return world.broadcast(found).to(points), searched
+    found = _seed_and_search(sample, params) if sample.world.is_leader else torch.empty(0)
+    if sample.world.size > 1:
+        found = sample.world.broadcast(found.cpu()).to(sample.points)
+    return found, _search_passes(sample, params) > 0
 
 
 def first_state(
@@ -121,9 +120,11 @@ def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
     # k-means++ costs about as much as ten passes over the rows it looks at.
     rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // (k * (points.shape[1] + RANKING_WORK))))
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
-    if not (passes := _search_passes(sample, params)):
+    passes, cosine = _search_passes(sample, params), params.distance == "cosine"
+    if not passes and params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points):
+        return two_level_seeds(points, weights, k, kernel, cosine, rng)
+    if not passes:
         return seeds()
-    cosine = params.distance == "cosine"
     if len(points) >= drawn_from and is_small(len(points), points.shape[1], k):
         found = search_small(points, weights, k, str(params.init), cosine, rng, passes)
         if found is not None:

@@ -13,7 +13,6 @@ from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import ERROR
 from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
 from kmeans_lit.kernels.sparse.assigner import SparseAssigner
-from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.sparse.moves import move_rows
 
 MOST_PASSES = 50  # of one descent
@@ -36,7 +35,7 @@ def _search(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
     assert isinstance(points, SparseRows)
     rng, some = np.random.default_rng([params.seed, 1]), max(2048, SEEDING_ROWS * k)
     if params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points):
-        seeds = two_level_seeds(points, weights, k, SparseAssigner, cosine, params.seed, World())
+        seeds = two_level_seeds(points, weights, k, SparseAssigner, cosine, rng)
     else:
         seeds = SEEDINGS[str(params.init)](points[:some], weights[:some], k, rng)
     passes = FREE_WORK // ((points.csr.nnz + 8 * len(points)) * (k + 32))
