@@ -9,7 +9,7 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import directions
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import rounding_slack
-from kmeans_lit.variants.codebooks.model import Codebooks, books_of
+from kmeans_lit.variants.codebooks import Codebooks, books_of
 
 FLOAT32_BLUR = 1e-5  # of the rows' spread: centers that float32 would move farther are decoded in float64
 

@@ -21,9 +21,9 @@ from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.preparation import Preparation
-from kmeans_lit.variants.bounds.method import Bounded
-from kmeans_lit.variants.codebooks.model import Codebooks
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
+from kmeans_lit.variants.bounds import Bounded
+from kmeans_lit.variants.codebooks import Codebooks
 
 FORMAT_VERSION = 3
 

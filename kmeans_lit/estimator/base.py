@@ -28,7 +28,7 @@ from kmeans_lit.estimator.inputs import (
 )
 from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
 
 
 class BaseKMeans(FittedCenters):

@@ -17,7 +17,7 @@ from kmeans_lit.estimator.history import History, checksum
 from kmeans_lit.estimator.inputs import check_centers, check_rows, check_weights, hyperparameters, labelling_device
 from kmeans_lit.estimator.labeller import Labeller
 from kmeans_lit.export import PlainModel
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
 
 UNBOUNDED = {"min_size": None, "max_size": None}
 

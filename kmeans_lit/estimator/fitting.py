@@ -23,7 +23,7 @@ from kmeans_lit.estimator.inputs import float_type, on_host
 from kmeans_lit.estimator.labeller import Description, Labeller, batches_of
 from kmeans_lit.gpus import reporting_full_gpu
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
 
 MEMORY_ARGUMENTS = "batch_size, sample_size or n_clusters"
 

@@ -20,7 +20,7 @@ from kmeans_lit.core.state import Method
 from kmeans_lit.core.stream import Stream
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
 
 
 @dataclass

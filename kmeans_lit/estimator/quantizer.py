@@ -26,8 +26,8 @@ from kmeans_lit.estimator.inputs import (
 )
 from kmeans_lit.estimator.labeller import batches_of
 from kmeans_lit.export import PlainModel, decoded
-from kmeans_lit.variants.codebooks.model import code_type
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
+from kmeans_lit.variants.codebooks import code_type
 
 
 class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):

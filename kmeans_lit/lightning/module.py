@@ -25,7 +25,7 @@ from kmeans_lit.lightning.origin import options_from, starting_model
 from kmeans_lit.lightning.trainer import budget_of
 from kmeans_lit.lightning.validation import ValidatingModule
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.fitters import fitter_for
+from kmeans_lit.variants import fitter_for
 
 
 class KMeansModule(ValidatingModule):

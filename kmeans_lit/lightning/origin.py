@@ -7,7 +7,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.core.model import Model
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.columns import Kind
-from kmeans_lit.variants.codebooks.model import Codebooks, books_of
+from kmeans_lit.variants.codebooks import Codebooks, books_of
 
 
 def options_from(origin: Model, given: dict[str, Any]) -> dict[str, Any]:

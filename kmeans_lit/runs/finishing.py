@@ -20,7 +20,7 @@ from kmeans_lit.runs.results.outputs import SUMMARY, Results, RowIds, Stage
 from kmeans_lit.runs.results.plan import omitted_for, optional_results_in, view_size
 from kmeans_lit.runs.summary import CodeScores, Scores
 from kmeans_lit.runs.training import Checkpointer
-from kmeans_lit.variants.codebooks.model import Codebooks, books_of
+from kmeans_lit.variants.codebooks import Codebooks, books_of
 
 
 def finish(

@@ -19,7 +19,7 @@ from kmeans_lit.runs.results.column_totals import ColumnTotals, needs_totals
 from kmeans_lit.runs.results.outputs import Results, Stage
 from kmeans_lit.runs.results.profiling import changes_since
 from kmeans_lit.runs.summary import CodeScores, Scores
-from kmeans_lit.variants.codebooks.model import Codebooks
+from kmeans_lit.variants.codebooks import Codebooks
 
 SPOOLED_BYTES = 2**24
 

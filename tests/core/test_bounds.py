@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.data import batch_plan
 from kmeans_lit.errors import UserError
-from kmeans_lit.variants.bounds import flow
+from kmeans_lit.variants.bounds import flow, without_ties
 from kmeans_lit.variants.bounds import transport as kernel
 from kmeans_lit.variants.bounds.transport import transport
 from tests.support import blobs, brute_force, stock_trainer
@@ -123,6 +123,27 @@ def test_copies_are_split_by_count_and_spare_the_other_rows():
     model = KMeans(40, min_size=100, max_size=100, random_state=0).fit(np.vstack([np.zeros((3600, 3)), others]))
     assert_within(model.labels_, 40, 100, 100)
     assert model.inertia_ < 1.1 * KMeans(4, random_state=0).fit(others).inertia_
+
+
+def test_few_distinct_rows_take_fewer_flows_than_normal_ones(monkeypatch):
+    rng, auction, bidders = np.random.default_rng(0), kernel._auction, []
+    monkeypatch.setattr(kernel, "_auction", lambda *given: bidders.append(len(given[0])) or auction(*given))
+    normal, model = rng.standard_normal((5000, 2)), KMeans(100, min_size=45, max_size=55, random_state=0)
+    model.fit(normal)
+    usual, rows = sum(bidders), normal[rng.integers(10, size=5000)]
+    bidders.clear()
+    assert_within(model.fit(rows).labels_, 100, 45, 55)
+    np.testing.assert_allclose(model.cluster_centers_[model.labels_], rows)
+    assert model.n_iter_ == 1 and len(bidders) <= 2 and sum(bidders) < usual / 4
+
+
+def test_copies_of_a_center_leave_a_kernel_no_ties_to_settle():
+    rng = np.random.default_rng(0)
+    rows, prices = rng.standard_normal((10, 2)), rng.integers(0, 2, 100) * 1e-3
+    centers = rows[rng.permutation(100) % 10]
+    squares, raised = cdist(rows, centers, "sqeuclidean"), without_ties(torch.tensor(centers), torch.tensor(prices))
+    np.testing.assert_array_equal((squares + raised.numpy()).argmin(1), (squares + prices).argmin(1))
+    assert np.diff(np.sort(squares + raised.numpy())[:, :2]).min() > 1e-4
 
 
 @pytest.mark.parametrize("order", [1, -1])

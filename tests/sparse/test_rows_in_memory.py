@@ -21,7 +21,7 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.kernels.sparse import SparseRows
 from kmeans_lit.kernels.sparse.assigner import SparseAssigner
-from kmeans_lit.variants.sparse import narrowing
+from kmeans_lit.variants import sparse
 from tests.support import brute_force, inertia, stock_trainer, topics
 
 ROWS, TRUTH = topics()
@@ -158,7 +158,7 @@ def test_a_sorted_stream_finds_every_topic_whose_columns_come_late(kind):
 def test_leaving_empty_columns_out_of_a_step_changes_no_center(monkeypatch):
     rows, found = spread_out(ROWS, 20_000)[0], []
     for narrowing_cells in (0, 2**60):
-        monkeypatch.setattr(narrowing, "LEAST_CELLS", narrowing_cells)
+        monkeypatch.setattr(sparse, "LEAST_CELLS", narrowing_cells)
         model = KMeans(5, init=rows[::120].toarray())
         for start in range(0, 600, 60):
             model.partial_fit(rows[start : start + 60])

@@ -10,7 +10,7 @@ from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import nearest_centers
 from kmeans_lit.runs.folder import writing_to
 from kmeans_lit.runs.results.outputs import Stage
-from kmeans_lit.variants.codebooks.model import Codebooks, code_type
+from kmeans_lit.variants.codebooks import Codebooks, code_type
 
 # Each file, with what it holds for a dropped row.
 LABELS = {"labels.npy": -1, "distances.npy": np.nan}

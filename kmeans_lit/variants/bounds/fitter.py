@@ -1,7 +1,7 @@
 """A fit within bounds: whole passes by prices, each followed by a flow on the sample, which stands in for all rows."""
 
+import math
 from collections.abc import Iterable
-from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.init.local_search import LocalSearch
+from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import Router, regroup
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import TrainingState
@@ -24,10 +25,10 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
-from kmeans_lit.variants.bounds.labels import BoundedLabels, Moves
-from kmeans_lit.variants.bounds.method import Bounded
-from kmeans_lit.variants.bounds.start import Balancer
+from kmeans_lit.variants.bounds import Bounded
+from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow, places_in_clusters
+from kmeans_lit.variants.bounds.labels import BoundedLabels, Quotas
+from kmeans_lit.variants.bounds.start import Balanced, Balancer
 
 TOL_FACTOR = 10  # the sample has had the slow end of the descent, and passes only correct it for the other rows
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
@@ -66,35 +67,17 @@ class BoundedFitter(Fitter):
 
     @without_autocast()
     def start(self, stats: DatasetStats, draw: Draw) -> None:
-        params, (k, rows) = self.params, (self.params.k, stats.count)
-        bounds = self._bounds = Bounds(max(1, params.min_size or 1), min(rows, params.max_size or rows))
-        if not k * bounds.least <= rows <= k * bounds.most:
-            option, size = ("min_size", bounds.least) if k * bounds.least > rows else ("max_size", bounds.most)
-            mend = f"at most {rows // k:,}" if option == "min_size" else f"at least {-(-rows // k):,}"
-            raise UserError(
-                f"k={k:,} clusters of model.{option}={size:,} hold {k * size:,} rows, and there are {rows:,} to fit. "
-                f"Set it to {mend}, or change k."
-            )
-        self._rows = rows
+        self._rows, self._bounds = stats.count, _checked_bounds(self.params, stats.count)
         sample = self._sample = Batch(*draw(self.sample_size(len(stats.mean))))
         if self.started:
             return
         given = self.given_centers() is not None
         super().start(stats, lambda size: (sample.rows, sample.weights_or_ones()))
         assert self.model is not None
-        state, found = self.model.to(self.device).state, None
-        if self.world.is_leader:
-            batch = self._sample_points()
-            assert batch.weights is not None
-            routed, tol = _RoutedKernel(state.router, batch), max(params.tol, 1e-6)
-            points = batch.points
-            search = LocalSearch(points, batch.weights, routed, state.cosine, state.rng(6), 0, tol)
-            balancer, relocate = Balancer(search, bounds.scaled(len(points), rows)), state.max_relocations > 0
-            held = given and not relocate and len(points) < rows  # a sample would shake them out of their optimum
-            best = balancer.price(state.centers) if held else balancer.balance(state.centers, relocate)
-            found = best.centers.cpu(), best.flow.prices, best.flow.labels(len(points))
+        state = self.model.to(self.device).state
+        (best,) = self.world.broadcast([self._balance(state, given)] if self.world.is_leader else [])
         state.router, state.shuffled = None, False
-        self._adopt(*self.world.broadcast(found))  # type: ignore[misc]
+        _adopt(state, best.centers, best.prices, best.labels)
 
     def step(self, batch: Batch, last: bool = False, budget: Budget = Budget()) -> None:  # noqa: B008
         if self._sample is None:
@@ -106,21 +89,34 @@ class BoundedFitter(Fitter):
 
     @without_autocast()
     def label_rule(self, batches: Iterable[Batch]) -> LabelRule:
-        """Count the rows by prices, and plan the moves that bring every cluster within bounds."""
+        """Count the rows by prices, and set the quotas that bring every cluster within bounds."""
         assert self.model is not None
         model, priced = self.model, self._priced()
         sizes = np.zeros(model.k, np.int64)
         for batch in batches:
             found = priced.assign(model.points(batch.to(model.device).rows), tally=False).labels.cpu()
             sizes += found[batch.fitted()].bincount(minlength=model.k).numpy()
-        sizes, moves = np.sum(self.world.all_gather(sizes), 0), None
-        if self.world.is_leader:
-            _, _, labels, _, flow = self._stand_in_for(sizes)
-            sources, staying = labels[flow.rows], flow.squares - flow.losses
-            usual = np.bincount(sources, staying, model.k) / np.bincount(sources, minlength=model.k).clip(1)
-            slack = SLACK * usual[sources] * (flow.masses > 1)
-            moves = Moves.merged(sources, flow.clusters, flow.masses, flow.losses + slack)
-        return BoundedLabels(model, priced, sizes, self.world.broadcast(moves), self.world)  # type: ignore[arg-type]
+        sizes = np.sum(self.world.all_gather(sizes), 0)
+        (quotas,) = self.world.broadcast([self._quotas(sizes)] if self.world.is_leader else [])
+        return BoundedLabels(model, priced, sizes, quotas, self.world)
+
+    def sample_size(self, width: int, nonzeros: float | None = None) -> int:
+        k = self.params.k
+        wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
+        return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
+
+    def _balance(self, state: TrainingState, given: bool) -> Balanced:
+        """Return what the unbounded first centers become on the sample."""
+        sample, relocate = self._sample_points(), state.max_relocations > 0
+        assert sample.weights is not None
+        kernel, tol = _RoutedKernel(state.router, sample), max(self.params.tol, 1e-6)
+        search = LocalSearch(sample.points, sample.weights, kernel, state.cosine, state.rng(6), 0, tol)
+        balancer = Balancer(search, self._bounds.scaled(len(sample.points), self._rows))
+        if given and not relocate and len(sample.points) < self._rows:  # a sample would shake them out of their optimum
+            best = balancer.price(state.centers)
+        else:
+            best = balancer.balance(state.centers, relocate)
+        return best._replace(centers=best.centers.cpu())
 
     @property
     def _method(self) -> Bounded:
@@ -130,9 +126,9 @@ class BoundedFitter(Fitter):
     def _conclude_pass(self, state: TrainingState, budget: Budget) -> None:
         (update,) = self.world.broadcast([self._update()] if self.world.is_leader else [])
         inertia, gain, centers, prices, sample_labels = update
-        if min(2 * gain, self._method.last_inertia - inertia) <= TOL_FACTOR * self.params.tol * inertia:
+        if min(2 * gain, self._method.last_inertia - inertia, inertia) <= TOL_FACTOR * self.params.tol * inertia:
             state.stopped, centers = "a pass gains less than tol", state.centers  # which the prices are for
-        self._adopt(centers, prices, sample_labels)
+        _adopt(state, centers, prices, sample_labels)
         self._method.last_inertia = state.pass_inertia = state.inertia = inertia
 
     def _update(self) -> Update:
@@ -158,6 +154,13 @@ class BoundedFitter(Fitter):
         gain = float(bounded[:, WEIGHT] @ squared_shifts(old, centers))
         return Update(max(0.0, float(inertia)), gain, centers, flow.prices, flow.labels(len(labels))[:-k])
 
+    def _quotas(self, sizes: np.ndarray) -> Quotas:
+        k, (_, _, labels, _, flow) = len(sizes), self._stand_in_for(sizes)
+        sources, staying = labels[flow.rows], flow.squares - flow.losses
+        mean_squares = np.bincount(sources, staying, k) / np.bincount(sources, minlength=k).clip(1)
+        slack = SLACK * mean_squares[sources] * (flow.masses > 1)
+        return Quotas.merged(sources, flow.clusters, flow.masses, flow.losses + slack)
+
     def _stand_in_for(self, sizes: np.ndarray) -> StandIns:
         assert self.model is not None
         state, k, method, batch = self.model.state, len(sizes), self._method, self._sample_points()
@@ -165,23 +168,15 @@ class BoundedFitter(Fitter):
         assert weights is not None
         labels = self._priced().assign(points, tally=False).labels.cpu().numpy()
         # Each cluster's rows are dealt to its sample. Where it has none, its center stands in.
-        counts, order = np.bincount(labels, minlength=k), labels.argsort(kind="stable")
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order)) - (counts.cumsum() - counts)[labels[order]]
-        masses = np.append((sizes[labels] + places) // counts[labels], sizes * (counts == 0))
-        flowed = method.sample_labels.numpy()
-        flowed = flowed if len(flowed) == len(labels) else labels  # unless this is another sample
-        labels, flowed = (np.append(part, np.arange(k)) for part in (labels, flowed))
+        counts = np.bincount(labels, minlength=k)
+        masses = np.append((sizes[labels] + places_in_clusters(labels)) // counts[labels], sizes * (counts == 0))
+        same_sample = len(method.sample_labels) == len(labels)
+        last_labels = np.append(method.sample_labels.numpy() if same_sample else labels, np.arange(k))
+        labels = np.append(labels, np.arange(k))
         host = torch.cat([points, state.centers]).cpu()
         bounds = self._bounds.scaled(int(sizes.sum()), self._rows)  # a limit on the batches shortens a pass
-        flow = cheapest_flow(host, masses, state.centers, method.prices.cpu().numpy(), [labels, flowed], bounds)
+        flow = cheapest_flow(host, masses, state.centers, method.prices.cpu().numpy(), [labels, last_labels], bounds)
         return StandIns(host.numpy(), np.append(weights.cpu().numpy(), np.ones(k)), labels, masses, flow)
-
-    def _adopt(self, centers: Tensor, prices: np.ndarray, flowed: np.ndarray) -> None:
-        assert self.model is not None
-        state = self.model.state
-        state.centers = centers.to(state.centers.device)
-        state.method = Bounded(torch.from_numpy(prices).to(state.centers.device), torch.from_numpy(flowed).int())
 
     def _priced(self) -> Assigner:
         assert self.model is not None
@@ -192,14 +187,28 @@ class BoundedFitter(Fitter):
     def _sample_points(self) -> PointBatch:
         """Return all of the sample, for the leader to work on alone."""
         assert self.model is not None and self._sample is not None
-        state, sample = self.model.state, copy(self._sample).to(self.model.device)
+        state, sample = self.model.state, self._sample.to(self.model.device)
         batch = self.as_points(sample, self.model.scaler, state.centers.dtype, state.weight_unit)
         return replace(batch, points=batch.points.to(state.centers), world=World())
 
-    def sample_size(self, width: int, nonzeros: float | None = None) -> int:
-        k = self.params.k
-        wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
-        return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
+
+def _checked_bounds(params: Hyperparameters, rows: int) -> Bounds:
+    k, bounds = params.k, Bounds(max(1, params.min_size or 1), min(rows, params.max_size or rows))
+    if k * bounds.least > rows:
+        option, size, mend = "min_size", bounds.least, f"at most {rows // k:,}"
+    elif k * bounds.most < rows:
+        option, size, mend = "max_size", bounds.most, f"at least {math.ceil(rows / k):,}"
+    else:
+        return bounds
+    raise UserError(
+        f"k={k:,} clusters of model.{option}={size:,} hold {k * size:,} rows, and there are {rows:,} to fit. "
+        f"Set it to {mend}, or change k."
+    )
+
+
+def _adopt(state: TrainingState, centers: Tensor, prices: np.ndarray, sample_labels: np.ndarray) -> None:
+    state.centers = centers.to(state.centers.device)
+    state.method = Bounded(torch.from_numpy(prices).to(state.centers.device), torch.from_numpy(sample_labels).int())
 
 
 class _RoutedKernel:

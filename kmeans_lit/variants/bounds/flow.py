@@ -7,8 +7,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from kmeans_lit.kernels.cpu.jit import compiled
 from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS
-from kmeans_lit.variants.bounds.pairs import squares_between
 from kmeans_lit.variants.bounds.transport import transport
 
 OPTIONS = 4  # the centers that a row may move to in one flow. 10: the same inertia in twice the time
@@ -50,7 +50,7 @@ def cheapest_flow(
 ) -> Flow:
     """Share out the points' whole `masses`. A point may go to the centers that are cheapest at the old `prices`.
 
-    It may also go to its `known` ones, and does so to the first on a tie. The last is where it sat in the flow before:
+    It may also go to its `known` ones, and does so to the first on a tie. The last is its label in the flow before:
     copies of a row all have the same cheapest centers, and only this keeps them spread over more.
     """
     # One more option makes sure that there is a solution: the points in their random order, cut into equal parts.
@@ -58,21 +58,21 @@ def cheapest_flow(
     ends, k = masses.cumsum(), len(centers)
     parts = ends[-1] * np.arange(1, k + 1) // k
     cuts = np.union1d(ends[ends > 0], parts)
-    order = known[0][ends.searchsorted(cuts)].argsort(kind="stable")  # a cluster's points lie together in memory
-    rows = ends.searchsorted(cuts)[order]
-    options = np.column_stack([*known, _options(points, known[0], centers, prices)])
-    options = np.column_stack([options[rows], parts.searchsorted(cuts)[order]])
-    squares = squares_between(points.cpu().numpy(), rows, centers.cpu().numpy(), options)
-    sent, prices = transport(options, squares, np.diff(cuts, prepend=0)[order], *bounds, prices)
-    shares = sent.nonzero()
-    return Flow(
-        rows[shares[0]], options[shares], sent[shares], squares[shares], (squares - squares[:, :1])[shares], prices
-    )
+    rows, pieces, fallbacks = ends.searchsorted(cuts), np.diff(cuts, prepend=0), parts.searchsorted(cuts)
+    order = known[0][rows].argsort(kind="stable")  # so that a cluster's points lie together in memory
+    rows, pieces, fallbacks = rows[order], pieces[order], fallbacks[order]
+
+    cheapest = _options(points, known[0], centers, torch.from_numpy(prices).to(centers))
+    options = np.column_stack([np.column_stack([*known, cheapest])[rows], fallbacks])
+    squares = paired_squares(points.cpu().numpy(), rows, centers.cpu().numpy(), options)
+    sent, prices = transport(options, squares, pieces, *bounds, prices)
+    shares, losses = sent.nonzero(), squares - squares[:, :1]
+    return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)
 
 
-def _options(points: Tensor, homes: np.ndarray, centers: Tensor, prices: np.ndarray) -> np.ndarray:
+def _options(points: Tensor, homes: np.ndarray, centers: Tensor, prices: Tensor) -> np.ndarray:
     """Return each point's cheapest centers. Of many, it scores only those that are cheapest for its home's center."""
-    bases = centers.square().sum(1) + torch.from_numpy(prices).to(centers)
+    points, bases = points.to(centers), centers.square().sum(1) + prices
     if len(centers) <= 2 * NEIGHBORS:
         return _cheapest(points, centers, bases, min(OPTIONS, len(centers))).cpu().numpy()
     order = torch.from_numpy(homes.argsort(kind="stable")).to(points.device)
@@ -84,8 +84,34 @@ def _options(points: Tensor, homes: np.ndarray, centers: Tensor, prices: np.ndar
 
 
 def _cheapest(points: Tensor, centers: Tensor, bases: Tensor, count: int) -> Tensor:
+    """Options need no exact ranking, so one product will do. `bases` are the centers' squared lengths plus prices."""
     tile = max(256, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // len(centers))
     found = centers.new_empty(len(points), count, dtype=torch.long)
     for some, part in zip(points.split(tile), found.split(tile), strict=True):
-        part[:] = torch.addmm(bases, some.to(centers), centers.T, alpha=-2).topk(count, largest=False).indices
+        part[:] = torch.addmm(bases, some, centers.T, alpha=-2).topk(count, largest=False).indices
     return found
+
+
+def places_in_clusters(labels: np.ndarray) -> np.ndarray:
+    """Number the rows of each cluster from 0."""
+    sizes, order, places = np.bincount(labels), labels.argsort(kind="stable"), np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - (sizes.cumsum() - sizes)[labels[order]]
+    return places
+
+
+@compiled()
+def paired_squares(points: np.ndarray, rows: np.ndarray, centers: np.ndarray, options: np.ndarray) -> np.ndarray:
+    """Return the squared distances from each of points[rows] to its M x C `options` among the centers."""
+    squares = np.empty(options.shape)
+    for at in range(len(rows)):
+        for slot in range(options.shape[1]):
+            squares[at, slot] = squared_distance(points[rows[at]], centers[options[at, slot]])
+    return squares
+
+
+@compiled()
+def squared_distance(point: np.ndarray, center: np.ndarray) -> float:
+    total = point.dtype.type(0)
+    for d in range(len(point)):
+        total += (point[d] - center[d]) * (point[d] - center[d])
+    return np.float64(total)

@@ -1,19 +1,19 @@
 """Centers that suit the bounds, found on the sample."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.init.local_search import LocalSearch
+from kmeans_lit.core.init.local_search import LocalSearch, Solution
 from kmeans_lit.core.init.seeding import random_rows
 from kmeans_lit.core.totals import means
-from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
-from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
+from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assignment
+from kmeans_lit.kernels.sparse import row_keys
+from kmeans_lit.variants.bounds.flow import Bounds, cheapest_flow, places_in_clusters
 
 # Work is counted in rows that go through a flow, so that a seed fixes the result.
 FREE_ROWS = 2**20
@@ -27,7 +27,39 @@ RESTARTS = 9
 class Balanced(NamedTuple):
     inertia: float
     centers: Tensor
-    flow: Flow
+    prices: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass
+class FlowKernel:
+    """Takes a kernel's place in Lloyd's algorithm on the sample. Each flow starts from the one before."""
+
+    points: Tensor  # on the host
+    bounds: Bounds
+    centers: Tensor
+    labels: np.ndarray
+    prices: np.ndarray
+
+    def __call__(self, centers: Tensor) -> Any:
+        self.centers = centers
+        return self
+
+    def assign(self, rows: Tensor, weights: Tensor) -> Assignment:
+        """The `rows` are the points, wherever the search keeps them. The totals have no utility."""
+        count, points, k = len(rows), self.points.numpy(), len(self.centers)
+        flow = cheapest_flow(
+            self.points, np.ones(count, np.int64), self.centers, self.prices, [self.labels], self.bounds
+        )
+        self.labels, self.prices = flow.labels(count), flow.prices
+        shares = weights.cpu().numpy()[flow.rows]
+        unit = shares.max() or 1  # which keeps the sums within the range of float32
+        members = flow.matrix((shares / unit).astype(points.dtype), count)
+        totals = np.zeros((k, points.shape[1] + EXTRAS))
+        totals[:, :-EXTRAS], totals[:, WEIGHT] = members @ points, members.sum(1)
+        totals[:, ERROR] = np.bincount(flow.clusters, shares / unit * flow.squares, k)
+        squares = np.bincount(flow.rows, flow.squares, count)
+        return Assignment(*(torch.from_numpy(part).to(rows.device) for part in (self.labels, squares, unit * totals)))
 
 
 @dataclass
@@ -36,11 +68,14 @@ class Balancer:
     bounds: Bounds
 
     def __post_init__(self) -> None:
-        self.host, self.weights = self.search.rows.cpu(), self.search.weights.cpu().numpy()
+        self.host = self.search.rows.cpu()
         self.rounds = max(LEAST_ROUNDS, FREE_ROWS // len(self.host))
 
     def balance(self, centers: Tensor, relocate: bool) -> Balanced:
         """Descend from as many starts as the work allows, and return the best."""
+        all_directed = self.search.weights.all()  # under cosine a zero row has no weight, and can be no center
+        if relocate and all_directed and (found := self._on_copies(len(centers))) is not None:
+            return found
         starts = self._starts(centers) if relocate else iter([centers])
         best = self._descend(next(starts))
         while self.rounds >= LEAST_ROUNDS and (start := next(starts, None)) is not None:
@@ -49,37 +84,60 @@ class Balancer:
 
     def price(self, centers: Tensor) -> Balanced:
         """Leave the centers where they are."""
-        return self._descend(centers, moving=False)
+        flows = self._flows(centers)
+        inertia = self._lloyd(lambda moved: flows, centers).inertia
+        return Balanced(inertia, centers, flows.prices, flows.labels)
+
+    def _on_copies(self, k: int) -> Balanced | None:
+        """If there are at most K distinct rows, share the centers among them, and deal each row's copies to its own.
+
+        Nearest centers cannot split copies, and flows would take many rounds to drag enough centers to them.
+        """
+        numbers, kinds = dict[bytes, int](), np.empty(len(self.host), np.int64)
+        for row, key in enumerate(row_keys(self.host, range(len(kinds)))):
+            kinds[row] = numbers.setdefault(key, len(numbers))
+            if len(numbers) > k:
+                return None
+        copies, places = np.bincount(kinds), places_in_clusters(kinds)
+        # Each center goes to the row that has the most copies per center so far.
+        crowding = np.divide(copies[kinds], places, out=np.full(len(kinds), np.inf), where=places > 0)
+        chosen = np.argsort(-crowding, kind="stable")[:k]
+        chosen = chosen[kinds[chosen].argsort(kind="stable")]
+        shares = np.bincount(kinds[chosen])
+        labels = (shares.cumsum() - shares)[kinds] + places % shares[kinds]
+        centers, sizes = self.search.rows[torch.from_numpy(chosen)], np.bincount(labels, minlength=k)
+        if self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most:
+            return Balanced(0.0, centers, np.zeros(k), labels)
+        return self._descend(centers, labels) if (copies >= self.bounds.least).all() else None
 
     def _starts(self, centers: Tensor) -> Iterator[Tensor]:
         search = self.search
         sizes = self._sizes(centers)
         mild = float((sizes - sizes.clamp(*self.bounds)).abs().sum()) <= MILD * len(self.host)
-        if (resized := self._resize(centers)) is not centers and mild:  # resizing may have cost more than it gained
+        resized = self._resize(centers)
+        if mild and resized is not centers:  # resizing may have cost more than it gained, so try both
             self.rounds = max(self.rounds, 2 * LEAST_ROUNDS)
-        if mild or resized is centers:
             yield centers
-        if resized is not centers:
-            yield resized
+        yield resized
         for _ in range(0 if mild else RESTARTS):  # rows drawn evenly lie where the centers are needed
             yield random_rows(search.rows, torch.ones_like(search.weights), len(centers), search.rng)
 
-    def _descend(self, centers: Tensor, moving: bool = True) -> Balanced:
+    def _descend(self, centers: Tensor, labels: np.ndarray | None = None) -> Balanced:
         """Run Lloyd's algorithm, with a flow in place of the nearest centers."""
-        (count, width), last = self.host.shape, math.inf
-        labels, prices = self._labels(centers).cpu().numpy(), np.zeros(len(centers))
-        for _ in range(max(LEAST_ROUNDS, self.rounds // 2)):
-            flow = cheapest_flow(self.host, np.ones(count, np.int64), centers, prices, [labels], self.bounds)
-            labels, prices, weights = flow.labels(count), flow.prices, self.weights[flow.rows]
-            inertia, self.rounds = float(weights @ flow.squares), self.rounds - 1
-            totals = torch.zeros(len(centers), width + EXTRAS, dtype=torch.float64)
-            shares = flow.matrix((weights / (weights.max() or 1)).astype(self.host.numpy().dtype), count)
-            totals[:, :width], totals[:, WEIGHT] = map(torch.from_numpy, (shares @ self.host.numpy(), shares.sum(1)))
-            centers = means(totals, centers, self.search.cosine) if moving else centers
-            if last - inertia <= self.search.tol * inertia:
-                break
-            last = inertia
-        return Balanced(inertia, centers, flow)
+        flows = self._flows(centers, labels)
+        inertia, centers, totals = self._lloyd(flows, centers)
+        return Balanced(inertia, means(totals, centers, self.search.cosine), flows.prices, flows.labels)
+
+    def _flows(self, centers: Tensor, labels: np.ndarray | None = None) -> FlowKernel:
+        labels = self._labels(centers).cpu().numpy() if labels is None else labels
+        return FlowKernel(self.host, self.bounds, centers, labels, np.zeros(len(centers)))
+
+    def _lloyd(self, kernel: Callable[[Tensor], Any], centers: Tensor) -> Solution:
+        allowed = max(LEAST_ROUNDS, self.rounds // 2)
+        search = replace(self.search, kernel=kernel, passes=allowed)
+        found = search.descend(centers, search.tol)
+        self.rounds -= allowed - search.passes
+        return found
 
     def _resize(self, centers: Tensor) -> Tensor:
         """Take centers from small clusters to large ones, without prices, which is far quicker than a flow."""
@@ -90,7 +148,8 @@ class Balancer:
             sizes, utility = self._sizes(found.centers), found.totals[:, UTILITY].cpu()
             # A cluster that has to take in other rows loses most of its use anyway.
             spare = (LOPSIDED * sizes < sizes.max()).nonzero()[:, 0]
-            small = spare[(utility * (sizes / least).clamp(max=1))[spare].argsort(stable=True)][: 1 + len(sizes) // 4]
+            costs = utility * (sizes / least).clamp(max=1)
+            small = spare[costs[spare].argsort(stable=True)][: 1 + len(sizes) // 4]
             large = sizes.argsort(descending=True, stable=True)[: len(small)]
             pays = (sizes[large] > LOPSIDED * sizes[small]) & ((sizes[large] > most) | (sizes[small] < least))
             if not pays.any():

@@ -1,1 +1,120 @@
-"""Residual and product codebooks: several ordinary fits, fed by one batch."""
+"""Residual and product codebooks: several ordinary models that together give a row its codes, and their score."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kmeans_lit.core.evaluate.labelling import Labelled
+from kmeans_lit.core.evaluate.metrics import Summed, count_labels
+from kmeans_lit.core.model import Model
+from kmeans_lit.core.scaler import Scaler
+from kmeans_lit.core.totals import residuals
+from kmeans_lit.core.transfers import picked
+from kmeans_lit.errors import UserError
+from kmeans_lit.kernels.sparse import is_sparse
+from kmeans_lit.parallel.distributed import World
+
+
+def code_type(k: int) -> np.dtype:
+    return np.min_scalar_type(k - 1)
+
+
+class Codebooks(Model):
+    """A model with M labels and M squared distances per row, one from each of its `books`.
+
+    A book's rows are its slice of the columns or, if they are `residual`, what the book before left of its points.
+    """
+
+    def __init__(self, books: list[Model], residual: bool, columns: list[str] | None, missing: str) -> None:
+        self.books, self.residual = books, residual
+        scalers = [book.scaler for book in (books[:1] if residual else books)]
+        mean, deviation = torch.cat([part.mean for part in scalers]), torch.cat([part.deviation for part in scalers])
+        # It describes the whole input. The books scale their rows themselves.
+        scaler = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, scalers[0].standardized, cosine=False)
+        super().__init__(scaler, books[0].state, books[0].kernel, columns, missing)
+        self.follow_books()
+
+    def follow_books(self) -> None:
+        """Take as `state` that of the book which decides how the rows are read next, or else of the last to stop."""
+        states = [book.state for book in self.books]
+        learning = [state for state in states if not state.stopped]
+        self.state = max(learning or states, key=lambda state: (state.shuffled, state.passes))
+
+    @property
+    def centers(self) -> Tensor:
+        """M x K x width, in the input's units."""
+        scales = self._beneath([book.scaler.scale for book in self.books])
+        return torch.stack([book.centers * scale for book, scale in zip(self.books, scales, strict=True)])
+
+    def to(self, device: torch.device) -> Self:
+        for book in self.books:
+            book.to(device)
+        self.follow_books()
+        return self
+
+    def points(self, rows: Tensor) -> Tensor:
+        if is_sparse(rows):
+            raise UserError("Codebooks need dense rows, and these are sparse. Pass them dense.")
+        return self.filled(rows)
+
+    def share(self, rows: Tensor, number: int) -> Tensor:
+        return rows if self.residual else rows.chunk(len(self.books), 1)[number]
+
+    def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The squared distances are in float64, and in the units that users are told."""
+        codes, squares, units = [], [], self._beneath([book.scaler.unit for book in self.books])
+        for number, (book, unit) in enumerate(zip(self.books, units, strict=True)):
+            mine = book.points(self.share(points, number))
+            labels, errors = book.nearest(mine)
+            codes.append(labels.to(self.device))
+            squares.append(errors.cpu().double() * (unit * book.scaler.unit) ** 2)
+            if self.residual and book is not self.books[-1]:
+                points = residuals(mine, book.state.centers, labels)
+        return torch.stack(codes, 1), torch.stack(squares, 1)
+
+    def distances(self, squares: Tensor) -> Tensor:
+        return self.error(squares).sqrt().to(self.state.centers.dtype)
+
+    def error(self, squares: Tensor) -> Tensor:
+        """Return the error of a whole reconstruction, from that of each book."""
+        return squares[..., -1] if self.residual else squares.sum(-1)
+
+    def _beneath(self, factors: list) -> Iterator:
+        """Yield for each book what the books before it have scaled its rows by."""
+        product = 1.0
+        for factor in factors:
+            yield product
+            product = product * factor if self.residual else product
+
+
+def books_of(model: Model) -> list[Model]:
+    """A plain model is its own one book."""
+    return model.books if isinstance(model, Codebooks) else [model]
+
+
+class BookErrors(Summed):
+    """The weighted squared error of the reconstructions. Also knows each book's, and the rows of each entry."""
+
+    errors: Tensor
+    sizes: Tensor
+
+    def __init__(self, world: World, model: Codebooks) -> None:
+        super().__init__(world, model.state.centers[:1], errors=(len(model.books),), sizes=(len(model.books), model.k))
+        self.error = model.error
+
+    def update(self, labelled: Labelled) -> None:
+        (count, k), weights = self.sizes.shape, picked(labelled.weights, labelled.fitted)
+        self.errors += weights @ labelled.squares[labelled.fitted].to(weights)
+        codes = picked(labelled.labels, labelled.fitted).to(weights.device)
+        entries = codes + k * torch.arange(count, device=weights.device)
+        self.sizes += count_labels(entries.flatten(), count * k).view(count, k)
+
+    def compute(self) -> Tensor:
+        return self.error(self.errors)
+
+    def by_book(self) -> tuple[list[float], list[list[int]]]:
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self.errors.tolist(), self.sizes.long().tolist()

@@ -16,7 +16,7 @@ from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import TooFewDistinct, UserError
-from kmeans_lit.variants.codebooks.model import Codebooks
+from kmeans_lit.variants.codebooks import Codebooks
 
 
 class CodebookFitter(Fitter):
