@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kmeans_lit.core.farthest import FAR_ROWS, farthest_rows, merge_farthest
@@ -16,6 +17,7 @@ from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.kernels.base import ERROR, UTILITY
 
 MEMORY = 0.5  # the passes that the clusters' average weight, error and utility remember
+LEAST_OUTLIER_ROWS = 256  # an outlier has at least the error of so many typical rows
 OUTLIER_ROUNDS = 8  # in one step
 
 
@@ -70,8 +72,11 @@ class MiniBatch(Method):
     def _outlier_costs(self) -> Tensor:
         """Return the error for which each center would go to one row. It is at least a typical cluster's in a pass."""
         averages = self.running.averages
-        # Between the visits of rare rows a utility fades, hence the factor.
-        return (2 * averages[:, UTILITY]).maximum(averages[:, ERROR].median()) * self.schedule.pass_rows
+        pass_rows = self.schedule.pass_rows
+        errors = averages[:, ERROR]
+        typical = errors.where(errors > 0, torch.nan).nanmedian().nan_to_num()
+        typical = typical * max(pass_rows, LEAST_OUTLIER_ROWS * len(averages))
+        return (2 * pass_rows * averages[:, UTILITY]).maximum(typical)  # a utility fades between a rare row's visits
 
     def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
         """Return the batch as measured after that. An outlier would drag its center away, and may not come again."""
@@ -81,7 +86,7 @@ class MiniBatch(Method):
             moved, _, gains = adopt_far_rows(state, far, self._outlier_costs())
             if not len(moved):
                 break
-            self.running.counts[moved], self.running.axes[moved], self.running.averages[moved] = 0, 0, 0
-            self.running.averages[moved, UTILITY] = gains / self.schedule.pass_rows
+            nothing = torch.zeros_like(gains)
+            self.running.restart(moved, nothing, nothing, gains / self.schedule.pass_rows)
             found = self.measure(state, batch)
         return found

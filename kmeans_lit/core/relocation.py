@@ -4,6 +4,7 @@ A center's *utility* is the inertia that its rows would gain without it, and so 
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from kmeans_lit.core.farthest import DISTANCE, LABEL
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT
+from kmeans_lit.core.transfers import read, send
+from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
 
 HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that lies between the means of its two halves
 NEIGHBOR_CELLS = 2**22  # the most distances between centers that a relocation measures
@@ -30,17 +32,15 @@ def split_clusters(state: TrainingState, running: RunningStats, cost_ratio: floa
         lengths = (1 - running.mean_squares() / 2).clamp(min=0.1)
         between, gains = between / lengths**2, gains / lengths
     costs = running.averages[:, UTILITY] / cost_ratio
-    hosts = _best(gains, costs, state.max_relocations)
-    # A cluster that is worth splitting keeps its own center.
-    moved = _cheapest(state.centers, costs.index_fill(0, hosts, torch.inf), gains[hosts])
-    if len(hosts := hosts[: len(moved)]):
-        shifts = running.directions(hosts) * between[hosts, None].sqrt().to(state.centers)
+    moved, hosts = _moves_that_pay(state.centers, costs, gains, state.max_relocations, splits=True)
+    if len(moved):
         both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
+        shifts = running.directions(hosts) * between[hosts, None].sqrt().to(state.centers)
         _move(state, both, state.centers[halves] + torch.cat([shifts, -shifts]), halves)
-        running.counts[both], running.averages[both] = running.counts[halves] / 2, running.averages[halves] / 2
-        running.averages[both, ERROR] = 0
-        running.averages[both, UTILITY] += gains[halves]
-        variances[both] = 0
+        # Each center takes half of the host's rows. Its error and its axis are yet to be seen.
+        weights, utilities = running.averages[halves, WEIGHT] / 2, running.averages[halves, UTILITY] / 2
+        running.restart(both, running.counts[halves] / 2, weights, utilities + gains[halves])
+        variances.index_fill_(0, both, 0)
     running.renew_axes((variances == 0).nonzero()[:, 0], state.inertia, state.rng(2))
     return len(moved) > 0
 
@@ -55,40 +55,40 @@ def adopt_far_rows(state: TrainingState, farthest: Tensor, costs: Tensor, shares
     gaps = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
     gaps.masked_fill_(torch.ones_like(gaps, dtype=torch.bool).triu(), torch.inf)
     gains = shares * farthest[:, WEIGHT] * gaps.amin(1).minimum(farthest[:, DISTANCE])
-    places = _best(gains, costs, state.max_relocations)
-    moved = _cheapest(state.centers, costs, gains[places])
-    places = places[: len(moved)]
+    moved, places = _moves_that_pay(state.centers, costs, gains, len(gains), splits=False)
     _move(state, moved, rows[places].to(state.centers), farthest[places, LABEL].long())
     return [moved, places, gains[places]]
 
 
-def expendable(centers: Tensor, candidates: Tensor) -> Tensor:
-    """Return the `candidates` in their order, less the nearest neighbor of any that is returned before it.
+def expendable(centers: Tensor, candidates: Tensor, spared: Iterable[int] = ()) -> list[int]:
+    """Return the `candidates` in their order, less the `spared` and the nearest neighbor of each that is returned.
 
     Two centers that share a group of rows each look useless beside the other, and only one of them is.
     """
-    some = candidates[: NEIGHBOR_CELLS // len(centers)]
+    some, neighbors = candidates[: NEIGHBOR_CELLS // len(centers)], torch.full_like(candidates, -1)
     scores = torch.addmm(centers.square().sum(1), centers[some], centers.T, alpha=-2)
-    neighbors = scores.scatter_(1, some[:, None], torch.inf).argmin(1)
-    spared, kept = set[int](), list[int]()
-    for place, (center, neighbor) in enumerate(torch.stack([some, neighbors], 1).tolist()):
+    neighbors[: len(some)] = scores.scatter_(1, some[:, None], torch.inf).argmin(1)
+    spared, kept = set(spared), []
+    for center, neighbor in zip(*torch.stack([candidates, neighbors]).tolist(), strict=True):
         if center not in spared:
             spared.add(neighbor)
-            kept.append(place)
-    return torch.cat([some[kept], candidates[len(some) :]])
+            kept.append(center)
+    return kept
 
 
-def _best(gains: Tensor, costs: Tensor, most: int) -> Tensor:
-    """Return the places of the largest `gains`, from the top, for as long as each is above the next lowest cost."""
-    best = gains.argsort(descending=True, stable=True)[: min(most, len(costs))]
-    return best[gains[best] > costs.sort().values[: len(best)]]
+def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, splits: bool) -> tuple[Tensor, Tensor]:
+    """Pair the cheapest centers with the largest gains, for as long as a gain is above its cost. Return both places.
 
-
-def _cheapest(centers: Tensor, costs: Tensor, gains: Tensor) -> Tensor:
-    """Return a center to give up for each of these descending `gains`, for as long as that pays."""
-    cheapest = costs.argsort(stable=True)[: 2 * len(gains)]  # as many again may be spared
-    cheapest = expendable(centers, cheapest)[: len(gains)] if len(gains) else cheapest
-    return cheapest[costs[cheapest] < gains[: len(cheapest)]]
+    If the gains are those of `splits` of the clusters, one that is worth splitting keeps its own center.
+    """
+    cheapest, best = costs.argsort(stable=True), gains.argsort(descending=True, stable=True)[: min(most, len(costs))]
+    host_costs, lowest_costs, targets, host_gains = read(costs, costs[cheapest[: len(best)]], best, gains[best])
+    if not (count := int((lowest_costs < host_gains).sum())):
+        return cheapest[:0], best[:0]
+    spared = targets[:count].tolist() if splits else []
+    moved = torch.tensor(expendable(centers, cheapest[: 3 * count], spared)[:count], dtype=torch.long)
+    count = int((host_costs[moved] < host_gains[: len(moved)]).sum())
+    return send(moved[:count], centers.device), best[:count]
 
 
 def _move(state: TrainingState, moved: Tensor, places: Tensor, hosts: Tensor) -> None:

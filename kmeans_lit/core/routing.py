@@ -60,9 +60,9 @@ def first_router(centers: Tensor, sample: PointBatch, misses: float, rng: np.ran
 
 def regroup(router: Router, centers: Tensor, batch: PointBatch, may_probe_fewer: bool = True) -> Router | None:
     """Return a router for centers that have moved, unless routing no longer pays."""
-    # Starting from only the largest groups keeps cutting from making ever more.
+    # Cutting would make ever more groups, so beyond a margin only the largest are kept.
     largest = router.groups.bincount(minlength=len(router.coarse_centers)).argsort(descending=True, stable=True)
-    seeds = picked(router.coarse_centers, largest[: _group_count(centers)].sort().values)
+    seeds = picked(router.coarse_centers, largest[: _group_count(centers) * 6 // 5].sort().values)
     regrouped = _grouped(centers, seeds, batch, 1, router.tolerated_misses)
     return _tuned(regrouped if may_probe_fewer else replace(regrouped, probes=router.probes), centers, batch)
 
@@ -87,7 +87,7 @@ def _grouped(centers: Tensor, seeds: Tensor, batch: PointBatch, iterations: int,
 
 def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
     """Probe more groups until some rows of the batch lose little by it. Give up if that would score too many."""
-    some = slice(None, None, max(1, len(batch.points) * batch.world.size // CHECKED_ROWS))
+    some = slice(None, None, 1 + len(batch.points) * batch.world.size // CHECKED_ROWS)
     points, weights = batch.points[some].contiguous(), 1 if batch.weights is None else batch.weights[some]
 
     def inertia(routes: Routes | None) -> float:

@@ -48,6 +48,12 @@ class RunningStats:
             self.axes.addcmul_(centers, (self.axes * centers).sum(1, keepdim=True), value=-1)
         return centers
 
+    def restart(self, clusters: Tensor, counts: Tensor, weights: Tensor, utilities: Tensor) -> None:
+        """Give centers that were relocated a new past."""
+        self.counts[clusters] = counts
+        self.averages[clusters] = torch.stack([weights, torch.zeros_like(weights), utilities], 1)
+        self.axes.index_fill_(0, clusters, 0)
+
     def rescale(self, factors: Tensor | float) -> None:
         """Let each center stand for so many times as many rows."""
         factors = torch.ones_like(self.counts) * factors

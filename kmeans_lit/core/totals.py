@@ -16,7 +16,7 @@ def means(totals: Tensor, fallback: Tensor, cosine: bool) -> Tensor:
         return on_sphere(sums, fallback)
     weights = totals[:, WEIGHT, None]
     found = (sums / weights).to(fallback)
-    return torch.where(weights > 0, found, fallback, out=found)
+    return torch.where(weights.to(fallback.device) > 0, found, fallback, out=found)
 
 
 def lloyd_iterations(
@@ -37,7 +37,7 @@ def on_sphere(points: Tensor, fallback: Tensor) -> Tensor:
     """Return the points' directions, or the row of `fallback` for one that is zero."""
     lengths = points.norm(dim=1, keepdim=True)
     found = (points / lengths).to(fallback)
-    return torch.where(lengths > 0, found, fallback, out=found)
+    return torch.where(lengths.to(fallback.device) > 0, found, fallback, out=found)
 
 
 def residuals(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ def test_one_fit_is_worth_ten_restarts(rows, k, init):
 
 @pytest.mark.parametrize("options", [{"algorithm": "lloyd", "n_init": 10}, {"algorithm": "elkan", "init": "random"}])
 def test_the_textbook_algorithm_really_restarts(options):
-    ours, theirs = both("KMeans", ROWS, range(5), 12, **options)
-    once, _ = both("KMeans", ROWS, range(5), 12, **options | {"n_init": 1})
+    ours, theirs = both("KMeans", ROWS, range(10), 12, **options)
+    once, _ = both("KMeans", ROWS, range(10), 12, **options | {"n_init": 1})
     assert (ours <= once).all() and ours.max() < 0.9 * once.max() and ours.mean() < 1.1 * theirs.mean()
 
 

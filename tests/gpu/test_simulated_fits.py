@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.core import routing
+from kmeans_lit.core import routing, stream
 from kmeans_lit.core.lloyd import Textbook
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan
@@ -41,7 +41,8 @@ FITS = {
     "scaled, with gaps": ({"k": 12, "sample_size": 40}, {"data": GAPS, "scale": "standard", "missing": "mean"}),
     "float64": ({"k": 12, "sample_size": 40}, {"data": ROWS + 1e9 * (np.arange(2400)[:, None] % 2)}),
 }
-MOST_PER_PASS, MOST_TO_START = 30, 30
+MOST_PER_PASS, MOST_TO_START, MOST_PER_RELOCATION = 30, 30, 4
+STEP_WAIT = "core/step.py:summed"
 
 
 class Waits(lightning.Callback):
@@ -121,7 +122,7 @@ def test_the_simulation_notices_what_cuda_would():
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_a_fit_agrees_with_the_cpu_and_never_waits_inside_a_pass(name):
+def test_a_fit_agrees_with_the_cpu_and_waits_once_in_an_ordinary_step(name):
     expected = fit(*FITS[name])[0]
     with simulated_cuda() as card:
         module, waits = fit(*FITS[name], card)
@@ -130,19 +131,22 @@ def test_a_fit_agrees_with_the_cpu_and_never_waits_inside_a_pass(name):
     assert found == pytest.approx(wanted, rel=0.01 if name == "routed" else 1e-4)
     assert (module.model.state.router is not None) == (name == "routed")
     assert (module.model.state.centers.dtype == torch.float64) == (name == "float64")
-    assert len(waits.inside) >= 16 and not any(waits.inside), waits.inside
+    assert len(waits.inside) >= 16 and all(step[0] == STEP_WAIT for step in waits.inside)
+    if name != "routed":  # whose groups are made again now and then
+        others = Counter(place for step in waits.inside for place in step[1:])
+        assert all(place.startswith(("core/relocation.py", "core/minibatch.py")) for place in others), others
+        assert max(map(len, waits.inside)) <= 1 + MOST_PER_RELOCATION
     assert max(map(len, waits.ends)) <= MOST_PER_PASS, waits.ends
     assert len(waits.start) <= MOST_TO_START, Counter(waits.start)
 
 
 @pytest.mark.parametrize(("few", "many"), [(4, 100), (128, 480)])
-def test_waits_do_not_grow_with_k_rows_or_steps(few, many, monkeypatch):
+def test_the_waits_of_a_start_do_not_grow_with_k_or_rows(few, many, monkeypatch):
     monkeypatch.setattr(loader, "KEPT_SHARE", 0)  # streamed
     counts = []
     for k, rows in ((few, ROWS[:720]), (many, ROWS)):
         with simulated_cuda() as card:
-            waits = fit({"k": k, "sample_size": 2 * k}, {"data": rows}, card, max_epochs=1)[1]
-        counts.append(Counter(sum(waits.ends + waits.inside, waits.start)))
+            counts.append(Counter(fit({"k": k, "sample_size": 2 * k}, {"data": rows}, card, max_epochs=1)[1].start))
     assert counts[0] == counts[1]
 
 
@@ -159,7 +163,7 @@ def test_a_search_reads_one_figure_per_pass_over_its_sample(monkeypatch):
 
 
 @pytest.mark.parametrize("drifts", [False, True])
-def test_a_users_stream_is_read_once_per_step_or_per_round_of_relocation(drifts):
+def test_a_users_stream_is_measured_once_per_step_or_twice_per_round_of_relocation(drifts):
     batches = torch.from_numpy(SORTED if drifts else ROWS).split(200)
     batches, model = [{"rows": rows, "weights": torch.ones(200)} for rows in batches], {"k": 12, "sample_size": 600}
     expected = fit(model, iter(batches), max_epochs=1)[0]
@@ -168,14 +172,13 @@ def test_a_users_stream_is_read_once_per_step_or_per_round_of_relocation(drifts)
     assert inertia(ROWS, module.centers) == pytest.approx(inertia(ROWS, expected.centers), rel=1e-4)
     held, _, *steps = map(Counter, waits.inside)
     assert not held
-    if drifts:
-        assert set(steps[-1]) == {"core/relocation.py:plan_moves", "core/fitter.py:_latest_outcome"}
-        assert max(step.total() for step in steps) <= 14
+    if drifts:  # a round measures twice
+        assert max(step[STEP_WAIT] for step in steps) <= 1 + 2 * stream.ROUNDS
     else:
-        assert all(step == {"core/step.py:step": 1} for step in steps)
+        assert all(step[STEP_WAIT] == 1 and step.total() <= 5 + MOST_PER_RELOCATION for step in steps)
 
 
-def test_a_request_is_granted_once_and_two_steps_late():
+def test_a_request_is_granted_once_and_in_the_next_step():
     granted = []
 
     class Asking(lightning.Callback):
@@ -186,14 +189,14 @@ def test_a_request_is_granted_once_and_two_steps_late():
 
     with simulated_cuda() as card:
         fit(*FITS["one level"], card, max_epochs=1, callbacks=[Asking()])
-    assert granted == [4]
+    assert granted == [2]
 
 
 @pytest.mark.parametrize("steps", [5, 10])
 def test_nan_is_refused_even_in_the_last_steps_before_a_limit(steps):
     batches = list(torch.from_numpy(ROWS).clone().split(200))
     batches[4][7, 1] = torch.nan
-    with simulated_cuda() as card, pytest.raises(UserError, match=f"Batch {min(steps - 1, 6)}, or one just before"):
+    with simulated_cuda() as card, pytest.raises(UserError, match="Batch 4 holds NaN"):
         fit({"k": 12, "sample_size": 40, "init": FAR}, iter(batches), card, max_steps=steps)
 
 

@@ -52,7 +52,7 @@ class LocalSearch:
             grown = self.descend(torch.cat([current.centers, self.beside(current, worst)]), 3 * self.tol)
             least_useful = grown.totals[:, UTILITY].argsort(stable=True)[: 2 * depth]  # as many again may be spared
             kept = torch.ones(k + depth, dtype=torch.bool)
-            kept[expendable(grown.centers, least_useful)[:depth].cpu()] = False
+            kept[expendable(grown.centers, least_useful)[:depth]] = False
             current = self.descend(picked(grown.centers, kept), self.tol)
             if current.inertia >= best.inertia * (1 - self.tol):
                 depth = depth * 3 // 4
