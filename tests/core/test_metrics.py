@@ -18,6 +18,13 @@ def labelled(labels, points=None, squares=None, classes=None, first=0):
     return Labelled(batch, batch.rows, labels, squares)
 
 
+@pytest.fixture(params=["torch", "compiled"])
+def _either_way(request, monkeypatch):
+    if request.param == "compiled":
+        monkeypatch.setattr(metrics, "COMPILED_CELLS", 0)
+
+
+@pytest.mark.usefixtures("_either_way")
 @given(st.integers(0, 1000), st.integers(1, 200))
 def test_scores_match_scikit_learn_whatever_the_batches(seed, batch_size):
     rng = np.random.default_rng(seed)

@@ -3,8 +3,9 @@
 A whole weight counts as that many rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torchmetrics import Metric
 
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, squares_between
+from kmeans_lit.core.moments import COMPILED_CELLS
 from kmeans_lit.core.precision import precision_lost, rounding_squares
 from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels import kernel_for
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
+from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import SparseRows
 from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
 from kmeans_lit.parallel.distributed import World
@@ -39,19 +41,34 @@ class Summed(Metric):
         """Free the states now. A `Metric` refers to itself, so they would stay until a collection."""
         vars(self).clear()
 
-    def residuals(self, labelled: Labelled) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield the fitted rows' labels, weights and float64 differences from the centers, a tile at a time."""
-        centers, parts = self.centers, (labelled.points, labelled.labels.long(), labelled.weights)
-        rows = max(1, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
-        tiles = (send(picked(part, labelled.fitted), centers.device).split(rows) for part in parts)
-        for points, labels, weights in zip(*tiles, strict=True):
-            yield labels, weights, centers.index_select(0, labels).neg_().add_(points)
+    def measure(self, labelled: Labelled, offsets: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the fitted rows' labels, weights and float64 squared distances from `centers`.
 
-    def sparse_parts(self, labelled: Labelled) -> tuple[Any, Tensor, Tensor, Tensor]:
-        """Sparse rows have dense residuals, so their kernel measures them. Return it, and the fitted rows' parts."""
-        kernel, device = kernel_for("auto", labelled.points, len(self.centers)), self.centers.device
-        labels, weights = (picked(part, labelled.fitted).to(device) for part in (labelled.labels, labelled.weights))
-        return kernel(self.centers), labelled.points[labelled.fitted], labels.long(), weights
+        Their weighted differences from those are added to the K x D `offsets`.
+        """
+        centers, fitted = self.centers, labelled.fitted
+        labels, weights = picked(labelled.labels, fitted).long(), picked(labelled.weights, fitted)
+        if isinstance(labelled.points, SparseRows):  # whose differences would be dense
+            kernel: Any = kernel_for("auto", labelled.points, len(centers))(centers)
+            if offsets is not None:
+                totals = kernel.totals_of(labelled.points[fitted], labels, weights)
+                offsets += totals[:, :-EXTRAS].addcmul_(totals[:, WEIGHT, None].clone(), centers, value=-1)
+            return labels, weights, kernel.squares_to(labelled.points[fitted], labels).to(weights)
+        points, squares = picked(labelled.points, fitted), torch.empty_like(weights)
+        compiles = points.is_cpu and points.numel() >= COMPILED_CELLS
+        size = max(1, (CPU_TILE_CELLS if points.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
+        tiles = (part.split(size) for part in (points, labels, weights, squares))
+        for tile, own, masses, out in zip(*tiles, strict=True):
+            if compiles:
+                tile = tile.to(torch.promote_types(tile.dtype, torch.float32))
+                parts = tile, own, masses, centers, centers[:0] if offsets is None else offsets, out
+                _compiled_measure()(*(part.numpy() for part in parts))
+            else:
+                residuals = centers.index_select(0, own).neg_().add_(tile)
+                out.copy_(residuals.square().sum(1))
+                if offsets is not None:
+                    add_by_slot(offsets, own, residuals.mul_(masses[:, None]))
+        return labels, weights, squares
 
 
 class Inertia(Summed):
@@ -105,19 +122,10 @@ class CalinskiHarabasz(Summed):
         super().__init__(world, centers, sizes=each, weights=each, offsets=centers.shape, squares=())
 
     def update(self, labelled: Labelled) -> None:
-        if isinstance(labelled.points, SparseRows):
-            kernel, points, labels, weights = self.sparse_parts(labelled)
-            totals = kernel.totals_of(points, labels, weights)
-            self.sizes += count_labels(labels, len(self.sizes))
-            self.weights += totals[:, WEIGHT]
-            self.offsets += totals[:, :-EXTRAS].addcmul_(totals[:, WEIGHT, None].clone(), self.centers, value=-1)
-            self.squares += totals[:, ERROR].sum()
-            return
-        for labels, weights, residuals in self.residuals(labelled):
-            self.sizes += count_labels(labels, len(self.sizes))
-            add_by_slot(self.weights, labels, weights)
-            add_by_slot(self.offsets, labels, weighted := residuals * weights[:, None])
-            self.squares += weighted.flatten() @ residuals.flatten()
+        labels, weights, squares = self.measure(labelled, self.offsets)
+        self.sizes += count_labels(labels, len(self.sizes))
+        add_by_slot(self.weights, labels, weights)
+        self.squares += weights @ squares
 
     def sizes_and_means(self) -> tuple[Tensor, Tensor]:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
@@ -152,17 +160,10 @@ class DaviesBouldin(Summed):
         super().__init__(world, means, rows=(), weights=(len(means),), distances=(len(means),))
 
     def update(self, labelled: Labelled) -> None:
-        for labels, weights, distances in self._distances_of(labelled):
-            self.rows += len(labels)
-            add_by_slot(self.weights, labels, weights)
-            add_by_slot(self.distances, labels, weights * distances)
-
-    def _distances_of(self, labelled: Labelled) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        if isinstance(labelled.points, SparseRows):
-            kernel, points, labels, weights = self.sparse_parts(labelled)
-            yield labels, weights, kernel.squares_to(points, labels).sqrt().to(weights)
-        else:
-            yield from ((*tile[:2], tile[2].norm(dim=1)) for tile in self.residuals(labelled))
+        labels, weights, squares = self.measure(labelled)
+        self.rows += len(labels)
+        add_by_slot(self.weights, labels, weights)
+        add_by_slot(self.distances, labels, weights * squares.sqrt())
 
     def compute(self) -> Tensor:
         means, radii, filled = self.centers, self.distances / self.weights, self.weights > 0
@@ -233,6 +234,26 @@ def silhouette(points: Tensor, labels: Tensor, weights: Tensor) -> float | None:
         outside = (sums / sizes[:, None]).scatter_(0, own[None], torch.inf).amin(0)
         total += float(weights[block] @ ((outside - inside) / torch.maximum(inside, outside)).nan_to_num())
     return total / float(weights.sum())
+
+
+@cache
+def _compiled_measure() -> Callable[..., None]:
+    """At a small K, torch's several trips through the rows would take longer than labelling them."""
+    from kmeans_lit.kernels.cpu.jit import borrowing
+
+    return borrowing(_measure)
+
+
+def _measure(points: Any, labels: Any, weights: Any, centers: Any, offsets: Any, squares: Any) -> None:
+    """`Summed.measure`, on arrays. Without rows, `offsets` is left out."""
+    for row, label in enumerate(labels):
+        square = 0.0
+        for column in range(points.shape[1]):
+            square += (points[row, column] - centers[label, column]) ** 2
+        squares[row] = square
+        if len(offsets):
+            for column in range(points.shape[1]):
+                offsets[label, column] += weights[row] * (points[row, column] - centers[label, column])
 
 
 def _rows_per_weight(rows: Tensor, weight: Tensor) -> Tensor:
