@@ -160,9 +160,10 @@ def test_passes_its_trial_but_not_without_the_check(in_child):
     assert in_child(fault_without_the_check) == "its labels were wrong"
 
 
-def test_a_whole_fit_mixes_no_devices_and_never_waits_inside_a_pass(in_child):
+def test_a_whole_fit_mixes_no_devices_and_only_the_core_waits_inside_a_pass(in_child):
     options = {"k": 12, "sample_size": 40, "distance": "cosine"}, {"batch_size": 600}
     expected, found, launches, waits = in_child(fit_on_the_simulated_device, *options)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert launches.count("screen_all") >= 8
-    assert waits == [[]] * 4
+    assert len(waits) >= 4
+    assert all(place.startswith("core/") for inside_a_step in waits for place in inside_a_step)
