@@ -23,7 +23,7 @@ from kmeans_lit.core.transfers import CPU
 from kmeans_lit.data.dataset import all_finite
 from kmeans_lit.data.user_values import read_init
 from kmeans_lit.errors import UserError
-from kmeans_lit.gpus import choose_devices, require_kernels_for
+from kmeans_lit.gpus import choose_devices
 from kmeans_lit.kernels.sparse import SparseRows, as_csr, dense, is_sparse
 
 RESTARTS_PER_FIT = 10  # of Lloyd's algorithm, that one of our fits stands for. scripts/benchmarks/drop_in.py checks it.
@@ -108,10 +108,7 @@ def check_rows(estimator: BaseEstimator, X: Any, reset: bool) -> np.ndarray:
 def devices_for(estimator: Any, rows: Any) -> list[torch.device]:
     """Return the estimator's devices. Unless it has several, a CUDA tensor is worked on where it is."""
     devices = choose_devices(estimator.accelerator, estimator.devices)
-    if isinstance(rows, Tensor) and len(devices) == 1:
-        require_kernels_for(rows.device)
-        return [rows.device]
-    return devices
+    return [rows.device] if isinstance(rows, Tensor) and len(devices) == 1 else devices
 
 
 def labelling_device(estimator: Any, rows: Any) -> torch.device:
@@ -148,9 +145,7 @@ def check_centers(centers: Any, name: str) -> np.ndarray:
 
 
 def float_type(values: np.ndarray) -> type:
-    if isinstance(values.dtype, torch.dtype):
-        return np.float32 if values.dtype in (torch.float32, torch.bfloat16) else np.float64
-    return np.float32 if values.dtype == np.float32 else np.float64
+    return np.float32 if str(values.dtype) in ("float32", "torch.float32", "torch.bfloat16") else np.float64
 
 
 def on_host(values: Any) -> Any:

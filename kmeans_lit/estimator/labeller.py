@@ -117,8 +117,8 @@ class Labeller:
             labels, squares = quick.nearest(quick.points(rows))
         except UserError:  # the rows are too large for float32
             return self._label_exactly(rows)
-        if not lossless and len(blurred := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
-            labels[blurred] = self._label_exactly(rows[blurred])
+        if not lossless and len(doubtful := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
+            labels[doubtful] = self._label_exactly(rows[doubtful])
         return labels
 
     def _label_exactly(self, rows: Tensor) -> Tensor:

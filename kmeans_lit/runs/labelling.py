@@ -38,7 +38,7 @@ def label_and_score(fitter: Fitter, stage: Stage, results: Results) -> dict[str,
         while True:
             scores = Scores(model, dataset.source, world)
             evaluate(model, tracked("Labelling", loader, progress), [*results.observers(stage), scores], known)
-            if scores.inertia.is_blurred():
+            if scores.inertia.lost_precision():
                 model.state.use_float64()
                 store.clear()
                 known = KnownLabels(model, store, rule := fitter.label_rule(loader))

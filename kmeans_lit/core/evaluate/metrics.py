@@ -103,7 +103,7 @@ class Inertia(Summed):
     def compute(self) -> Tensor:
         return self.total * self.unit**2
 
-    def is_blurred(self) -> bool:
+    def lost_precision(self) -> bool:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             return precision_lost(self.blur, self.total, float(self.rows))
 
