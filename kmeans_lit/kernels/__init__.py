@@ -16,6 +16,7 @@ from kmeans_lit.kernels.torch import TiledAssigner
 from kmeans_lit.kernels.triton import fault_of_triton
 
 KERNELS = ("auto", "torch", "numba", "triton", "triton-tf32")
+WIDE_ROW = 32  # columns that count as one more row
 TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba or Triton has loaded
 
 
@@ -25,7 +26,8 @@ def kernel_for(name: str, points: Tensor, k: int) -> type[Assigner]:
         from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 
         return SparseAssigner
-    return choose_kernel(name, points.device, len(points) * k, points.dtype)
+    work = len(points) * k * max(1, points.shape[1] // WIDE_ROW)
+    return choose_kernel(name, points.device, work, points.dtype)
 
 
 def choose_kernel(name: str, device: Device, work: int, dtype: DType = float32) -> type[Assigner]:

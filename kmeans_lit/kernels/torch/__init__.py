@@ -98,12 +98,12 @@ class TiledAssigner(Assigner):
         if len(self.centers) == 1:
             margins.zero_()
         elif len(unsure := (margins <= rounding_slack(tile.shape[1], tile.dtype) * magnitudes).nonzero()[:, 0]):
-            parts = tile[unsure], self.centers, self.prices
-            points, centers, prices = (part.double() for part in parts)
+            points, copies = tile[unsure].double().unique(dim=0, return_inverse=True)  # copies of a row all tie alike
+            centers, prices = self.centers.double(), self.prices.double()
             parts_of_rows = points.split(1 + self._cells // centers.numel())
             squares = torch.cat([(part[:, None] - centers).square_().sum(2) for part in parts_of_rows])
             closest, gaps = _best_two(squares + prices)
-            nearest[unsure], margins[unsure] = closest.to(tile.device), gaps.to(tile.dtype).to(tile.device)
+            nearest[unsure], margins[unsure] = closest[copies], gaps[copies].to(tile.dtype)
         return nearest, margins
 
 
