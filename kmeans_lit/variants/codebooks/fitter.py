@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +10,13 @@ from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.moments import Moments
+from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import TooFewDistinct, UserError
+from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.codebooks import Codebooks
 
 
@@ -23,6 +24,10 @@ class CodebookFitter(Fitter):
     """All books learn from every batch, so that one pass is enough. A level stops only after those before it."""
 
     model: Codebooks | None
+
+    def begin(self, world: World, device: torch.device, resume: bool) -> None:
+        super().begin(world, device, resume)
+        self._book_params = replace(self.params, levels=None, parts=None, init="k-means++")
 
     @without_autocast()
     def start(self, stats: DatasetStats, draw: Draw) -> None:
@@ -45,15 +50,15 @@ class CodebookFitter(Fitter):
     def learn(self, batch: Batch, last: bool, budget: Budget) -> None:
         assert self.model is not None
         model, rows = self.model.to(self.device), self.model.points(batch.rows)
-        inertias, earlier_learns = [], False
+        inertias, rows_are_changing = [], False
         for number, book in enumerate(model.books):
-            fitter, found = self._fitter_of(book), None
-            if learns := not fitter.stopped:
+            fitter, found = self._fitter_of(book, self._book_params), None
+            if not fitter.stopped:
                 found = _learn(fitter, Batch(model.share(rows, number), batch.weights), last, budget)
-                if earlier_learns and model.residual:  # its rows are still changing
+                if rows_are_changing:
                     book.state.stopped = None
+                rows_are_changing = model.residual
             inertias.append(fitter.pass_inertia if found else book.in_input_units(book.state.inertia))
-            earlier_learns |= learns
             if model.residual and book is not model.books[-1]:
                 rows = _residuals(book, rows, found)
         model.follow_books()
@@ -61,9 +66,8 @@ class CodebookFitter(Fitter):
             self.pass_inertia = float(model.error(torch.tensor(inertias, dtype=torch.float64)))
 
     def _start_parts(self, stats: DatasetStats, rows: Tensor, weights: Tensor) -> list[Model]:
-        slices = zip(
-            *(whole.chunk(self.params.books, -1) for whole in (stats.mean, stats.deviation, rows)), strict=True
-        )
+        count = self.params.books
+        slices = zip(stats.mean.chunk(count), stats.deviation.chunk(count), rows.chunk(count, 1), strict=True)
         return [
             self._start_book(number, replace(stats, mean=mean, deviation=deviation), part, weights)
             for number, (mean, deviation, part) in enumerate(slices)
@@ -85,15 +89,13 @@ class CodebookFitter(Fitter):
         """`factor` takes given centers from the input's units to those of this book's rows."""
         given = self.given_centers()
         init = self.params.init if given is None else given[number] * factor
-        fitter = self._fitter_of(None, init=init, seed=self.params.seed + number)
+        fitter = self._fitter_of(None, replace(self._book_params, init=init, seed=self.params.seed + number))
         fitter.start(stats, lambda size: (rows, weights))
         assert fitter.model is not None
         return fitter.model
 
-    def _fitter_of(self, book: Model | None, **options: Any) -> Fitter:
-        """Only a start needs `options`."""
-        options = {"levels": None, "parts": None, "init": "k-means++"} | options
-        fitter = Fitter(replace(self.params, **options), book, self.requests)
+    def _fitter_of(self, book: Model | None, params: Hyperparameters) -> Fitter:
+        fitter = Fitter(params, book, self.requests)
         fitter.begin(self.world, self.device, resume=True)
         return fitter
 
