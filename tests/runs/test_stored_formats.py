@@ -4,13 +4,16 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from kmeans_lit import KMeansModule
+from kmeans_lit import KMeansModule, checkpoint
 from kmeans_lit.config import DataConfig, PredictConfig
+from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.runs import jobs
 from kmeans_lit.runs.training import read_checkpoint
-from tests.support import ROOT, brute_force, train
+from tests.fixtures.v3 import write as v3
+from tests.support import ROOT, brute_force, stock_trainer, train
 
 FIXTURES = ROOT / "tests/fixtures"
 MIXED = FIXTURES / "v2/mixed"
@@ -100,3 +103,57 @@ def test_format_2_labels_rows_and_resumes(name, tmp_path):
     data = {"path": stored / "rows.npy", "batch_size": len(rows) // 2}
     summary = train(with_checkpoint(tmp_path / "out", stored / "model.ckpt"), data, resume=True, **PLAIN_RUNS[name])
     assert summary["inertia"] <= brute_force(rows, module.centers)[1].sum() and min(summary["sizes"]) > 0
+
+
+def test_a_pass_that_format_2_had_on_trial_goes_on_with_the_centers_that_it_measured():
+    stored = stored_model(FIXTURES / "v2/float64/model.ckpt")
+    fit, params = stored["fit"], KMeansModule(4).fitter.params
+    fit |= {"phase": "finish", "trial": fit["centers"].flip(0)}
+    state = checkpoint.load_fitter(stored, params).model.state
+    assert state.centers.equal(fit["centers"]) and state.method.given.equal(fit["trial"])
+    fit |= {"totals": None, "steps": 0}  # no row has met them yet, and nothing would check whether they are better
+    assert type(checkpoint.load_fitter(stored, params).model.state.method) is Lloyd
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_the_weights_of_format_2_come_to_count_rows(scale):
+    stored, params = stored_model(FIXTURES / "v2/float64/model.ckpt"), KMeansModule(4).fitter.params
+    unweighted = checkpoint.load_fitter(stored, params).model.state.method.running
+    stored["fit"]["memory"] *= scale
+    stored["fit"]["strays"][:, -3] *= scale
+    weighted = checkpoint.load_fitter(stored, params).model.state.method.running
+    np.testing.assert_allclose(weighted.counts, unweighted.counts)
+
+
+def kinds_in(stored):
+    if isinstance(stored, dict):
+        return {stored.get("kind")} | kinds_in(list(stored.values()))
+    return set().union(*map(kinds_in, stored)) if isinstance(stored, list) else set()
+
+
+def test_format_3_has_fixtures_of_every_part_of_a_state():
+    stored = {name: kinds_in(stored_model(v3.FOLDER / f"{name}-cut.ckpt")) for name in v3.CASES}
+    assert all(v3.CASES[name][0] in kinds for name, kinds in stored.items())
+    assert set().union(*stored.values()) >= checkpoint.PARTS.keys()
+
+
+@pytest.mark.parametrize("path", sorted(v3.FOLDER.glob("*.ckpt")), ids=lambda path: path.stem)
+def test_format_3_opens_whole(path):
+    module, answers = KMeansModule.load_from_checkpoint(path), np.load(v3.FOLDER / "answers.npz")
+    assert plain(module.get_extra_state()) == plain(stored_model(path))
+    if path.stem == "table":
+        np.testing.assert_array_equal(module(pd.read_csv(ROOT / v3.TABLE)), np.load(v3.FOLDER / "table.npy"))
+    elif path.stem != "held-cut":
+        np.testing.assert_array_equal(module.centers, answers[f"{path.stem}-centers"])
+        np.testing.assert_array_equal(module(answers["rows"]), answers[f"{path.stem}-labels"])
+
+
+@pytest.mark.parametrize("name", v3.CASES)
+def test_format_3_resumes_mid_epoch(name):
+    """Later releases may take other steps, so the end need only be about as good."""
+    cut, rows = v3.FOLDER / f"{name}-cut.ckpt", np.load(v3.FOLDER / "answers.npz")["rows"]
+    resumed, finished = map(KMeansModule.load_from_checkpoint, (cut, v3.FOLDER / f"{name}-finished.ckpt"))
+    stock_trainer().fit(resumed, v3.data_of(name, rows), ckpt_path=cut)
+    assert resumed.fitter.stopped and resumed.model.state.inertia < 1.1 * finished.model.state.inertia
+    if name in ("lloyd", "textbook", "refit"):
+        np.testing.assert_allclose(resumed.centers, finished.centers, atol=1e-4)
