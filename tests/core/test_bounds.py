@@ -137,6 +137,14 @@ def test_few_distinct_rows_take_fewer_flows_than_normal_ones(monkeypatch):
     assert model.n_iter_ == 1 and len(bidders) <= 2 and sum(bidders) < usual / 4
 
 
+def test_a_few_single_rows_among_copies_join_them_at_once():
+    rng = np.random.default_rng(0)
+    common, single = rng.standard_normal((10, 2)), rng.standard_normal((5, 2))
+    model = KMeans(100, min_size=45, max_size=55, random_state=0).fit(np.vstack([common.repeat(500, 0), single]))
+    assert_within(model.labels_, 100, 45, 55)
+    assert model.n_iter_ <= 2 and model.inertia_ <= brute_force(single, common)[1].sum()
+
+
 def test_copies_of_a_center_leave_a_kernel_no_ties_to_settle():
     rng = np.random.default_rng(0)
     rows, prices = rng.standard_normal((10, 2)), rng.integers(0, 2, 100) * 1e-3

@@ -98,17 +98,19 @@ class Balancer:
             kinds[row] = numbers.setdefault(key, len(numbers))
             if len(numbers) > k:
                 return None
-        copies, places = np.bincount(kinds), places_in_clusters(kinds)
-        # Each center goes to the row that has the most copies per center so far.
-        crowding = np.divide(copies[kinds], places, out=np.full(len(kinds), np.inf), where=places > 0)
+        copies, places = np.bincount(kinds)[kinds], places_in_clusters(kinds)
+        # Each row that can fill a cluster gets a center. Each further one goes where there are most copies per center.
+        crowding = np.where((places == 0) & (copies >= self.bounds.least), np.inf, copies / places.clip(1))
         chosen = np.argsort(-crowding, kind="stable")[:k]
         chosen = chosen[kinds[chosen].argsort(kind="stable")]
-        shares = np.bincount(kinds[chosen])
-        labels = (shares.cumsum() - shares)[kinds] + places % shares[kinds]
-        centers, sizes = self.search.rows[torch.from_numpy(chosen)], np.bincount(labels, minlength=k)
+        centers, shares = self.search.rows[torch.from_numpy(chosen)], np.bincount(kinds[chosen], minlength=len(numbers))
+        labels = (shares.cumsum() - shares)[kinds] + places % shares[kinds].clip(1)
+        if not shares.all():
+            return self._descend(centers, np.where(shares[kinds], labels, self._labels(centers).cpu().numpy()))
+        sizes = np.bincount(labels)
         if self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most:
             return Balanced(0.0, centers, np.zeros(k), labels)
-        return self._descend(centers, labels) if (copies >= self.bounds.least).all() else None
+        return self._descend(centers, labels)
 
     def _starts(self, centers: Tensor) -> Iterator[Tensor]:
         search = self.search
