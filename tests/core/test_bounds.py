@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.data import batch_plan
 from kmeans_lit.errors import UserError
-from kmeans_lit.variants.bounds import flow, without_ties
+from kmeans_lit.variants.bounds import flow
 from kmeans_lit.variants.bounds import transport as kernel
 from kmeans_lit.variants.bounds.transport import transport
 from tests.support import blobs, brute_force, stock_trainer
@@ -143,15 +143,6 @@ def test_a_few_single_rows_among_copies_join_them_at_once():
     model = KMeans(100, min_size=45, max_size=55, random_state=0).fit(np.vstack([common.repeat(500, 0), single]))
     assert_within(model.labels_, 100, 45, 55)
     assert model.n_iter_ <= 2 and model.inertia_ <= brute_force(single, common)[1].sum()
-
-
-def test_copies_of_a_center_leave_a_kernel_no_ties_to_settle():
-    rng = np.random.default_rng(0)
-    rows, prices = rng.standard_normal((10, 2)), rng.integers(0, 2, 100) * 1e-3
-    centers = rows[rng.permutation(100) % 10]
-    squares, raised = cdist(rows, centers, "sqeuclidean"), without_ties(torch.tensor(centers), torch.tensor(prices))
-    np.testing.assert_array_equal((squares + raised.numpy()).argmin(1), (squares + prices).argmin(1))
-    assert np.diff(np.sort(squares + raised.numpy())[:, :2]).min() > 1e-4
 
 
 @pytest.mark.parametrize("order", [1, -1])

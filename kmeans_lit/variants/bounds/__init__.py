@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.farthest import without_copies
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
@@ -20,7 +19,6 @@ from kmeans_lit.kernels.torch import add_by_slot
 # Copies of a row that are split between clusters tie at their prices. Prices that fall a little short send them all to
 # the nearest of those centers, so that they do not mix with other rows.
 PRICE_SHARE = 0.995
-COPY_SURCHARGE = 1e-3  # of the centers' mean squared length: well above rounding
 
 
 @dataclass
@@ -36,7 +34,7 @@ class Bounded(Method):
 
     def assigner(self, kernel: type[Assigner], centers: Tensor) -> Assigner:
         prices = PRICE_SHARE * (self.prices - self.prices.min())
-        return kernel(centers, prices=without_ties(centers, prices.to(centers)))
+        return kernel(centers, prices=prices.to(centers))
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
         assigner = self.assigner(batch.kernel, state.centers)
@@ -55,14 +53,3 @@ class Bounded(Method):
 
     def drop_pass(self, state: TrainingState) -> None:
         self.totals, self.sizes = None, None
-
-
-def without_ties(centers: Tensor, prices: Tensor) -> Tensor:
-    """Raise the prices of all but the cheapest copy of a center. No label changes, and kernels settle ties slowly."""
-    # Only centers that are equal in one column need a closer look.
-    if len(centers[:, 0].unique()) == len(centers):
-        return prices
-    order = prices.argsort(stable=True)
-    cheapest = order[without_copies(centers[order]).to(order.device)]
-    surcharges = torch.ones_like(prices) * COPY_SURCHARGE * centers.square().sum(1).mean()
-    return prices + surcharges.index_fill(0, cheapest, 0)
