@@ -16,7 +16,6 @@ from kmeans_lit.core.step import Measurement, PointBatch
 from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.kernels.base import ERROR, UTILITY
 
-MEMORY = 0.5  # the passes that the clusters' average weight, error and utility remember
 LEAST_OUTLIER_ROWS = 256  # an outlier has at least the error of so many typical rows
 OUTLIER_ROUNDS = 8  # in one step
 
@@ -56,7 +55,7 @@ class MiniBatch(Method):
         if found.outliers:
             found = self._give_outliers_centers(state, batch, found)
 
-        running.average(found, min(1, found.rows / (MEMORY * schedule.pass_rows)))
+        running.average(found, min(1, found.rows / schedule.memory))
         state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine)
         if schedule.relocation_is_due(progress):
             state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows

@@ -10,9 +10,12 @@ DEFAULT_TOL = 1e-4
 WINDOW = 1.2  # times sqrt(N K): the rows that the centers remember at first
 STEPS_PER_WINDOW = 3
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
+LONGEST = 1
+MEMORY, MEMORY_ROWS = 0.5, 20  # in passes, and in rows per cluster
 RELOCATION_INTERVAL = 0.5  # in windows
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
-PLANNED_PASSES, PLANNED_WINDOWS, SEARCHED_PASSES = 7, 200, 2  # at the default `tol`, whichever comes first
+PLANNED_PASSES, SEARCHED_PASSES = 7, 2  # at the default `tol`: usually, and after a search
+LEAST_WINDOWS, MOST_WINDOWS = 24, 200  # in those passes. Few rows per cluster need more passes, and very many need fewer.
 LONGEST_PLAN = 8  # times that, for a smaller `tol`
 
 
@@ -59,6 +62,11 @@ class Schedule:
         least = self.rows if self.pass_steps == math.inf else self.rows / max(1, self.steps)
         return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, least)
 
+    @property
+    def memory(self) -> float:
+        """The rows that the clusters' averages remember. With too few, a cluster between two of its rows looks idle."""
+        return max(MEMORY * self.pass_rows, min(LONGEST * self.pass_rows, MEMORY_ROWS * self.k))
+
     def advance(self, rows: int, budget: Budget) -> None:
         self.rows, self.steps = self.rows + rows, self.steps + 1
         if budget.pass_steps < math.inf:
@@ -67,7 +75,8 @@ class Schedule:
 
     def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
         """Return how many passes of mini-batches follow the one under way. Of three or more, the last is whole."""
-        planned = min(PLANNED_PASSES, PLANNED_WINDOWS * self.window / self.pass_rows)
+        windows_per_pass = self.pass_rows / self.window
+        planned = min(max(PLANNED_PASSES, LEAST_WINDOWS / windows_per_pass), MOST_WINDOWS / windows_per_pass)
         if self.searched:
             planned = min(planned, SEARCHED_PASSES)
         # The inertia still to gain falls as 1 / passes, so the gain of one more pass falls as 1 / passes^2.
