@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import computing_device, picked, send
+from kmeans_lit.core.devices import computing_device, picked, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, is_sparse
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
+from kmeans_lit.core.devices import threads_for
 from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.evaluate.repair import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
@@ -19,9 +20,8 @@ from kmeans_lit.core.precision import OVERFLOW, TOLERATED_ROUNDING, blur_bound, 
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import Measurement, PointBatch
-from kmeans_lit.core.survey import DatasetStats
-from kmeans_lit.core.threads import threads_for
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.parallel.distributed import Requests, World
@@ -76,7 +76,7 @@ class Fitter:
                 raise UserError(f"k={k} is more than the {sample.drawn_from} rows that have a weight and a direction.")
             centers = None if given is None else scaler.transform(given, self.device, dtype).to(dtype)
             with threads_for(len(sample.points) * self.params.k):
-                state, found = self._first_state(sample, batch, centers, stats)
+                state, found = self.first_state(sample, batch, centers, stats)
             state.weight_unit = weight_unit
             mine = self.world.share(len(batch.points))
             blur = self._blur(drawn.rows[mine], scaler, batch.share(), found)
@@ -141,15 +141,15 @@ class Fitter:
     def sample_size(self, width: int, nonzeros: float | None = None) -> int:
         return self.params.sample_size or default_sample_size(self.params.k, width)
 
-    def _first_centers(self, sample: Sample) -> tuple[Tensor, bool]:
+    def first_centers(self, sample: Sample) -> tuple[Tensor, bool]:
         """Return them, and whether they have been searched for."""
         return first_centers(sample, self.params)
 
-    def _first_state(
+    def first_state(
         self, sample: Sample, batch: PointBatch, given: Tensor | None, stats: DatasetStats
     ) -> tuple[TrainingState, Measurement]:
         """Return the state that has learnt from the sample, and what was measured on that."""
-        centers, searched = self._first_centers(sample) if given is None else (given, False)
+        centers, searched = self.first_centers(sample) if given is None else (given, False)
         state = first_state(centers, searched, given is not None, batch, stats, self.params)
         found = state.method.measure(state, batch.share())
         state.inertia = found.inertia * max(1, stats.count / found.rows)
@@ -182,20 +182,20 @@ class Fitter:
             return math.inf
         if (bound := blur_bound(found)) <= TOLERATED_ROUNDING * found.inertia / 100:
             return bound
-        return self._measured_blur(rows, scaler, points, found)
+        return self.measured_blur(rows, scaler, points, found)
 
-    def _measured_blur(self, rows: Tensor, scaler: Scaler, points: PointBatch, found: Measurement) -> float:
+    def measured_blur(self, rows: Tensor, scaler: Scaler, points: PointBatch, found: Measurement) -> float:
         return measured_blur(scaler.transform(rows, self.device, torch.float64), points, found)
 
     def _end_pass(self, state: TrainingState, budget: Budget) -> None:
         assert self.model is not None
-        self._conclude_pass(state, budget)
+        self.conclude_pass(state, budget)
         if precision_lost(state.pass_blur, state.inertia):  # then what this pass concluded does not count
             state.use_float64().stopped = None
         state.passes += 1
         self.pass_inertia = self.model.in_input_units(state.pass_inertia)
 
-    def _conclude_pass(self, state: TrainingState, budget: Budget) -> None:
+    def conclude_pass(self, state: TrainingState, budget: Budget) -> None:
         state.method.end_pass(state, budget)
 
     def _start_from_held(self, last: bool, budget: Budget) -> None:

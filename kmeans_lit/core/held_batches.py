@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.moments import Moments
-from kmeans_lit.core.survey import DatasetStats
+from kmeans_lit.core.stats import DatasetStats, Moments
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
 from kmeans_lit.parallel.distributed import World

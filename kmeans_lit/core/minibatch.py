@@ -1,5 +1,6 @@
 """The default method: every batch moves the centers, and every few batches some are relocated."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -55,7 +56,7 @@ class MiniBatch(Method):
         if found.outliers:
             found = self._give_outliers_centers(state, batch, found)
 
-        running.average(found, min(1, found.rows / schedule.memory))
+        running.average(found, 1 - math.exp(-found.rows / schedule.memory))
         state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine)
         if schedule.relocation_is_due(progress):
             state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows

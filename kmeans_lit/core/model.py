@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import computing_device, send
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
-from kmeans_lit.core.transfers import computing_device, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import Assigner

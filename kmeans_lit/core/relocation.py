@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
 
 HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that lies between the means of its two halves

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
-from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels.base import Routes
 from kmeans_lit.kernels.torch import add_by_slot
 
@@ -44,9 +44,11 @@ class Router:
 
 def routes_to_groups(coarse_centers: Tensor, groups: Tensor, probes: int) -> Routes:
     order, sizes, places = _sort_into_groups(groups, len(coarse_centers))
-    members = torch.full((len(sizes), int(sizes.max())), -1, dtype=torch.int32)
-    members[groups[order], places] = order.int()
-    return Routes(picked(coarse_centers, sizes > 0), send(members[sizes > 0], coarse_centers.device), probes)
+    members = np.full((len(sizes), int(sizes.max())), -1, np.int32)
+    members[groups.numpy()[order.numpy()], places.numpy()] = order.numpy()
+    used = sizes > 0
+    members_of_used = send(torch.from_numpy(members[used.numpy()]), coarse_centers.device)
+    return Routes(coarse_centers if used.all() else picked(coarse_centers, used), members_of_used, probes)
 
 
 def pays_to_route(k: int, width: int) -> bool:
@@ -99,7 +101,7 @@ def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
     for probes in PROBES[bisect_left(PROBES, router.probes) :]:
         if groups + probes * size > MOST_SCORED * len(centers):
             break
-        cheap = 2 * probes * size < groups  # so strictness costs little
+        cheap = probes * size < groups  # so strictness costs little
         misses = min(router.tolerated_misses, TOLERATED_MISSES / 10) if cheap else router.tolerated_misses
         if probes == PROBES[-1] or inertia(router.routes._replace(probes=probes)) <= (1 + misses) * exact:
             return replace(router, probes=probes)
@@ -130,5 +132,8 @@ def _group_means(points: Tensor, groups: Tensor) -> Tensor:
 
 def _sort_into_groups(groups: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the order that sorts by group, the groups' sizes, and in that order each one's place in its group."""
-    (ranked, order), sizes = groups.sort(stable=True), groups.bincount(minlength=count)
-    return order, sizes, torch.arange(len(groups)) - (sizes.cumsum(0) - sizes)[ranked]
+    numbers = groups.numpy()  # for arrays of this size, torch's threads cost more than they save
+    sizes = np.bincount(numbers, minlength=count)
+    order = numbers.astype(np.min_scalar_type(len(sizes))).argsort(kind="stable")
+    places = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return torch.from_numpy(order), torch.from_numpy(sizes), torch.from_numpy(places)

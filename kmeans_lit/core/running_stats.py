@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from kmeans_lit.core.devices import send
 from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.core.transfers import send
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 
 MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. One whose rows are rare so keeps its place.

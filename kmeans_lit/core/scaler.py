@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import CPU, read, send
+from kmeans_lit.core.devices import CPU, read, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, dense
 

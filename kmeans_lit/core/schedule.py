@@ -1,22 +1,25 @@
 """The plan of a mini-batch fit: how large its steps are, how fast they forget, and how many there are.
 
-The figures beside the constants of core/ are changes in inertia, from scripts/benchmarks/schedule.py.
+The *window* is the number of recent rows that the centers are the means of. It sets the scale of everything here.
+scripts/benchmarks/schedule.py shows what each constant is worth.
 """
 
 import math
 from dataclasses import dataclass
 
 DEFAULT_TOL = 1e-4
-WINDOW = 1.2  # times sqrt(N K): the rows that the centers remember at first
+WINDOW = 1.2  # times sqrt(N K), at the start
 STEPS_PER_WINDOW = 3
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
-LONGEST = 1
-MEMORY, MEMORY_ROWS = 0.5, 20  # in passes, and in rows per cluster
 RELOCATION_INTERVAL = 0.5  # in windows
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
-PLANNED_PASSES, SEARCHED_PASSES = 7, 2  # at the default `tol`: usually, and after a search
-LEAST_WINDOWS, MOST_WINDOWS = 24, 200  # in those passes. Few rows per cluster need more passes, and very many need fewer.
-LONGEST_PLAN = 8  # times that, for a smaller `tol`
+MEMORY_PASSES, MEMORY_ROWS = 0.5, 20  # see `Schedule.memory`. The rows are per cluster.
+
+# At the default `tol`, a fit plans so many passes. A local search on the sample leaves less to do.
+PLANNED_PASSES, SEARCHED_PASSES = 7, 2
+# The plan stays within so many windows. So few rows per cluster get more passes, and very many get fewer.
+LEAST_WINDOWS, MOST_WINDOWS = 24, 200
+LONGEST_PLAN = 8  # the most by which a smaller `tol` multiplies the passes
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Schedule:
     @property
     def memory(self) -> float:
         """The rows that the clusters' averages remember. With too few, a cluster between two of its rows looks idle."""
-        return max(MEMORY * self.pass_rows, min(LONGEST * self.pass_rows, MEMORY_ROWS * self.k))
+        return max(MEMORY_PASSES * self.pass_rows, min(self.pass_rows, MEMORY_ROWS * self.k))
 
     def advance(self, rows: int, budget: Budget) -> None:
         self.rows, self.steps = self.rows + rows, self.steps + 1

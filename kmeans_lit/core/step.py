@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.transfers import send
+from kmeans_lit.core.devices import send
 from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner, Routes
 from kmeans_lit.parallel.distributed import World
 

@@ -13,7 +13,7 @@ from kmeans_lit.parallel.distributed import World
 BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
 STEP_WORK, GPU_STEP_WORK = 2**24, 2**36  # multiply-adds that take about as long as a step's own overhead
-LEAST_STEPS = 8  # in a pass of mini-batches, however much that overhead is
+LEAST_STEPS = 16  # in a pass of mini-batches, however much that overhead is
 ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not smaller than K
 SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024

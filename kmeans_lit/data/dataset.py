@@ -11,10 +11,9 @@ from torch import Tensor
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.batch import Batch, as_tensor, pinned_like
+from kmeans_lit.core.devices import CPU, picked, send
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.sizes import row_cells
-from kmeans_lit.core.survey import DatasetStats
-from kmeans_lit.core.transfers import CPU, picked, send
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.errors import UserError, require_choice, require_whole
 from kmeans_lit.io import open_builtin, open_files, open_memory
@@ -22,7 +21,7 @@ from kmeans_lit.io.changes import reporting_os_errors, stamp
 from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, FileMatrix, Matrix, StackedMatrix, nonzeros_of, positions
 from kmeans_lit.io.remote import is_streamed
 from kmeans_lit.io.source import Source
-from kmeans_lit.kernels.sparse import SparseRows, as_csr, is_sparse
+from kmeans_lit.kernels.sparse import SparseRows, as_csr, is_sparse, row_cells
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.preparation import Preparation
 

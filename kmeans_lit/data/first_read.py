@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.devices import CPU, picked, read_ahead
 from kmeans_lit.core.fitter import Fitter, require_rows
 from kmeans_lit.core.init.start import SAMPLE_BYTES
-from kmeans_lit.core.moments import Moments
-from kmeans_lit.core.survey import DatasetStats
-from kmeans_lit.core.threads import read_ahead
-from kmeans_lit.core.transfers import CPU, picked
+from kmeans_lit.core.stats import DatasetStats, Moments
 from kmeans_lit.data.batch_plan import permute
 from kmeans_lit.data.dataset import Dataset, read_matrix
 from kmeans_lit.errors import UserError

@@ -15,16 +15,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.devices import read_ahead
 from kmeans_lit.core.init.start import settles_at_start
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.sizes import least_step_rows
-from kmeans_lit.core.threads import read_ahead
 from kmeans_lit.data.batch_plan import BATCH_BYTES, GPU_BATCH_BYTES, BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.gpus import free_bytes
 from kmeans_lit.io.matrix import ArrayMatrix
+from kmeans_lit.kernels.sparse import least_step_rows
 from kmeans_lit.parallel.distributed import World
 
 KEPT_BYTES = 2**28  # on a CPU, the training batches of an input this small are kept

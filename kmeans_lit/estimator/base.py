@@ -14,11 +14,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.lloyd import Lloyd, Textbook
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.transfers import CPU
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.estimator.fitting import Fit, Problem
 from kmeans_lit.estimator.history import History, checksum, start_stream

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import ProcessRaisedException
 
+from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.evaluate.labelling import LabelRule, labelling
 from kmeans_lit.core.evaluate.repair import KnownLabels, fill_empty_clusters
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.schedule import Budget
-from kmeans_lit.core.transfers import CPU
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import start_fit, surveyed
 from kmeans_lit.data.loader import Batches, Loader, plan_training, room_for_rows
@@ -136,7 +136,7 @@ class Problem:
                 break
             before = exact.state.centers
             try:
-                fill_empty_clusters(exact, batches, World(), known)
+                fill_empty_clusters(exact, batches, World(), known, int((found.weights == 0).sum()))
             except TooFewDistinct:
                 fillable = False
             moved = (exact.state.centers != before).any(1, keepdim=True)

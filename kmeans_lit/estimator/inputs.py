@@ -17,9 +17,9 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from kmeans_lit.config import ModelConfig
+from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.transfers import CPU
 from kmeans_lit.data.dataset import all_finite
 from kmeans_lit.data.user_values import read_init
 from kmeans_lit.errors import UserError

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.devices import CPU, picked
 from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
 from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.precision import rounding_squares
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.stats import Moments
 from kmeans_lit.core.totals import residuals
-from kmeans_lit.core.transfers import CPU, picked
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.errors import UserError, require_choice

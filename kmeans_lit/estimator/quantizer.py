@@ -9,8 +9,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.evaluate.labelling import labelling
-from kmeans_lit.core.transfers import CPU
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.estimator.fitting import Problem

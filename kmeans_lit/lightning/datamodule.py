@@ -8,10 +8,10 @@ import lightning
 import torch
 
 from kmeans_lit import checkpoint
+from kmeans_lit.core.devices import CPU, computing_device
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.transfers import CPU, computing_device
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset, read_options
 from kmeans_lit.data.first_read import start_fit

@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 
 from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.evaluate.labelling import Observer, evaluate
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Inertia, Summed
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.transfers import CPU
 from kmeans_lit.gpus import APPLE
 from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.gradient_free import GradientFreeModule

@@ -11,11 +11,10 @@ from sklearn.datasets import load_digits, load_iris, load_wine
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from kmeans_lit import KMeans, MiniBatchKMeans
+from kmeans_lit.core.devices import threads_for
 from kmeans_lit.core.init import start
 from kmeans_lit.core.init.hartigan import Partition
-from kmeans_lit.core.init.lockstep_runs import LockstepRuns
-from kmeans_lit.core.init.small_search import search_small
-from kmeans_lit.core.threads import threads_for
+from kmeans_lit.core.init.small_search import LockstepRuns, search_small
 from kmeans_lit.kernels import TINY_WORK
 from tests.support import ROOT, blobs
 

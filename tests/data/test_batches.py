@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.core.moments import Moments
+from kmeans_lit.core.stats import Moments
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan, permute
 from kmeans_lit.errors import UserError

@@ -174,7 +174,7 @@ def _unwrap(value, given):
 
 def _place():
     frame = sys._getframe()
-    while frame and not (frame.f_code.co_filename.startswith(PACKAGE) and "transfers" not in frame.f_code.co_filename):
+    while frame and not (frame.f_code.co_filename.startswith(PACKAGE) and "devices" not in frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename.removeprefix(PACKAGE)}:{frame.f_code.co_name}" if frame else "elsewhere"
 

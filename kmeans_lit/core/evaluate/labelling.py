@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import Scaler
-from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.parallel.distributed import World
 
 LabelRule = Callable[[Batch, Tensor], tuple[Tensor, Tensor]]  # labels and squared distances for a batch's points

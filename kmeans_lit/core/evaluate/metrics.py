@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, squares_between
-from kmeans_lit.core.moments import COMPILED_CELLS
 from kmeans_lit.core.precision import precision_lost, rounding_squares
-from kmeans_lit.core.transfers import picked, send
+from kmeans_lit.core.stats import COMPILED_CELLS
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import SparseRows

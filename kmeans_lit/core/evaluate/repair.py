@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, evaluate
+from kmeans_lit.core.evaluate.nearest import squares_between
 from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.parallel.distributed import World
 
@@ -19,12 +20,15 @@ BLOCK_ROWS = 128  # that it looks at in one go
 CLOSE_CALL = 1.01  # a squared distance within this factor of a row's own may, after rounding, be the lesser
 
 
-def fill_empty_clusters(model: Model, batches: Iterable, world: World, rule: LabelRule | None = None) -> None:
+def fill_empty_clusters(
+    model: Model, batches: Iterable, world: World, rule: LabelRule | None = None, expected: int = 0
+) -> None:
     """Read `batches`, more than once if need be, only until every cluster has shown a row.
 
     The center of an empty one goes onto a row that no center lies on. It keeps that row, so K rounds are enough.
+    Knowing how many are `expected` to be empty saves a read.
     """
-    wanted = LEAST_WANTED
+    wanted = max(LEAST_WANTED, expected)
     while True:
         census = _Census(model, world, wanted)
         evaluate(model, census.until_full(map(Batch.of, batches)), [census], rule)
@@ -69,9 +73,13 @@ class KnownLabels:
         labels, squares = (send(part, points.device) for part in self.store[place])
         if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
             return labels, squares
-        movers = centers[moved]
-        to_movers = kernel_for("auto", points, len(movers))(movers)
-        close = to_movers.assign(points, tally=False).distances <= CLOSE_CALL * squares
+        if isinstance(points, Tensor) and points.dtype == torch.float64:  # one product, where the kernel takes many
+            to_movers = torch.cat([tile.amin(1) for _, tile in squares_between(points, centers[moved])])
+        else:
+            to_movers = (
+                kernel_for("auto", points, int(moved.sum()))(centers[moved]).assign(points, tally=False).distances
+            )
+        close = to_movers <= CLOSE_CALL * squares
         doubtful = (close | moved[labels]).nonzero()[:, 0]
         if not len(doubtful):
             return labels, squares

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.relocation import expendable
 from kmeans_lit.core.totals import lloyd_iterations
-from kmeans_lit.core.transfers import picked, send
 from kmeans_lit.kernels.base import ERROR, UTILITY, WEIGHT, Assigner
 
 

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import singledispatch
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.routing import routes_to_groups
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
-from kmeans_lit.core.transfers import read, send
 from kmeans_lit.kernels.base import ERROR, Assigner
-from kmeans_lit.kernels.sparse import SparseRows, dense, row_keys
+from kmeans_lit.kernels.sparse import dense, row_keys
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
 GROUPED_CELLS = 2**25  # the most values of the rows of groups that are seeded side by side
@@ -60,7 +62,7 @@ def two_level_seeds(
     errors, labels = read(totals[:, ERROR], labels)
     sizes, by_group = labels.bincount(minlength=count), labels.argsort(stable=True)
     quotas, starts, chosen, homes = _quotas(errors, sizes, k, rows.shape[1]), sizes.cumsum(0) - sizes, [], []
-    sketch = _sketch(rows, rng)
+    sketch = sketch_of(rows, rng)
     for groups, length in _alike_groups(quotas, sizes, sketch.shape[1]):
         # A group with fewer rows repeats some, with no weight.
         places, size, quota = torch.arange(length), sizes[groups, None], quotas[groups]
@@ -76,9 +78,10 @@ def two_level_seeds(
     return centers_after(iterations, ITERATIONS)
 
 
-def _sketch(rows: Tensor, rng: np.random.Generator) -> Tensor:
+@singledispatch
+def sketch_of(rows: Any, rng: np.random.Generator) -> Any:
     """Project wide rows at random into fewer columns, which keeps their distances well enough to choose seeds by."""
-    if isinstance(rows, SparseRows) or rows.shape[1] <= SKETCH_WIDTH:
+    if rows.shape[1] <= SKETCH_WIDTH:
         return rows
     projection = rng.standard_normal((rows.shape[1], SKETCH_WIDTH), np.float32)
     return rows @ send(torch.from_numpy(projection), rows.device).to(rows)
@@ -115,7 +118,7 @@ def _seed_groups(
     weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
     # With few rows to spare, old distances would too often draw only rows that are seeds by now.
     most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * members.numel())))
-    measure = _sparse_measure(rows, members) if isinstance(rows, SparseRows) else _dense_measure(rows[members])
+    measure = measure_within(rows, members)
     # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
     chosen, count = draw(weights, 1, rng).repeat(1, k), 1
     nearest = measure(chosen[:, :1])[:, 0]
@@ -129,7 +132,10 @@ def _seed_groups(
     return members.gather(1, chosen)
 
 
-def _dense_measure(groups: Tensor) -> Measure:
+@singledispatch
+def measure_within(rows: Any, members: Tensor) -> Measure:
+    """Prepare to measure distances within each of G groups of M `members`."""
+    groups = rows[members]
     # One outlier would drag a mean to where no digits are left. In deterministic mode CUDA refuses `median`.
     some = groups[:, :63].sort(1).values
     groups -= some[:, (some.shape[1] - 1) // 2, None]
@@ -138,20 +144,6 @@ def _dense_measure(groups: Tensor) -> Measure:
     def measure(places: Tensor) -> Tensor:
         distances = torch.baddbmm(norms[:, None], groups[each, places], groups.mT, alpha=-2)
         return distances.add_(norms[each, places, None])
-
-    return measure
-
-
-def _sparse_measure(rows: SparseRows, members: Tensor) -> Measure:
-    groups = [rows[own].cpu().double() for own in members]
-    parts = [(group.csr, group.csr.T.tocsr(), group.squared_lengths()) for group in groups]
-
-    def measure(places: Tensor) -> Tensor:
-        squares = [
-            norms - 2 * (csr[some] @ by_column).toarray() + norms[some, None]
-            for (csr, by_column, norms), some in zip(parts, places.cpu().numpy(), strict=True)
-        ]
-        return torch.from_numpy(np.stack(squares)).to(rows.device, rows.dtype)
 
     return measure
 

@@ -17,9 +17,9 @@ from kmeans_lit.core.routing import GIVEN_MISSES, TOLERATED_MISSES, first_router
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Schedule
 from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.stream import DriftTest
-from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.kernels.base import Assigner
 from kmeans_lit.parallel.distributed import World
 

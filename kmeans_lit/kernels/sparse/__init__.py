@@ -1,5 +1,6 @@
 """Sparse rows, which stand in for an N x D tensor in the core. SciPy loads only once there are any."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from kmeans_lit.errors import UserError
 
 CPU = torch.device("cpu")
+STEP_CLUSTERS = 128  # with more, scoring an entry grows with K as the step's own cost does
 
 
 def is_sparse(values: Any) -> bool:
@@ -170,3 +172,13 @@ class SparseRows:
         if function is Tensor.to:
             return args[0].to(args[1].device, args[1].dtype)
         return NotImplemented
+
+
+def row_cells(width: int, nonzeros: float | None) -> int:
+    """Return the 4-byte cells that a row takes. A sparse one has a value and a column for each of its `nonzeros`."""
+    return width if nonzeros is None else 1 + math.ceil(2 * nonzeros)
+
+
+def least_step_rows(k: int, width: int, nonzeros: float | None) -> int:
+    """Return the rows that take about as long as moving K x D centers does, and hold no more values than those."""
+    return 1 if nonzeros is None else math.ceil(min(k, STEP_CLUSTERS) * width / (nonzeros + 3))

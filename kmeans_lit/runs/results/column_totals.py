@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.moments import TILE_CELLS
+from kmeans_lit.core.stats import TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.report.profiles import MAX_COLUMNS, divided

@@ -18,8 +18,8 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import Router, regroup
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
-from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import means, squared_shifts
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import choose_kernel
@@ -123,7 +123,7 @@ class BoundedFitter(Fitter):
         assert self.model is not None and isinstance(self.model.state.method, Bounded)
         return self.model.state.method
 
-    def _conclude_pass(self, state: TrainingState, budget: Budget) -> None:
+    def conclude_pass(self, state: TrainingState, budget: Budget) -> None:
         (update,) = self.world.broadcast([self._update()] if self.world.is_leader else [])
         inertia, gain, centers, prices, sample_labels = update
         if min(2 * gain, self._method.last_inertia - inertia, inertia) <= TOL_FACTOR * self.params.tol * inertia:

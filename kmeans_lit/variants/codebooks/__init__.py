@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.devices import picked
 from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.evaluate.metrics import Summed, count_labels
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.totals import residuals
-from kmeans_lit.core.transfers import picked
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.parallel.distributed import World

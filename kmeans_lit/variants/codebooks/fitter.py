@@ -9,11 +9,10 @@ from torch import Tensor
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.moments import Moments
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.schedule import Budget
+from kmeans_lit.core.stats import DatasetStats, Moments
 from kmeans_lit.core.step import Measurement
-from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.core.totals import residuals
 from kmeans_lit.errors import TooFewDistinct, UserError
 from kmeans_lit.parallel.distributed import World

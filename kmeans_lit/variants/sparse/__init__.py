@@ -14,16 +14,16 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.init.seeding import Measure, measure_within, sketch_of
 from kmeans_lit.core.init.start import SAMPLE_BYTES, Sample, default_sample_size
 from kmeans_lit.core.precision import blur_bound
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.schedule import Budget
-from kmeans_lit.core.sizes import least_step_rows, row_cells
 from kmeans_lit.core.state import POINTS, TOTALS, TrainingState
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import Measurement, PointBatch
-from kmeans_lit.core.survey import DatasetStats
 from kmeans_lit.kernels.base import EXTRAS
-from kmeans_lit.kernels.sparse import SparseRows, is_sparse
+from kmeans_lit.kernels.sparse import SparseRows, is_sparse, least_step_rows, row_cells
 from kmeans_lit.parallel.distributed import World
 
 LEAST_CELLS = 2**16  # K x D
@@ -106,6 +106,27 @@ def _used_by(values: Tensor) -> np.ndarray:
     return used
 
 
+@sketch_of.register
+def _unsketched(rows: SparseRows, rng: np.random.Generator) -> SparseRows:
+    """Their products cost only their non-zeros anyway."""
+    return rows
+
+
+@measure_within.register
+def _sparse_measure(rows: SparseRows, members: Tensor) -> Measure:
+    groups = [rows[own].cpu().double() for own in members]
+    parts = [(group.csr, group.csr.T.tocsr(), group.squared_lengths()) for group in groups]
+
+    def measure(places: Tensor) -> Tensor:
+        squares = [
+            norms - 2 * (csr[some] @ by_column).toarray() + norms[some, None]
+            for (csr, by_column, norms), some in zip(parts, places.cpu().numpy(), strict=True)
+        ]
+        return torch.from_numpy(np.stack(squares)).to(rows.device, rows.dtype)
+
+    return measure
+
+
 class SparseAwareFitter(Fitter):
     """For sparse rows it has a search of its own, routes none, and takes steps in only the columns that are used."""
 
@@ -137,26 +158,26 @@ class SparseAwareFitter(Fitter):
         step = min(least_step_rows(k, width, nonzeros), SAMPLE_BYTES // (4 * cells))
         return self.params.sample_size or max(default_sample_size(k, cells), step)
 
-    def _first_centers(self, sample: Sample) -> tuple[Tensor, bool]:
+    def first_centers(self, sample: Sample) -> tuple[Tensor, bool]:
         if not is_sparse(sample.points) or self.params.algorithm == "lloyd":
-            return super()._first_centers(sample)
+            return super().first_centers(sample)
         from kmeans_lit.variants.sparse.search import search_sparse  # imports Numba, which a tiny fit does without
 
         return search_sparse(sample, self.params)
 
-    def _first_state(
+    def first_state(
         self, sample: Sample, batch: PointBatch, given: Tensor | None, stats: DatasetStats
     ) -> tuple[TrainingState, Measurement]:
         narrowing = Narrowing.of_start(sample.points, given, self.params.k)
         sample = sample._replace(points=narrowing.points(sample.points))
         batch = replace(batch, points=narrowing.points(batch.points))
-        state, found = super()._first_state(sample, batch, None if given is None else narrowing.points(given), stats)
+        state, found = super().first_state(sample, batch, None if given is None else narrowing.points(given), stats)
         narrowing.widen(state)
         self._last_narrowing = Narrowing()
         return state, found
 
-    def _measured_blur(self, rows: Tensor, scaler: Scaler, points: PointBatch, found: Measurement) -> float:
+    def measured_blur(self, rows: Tensor, scaler: Scaler, points: PointBatch, found: Measurement) -> float:
         """Measuring would fill in the zeros. Unless the rows were rounded, their own error bounds the blur."""
         if not is_sparse(points.points):
-            return super()._measured_blur(rows, scaler, points, found)
+            return super().measured_blur(rows, scaler, points, found)
         return blur_bound(found) if scaler.rounds(rows) else min(blur_bound(found), found.inertia)

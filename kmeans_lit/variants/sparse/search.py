@@ -15,11 +15,10 @@ from kmeans_lit.core.init.local_search import LocalSearch, Solution
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.sizes import least_step_rows
 from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import ERROR
 from kmeans_lit.kernels.cpu.jit import compiled
-from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
+from kmeans_lit.kernels.sparse import SparseRows, least_step_rows, nonzeros_per_row
 from kmeans_lit.kernels.sparse.assigner import SparseAssigner, arrays_of, multiply
 
 MOST_PASSES = 50  # of one descent

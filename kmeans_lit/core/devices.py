@@ -1,4 +1,7 @@
-"""Threads: several to read ahead, and only one for small work. The process's settings are left as they were."""
+"""Where work runs: copies between the host and a device, and the threads of the host.
+
+A plain `to`, `item` or mask makes the host wait for all queued work. Thread settings are left as they were found.
+"""
 
 import threading
 from collections import deque
@@ -10,12 +13,43 @@ from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch import Tensor
 
 from kmeans_lit.kernels import TINY_WORK
 
+CPU = torch.device("cpu")
+MOST_PINNED_BYTES = 2**30  # torch never gives pinned memory back, so a user's whole array must not be pinned
 T = TypeVar("T")
 
 _blas_lock = threading.Lock()
+
+
+def computing_device(device: torch.device) -> torch.device:
+    """Return where work for `device` is done. Apple's GPU has no float64, which totals and exact labels need."""
+    return CPU if device.type == "mps" else device
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy to `device`. Only pinned memory can be copied from while the host goes on."""
+    if device.type == "cuda" and tensor.is_cpu and (tensor.nbytes <= MOST_PINNED_BYTES or tensor.is_pinned()):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def picked(values: Tensor, chosen: Tensor | slice) -> Tensor:
+    """Return `values[chosen]`, for a slice, or a mask or positions that are on the host."""
+    if isinstance(chosen, slice) or values.is_cpu:
+        return values[chosen]
+    return values.index_select(0, send(chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen, values.device))
+
+
+def read(*tensors: Tensor) -> list[Tensor]:
+    """Return the tensors on the host, in one copy and so for one wait."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    packed = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu()
+    parts = packed.split([tensor.numel() for tensor in tensors])
+    return [part.view(like.shape).to(like.dtype) for part, like in zip(parts, tensors, strict=True)]
 
 
 def read_ahead(read: Callable[[Any], T], places: Iterable, threads: int) -> Iterator[T]:

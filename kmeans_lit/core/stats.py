@@ -1,4 +1,4 @@
-"""Column means and deviations, merged block by block."""
+"""What a fit must know of its input before it starts, and the column moments behind it, merged block by block."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,14 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.threads import threads_for
-from kmeans_lit.core.transfers import read, send
+from kmeans_lit.core.devices import read, send, threads_for
 from kmeans_lit.kernels.sparse import SparseRows
 
 TILE_CELLS = 2**16  # in float64, a tile stays in cache
 GPU_TILE_CELLS = 2**25
 COMPILED_CELLS = 2**21  # with fewer, a fit may be over before Numba has loaded
 NARROW = 32  # with fewer columns, a tile is laid out by column: sums are quick only along a long run of memory
+
+
+@dataclass(frozen=True)
+class DatasetStats:
+    """Of the fitted rows. A dataset measures all of them, and a stream its first batches."""
+
+    count: int
+    weight: float  # infinite for a stream
+    mean: Tensor  # D
+    deviation: Tensor  # D
+    shuffled: bool  # whether batches can be fair draws. Rows that some process can only read in order cannot.
+    standardize: bool = False
+    columns: list[str] | None = None
+    missing: str = "error"
+    nonzeros: float | None = None  # per row, if the rows are sparse
 
 
 @dataclass(frozen=True)
