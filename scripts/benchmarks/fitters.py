@@ -70,6 +70,20 @@ def faiss(name: str = "Kmeans") -> Fit:
     return fit
 
 
+def e_means(epochs: int) -> Fit:
+    from faiss.contrib.e_means import NumpyEmeans
+
+    warn_of_slow_blas()
+
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        model = NumpyEmeans(rows.shape[1], k, nepochs=epochs, seed=seed)
+        centers = model.train(rows)[0]
+        model.assign(rows)  # the labels of `train` are not all the nearest centers
+        return centers
+
+    return fit
+
+
 def superkmeans() -> Fit:
     from superkmeans import SuperKMeans
 
@@ -107,9 +121,13 @@ def torchgmm() -> Fit:
 FITTERS: dict[str, Callable[[], Fit]] = {
     "kmeans_lit": ours,
     "kmeans_lit, streamed": ours_streamed,
-    "kmeans_lit, 4 epochs": partial(ours, max_iter=4),
+    "kmeans_lit, 5 epochs": partial(ours, max_iter=5),
     "kmeans_lit, 2 epochs": partial(ours, max_iter=2),
     "kmeans_lit, 1 epoch": partial(ours, max_iter=1),
+    "e-means, 25 epochs": partial(e_means, 25),
+    "e-means": partial(e_means, 5),
+    "e-means, 2 epochs": partial(e_means, 2),
+    "e-means, 1 epoch": partial(e_means, 1),
     "scikit-learn KMeans": partial(scikit_learn, "KMeans"),
     "MiniBatchKMeans": partial(scikit_learn, "MiniBatchKMeans"),
     "faiss": faiss,

@@ -34,7 +34,7 @@ np.save(folder / "labels.npy", model.assign(rows, centers))
 CLOCKED = """
 import collections, os, sys, time
 from kmeans_lit.cli import main
-from kmeans_lit.core import fitter, step
+from kmeans_lit.core import fitter
 from kmeans_lit.parallel.distributed import World
 
 spent, inside = collections.Counter(), []
@@ -48,11 +48,11 @@ def clock(owner, name):
         return result
     setattr(owner, name, timed)
 
-clock(fitter, "initial_state"), clock(step.Stepper, "step"), clock(World, "all_reduce")
+clock(fitter, "first_centers"), clock(fitter.Fitter, "learn"), clock(World, "all_reduce")
 main(sys.argv[1:])
 if os.environ.get("LOCAL_RANK", "0") == "0":
-    print(f"seeding {spent['initial_state']:.2f} s, steps {spent['step']:.2f} s", end="", file=sys.stderr)
-    print(f", of which all-reduce and waiting {spent['all_reduce in step']:.2f} s", file=sys.stderr)
+    print(f"seeding {spent['first_centers']:.2f} s, steps {spent['learn']:.2f} s", end="", file=sys.stderr)
+    print(f", of which all-reduce and waiting {spent['all_reduce in learn']:.2f} s", file=sys.stderr)
 """
 
 

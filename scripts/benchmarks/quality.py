@@ -1,4 +1,4 @@
-"""Inertia against time, beside other libraries with their defaults.
+"""Inertia against time, beside other libraries with their defaults, on the fitted rows and on unseen ones.
 
 python scripts/benchmarks/quality.py [--workloads pixels patches ...] [--methods ...] [--plot FILE]
 """
@@ -18,21 +18,32 @@ from workloads import WORKLOADS, exact_inertia, mixture
 
 # Where these take many minutes.
 TOO_SLOW = {"patches": ("bkmeans", "torchgmm"), "contexts": ("scikit-learn KMeans", "MiniBatchKMeans")}
-EPOCHS = ("kmeans_lit, 1 epoch", "kmeans_lit, 2 epochs", "kmeans_lit, 4 epochs", "kmeans_lit")
+CURVES = {
+    "kmeans_lit": ("kmeans_lit, 1 epoch", "kmeans_lit, 2 epochs", "kmeans_lit, 5 epochs", "kmeans_lit"),
+    "e-means": ("e-means, 1 epoch", "e-means, 2 epochs", "e-means", "e-means, 25 epochs"),
+}
+UNSEEN_SHARE = 0.075
 
 
 class Result(NamedTuple):
     seconds: float
     inertia: float
+    unseen: float  # the inertia of the rows that were not fitted
     empty: int
     start_up: float
     seeds: int
 
 
+def split(workload: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to fit, and the others."""
+    rows = WORKLOADS[workload][0]()
+    unseen = np.random.default_rng(0).random(len(rows)) < UNSEEN_SHARE
+    return rows[~unseen], rows[unseen]
+
+
 def serve(method: str, workload: str, seeds: int, pipe: Connection) -> None:
     """Fit in a process of its own, so that no library meets another's threads."""
-    load, k = WORKLOADS[workload]
-    rows, small = load(), mixture(20_000, 64, 8)
+    rows, k, small = split(workload)[0], WORKLOADS[workload][1], mixture(20_000, 64, 8)
     began = time.perf_counter()
     fit = FITTERS[method]()
     fit(small[: 2000 if method in ("bkmeans", "torchgmm") else None], 8, 0)
@@ -45,7 +56,9 @@ def serve(method: str, workload: str, seeds: int, pipe: Connection) -> None:
         pipe.send((time.perf_counter() - began, centers))
 
 
-def measure(method: str, workload: str, rows: np.ndarray, options: argparse.Namespace) -> Result | None:
+def measure(
+    method: str, workload: str, rows: np.ndarray, unseen: np.ndarray, options: argparse.Namespace
+) -> Result | None:
     """Return the medians over the seeds, or None if a fit outlasts the limit."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
@@ -54,7 +67,8 @@ def measure(method: str, workload: str, rows: np.ndarray, options: argparse.Name
     theirs.close()
     try:
         start_up, fits = ours.recv(), []
-        while len(fits) < options.seeds and sum(seconds for seconds, _ in fits) < options.patience:
+        patience = np.inf if method.startswith(tuple(CURVES)) else options.patience
+        while len(fits) < options.seeds and sum(seconds for seconds, _ in fits) < patience:
             if not ours.poll(options.limit):
                 return None
             fits.append(ours.recv())
@@ -63,7 +77,8 @@ def measure(method: str, workload: str, rows: np.ndarray, options: argparse.Name
         process.join()
     inertias, empties = zip(*(exact_inertia(rows, centers) for _, centers in fits), strict=True)
     seconds = statistics.median(seconds for seconds, _ in fits)
-    return Result(seconds, statistics.median(inertias), max(empties), start_up, len(fits))
+    on_unseen = statistics.median(exact_inertia(unseen, centers)[0] for _, centers in fits)
+    return Result(seconds, statistics.median(inertias), on_unseen, max(empties), start_up, len(fits))
 
 
 def plot(results: dict[str, dict[str, Result]], path: str) -> None:
@@ -72,9 +87,10 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
         points = {name: (one.seconds, one.inertia / by_method["kmeans_lit"].inertia) for name, one in by_method.items()}
-        line = np.array([points[name] for name in EPOCHS if name in points]).T
-        (handles["kmeans_lit: 1, 2, 4 and all epochs"],) = axes.plot(*line, "o-", color="crimson", zorder=4)
-        for number, peer in enumerate(name for name in FITTERS if not name.startswith("kmeans_lit")):
+        for (name, methods), color in zip(CURVES.items(), ("crimson", "black"), strict=True):
+            line = np.reshape([points[method] for method in methods if method in points], (-1, 2)).T
+            (handles[f"{name}, by epochs"],) = axes.plot(*line, "o-", color=color, zorder=4)
+        for number, peer in enumerate(name for name in FITTERS if not name.startswith(tuple(CURVES))):
             if peer in points:
                 style = {"color": f"C{number + (number > 2)}", "marker": "sX^vD<>"[number], "s": 70}
                 handles[peer] = axes.scatter(*points[peer], zorder=3, **style)
@@ -94,7 +110,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--limit", type=float, default=180, help="seconds per fit; a slower method is not tried again")
-    parser.add_argument("--patience", type=float, default=30, help="seconds after which a method gets no further seed")
+    parser.add_argument(
+        "--patience", type=float, default=30, help="seconds after which a slow peer gets no further seed"
+    )
     parser.add_argument("--plot", default="quality.png")
     options = parser.parse_args()
     os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(options.threads))
@@ -103,13 +121,12 @@ def main() -> None:
     too_slow: set[str] = set()  # and so not tried on the later, larger workloads
     for workload in options.workloads:
         too_slow.update(TOO_SLOW.get(workload, ()))
-        load, k = WORKLOADS[workload]
-        rows, done = load(), results.setdefault(workload, {})
+        (rows, unseen), k, done = split(workload), WORKLOADS[workload][1], results.setdefault(workload, {})
         print(f"\n{workload}: {len(rows):,} x {rows.shape[1]}, K={k}, {options.threads} threads")
-        print(f"{'':24}{'seconds':>9}{'time':>8}{'inertia':>9}{'empty':>7}{'start-up':>10}{'seeds':>7}")
+        print(f"{'':24}{'seconds':>9}{'time':>8}{'inertia':>9}{'unseen':>9}{'empty':>7}{'start-up':>10}{'seeds':>7}")
         narrow = {"faiss.SuperKmeans"} if rows.shape[1] < 32 else set()  # it refuses such rows
         for method in (method for method in options.methods if method not in too_slow | narrow):
-            result = measure(method, workload, rows, options)
+            result = measure(method, workload, rows, unseen, options)
             if result is None:
                 too_slow.add(method)
                 print(f"{method:24}  over {options.limit:g} s", flush=True)
@@ -118,7 +135,8 @@ def main() -> None:
             reference = next(iter(done.values()))
             print(
                 f"{method:24}{result.seconds:9.2f}{result.seconds / reference.seconds:8.3f}"
-                f"{result.inertia / reference.inertia:9.4f}{result.empty:7}{result.start_up:9.1f}s{result.seeds:7}",
+                f"{result.inertia / reference.inertia:9.4f}{result.unseen / reference.unseen:9.4f}"
+                f"{result.empty:7}{result.start_up:9.1f}s{result.seeds:7}",
                 flush=True,
             )
     plot(results, options.plot)

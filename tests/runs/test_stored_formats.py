@@ -1,6 +1,7 @@
 """Checkpoints of every released format open whole, and go on. Those of format 2 were cut off in their second pass."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -157,3 +158,13 @@ def test_format_3_resumes_mid_epoch(name):
     assert resumed.fitter.stopped and resumed.model.state.inertia < 1.1 * finished.model.state.inertia
     if name in ("lloyd", "textbook", "refit"):
         np.testing.assert_allclose(resumed.centers, finished.centers, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")  # scikit-learn's, if its version has changed since
+def test_estimators_that_0_2_0_pickled_predict_and_go_on():
+    rows, models = pickle.loads((ROOT / "tests/fixtures/v2/estimators.pkl").read_bytes())
+    assert [type(model).__name__ for model in models] == ["KMeans", "MiniBatchKMeans"]
+    for model in models:
+        np.testing.assert_array_equal(model.predict(rows), model.labels_)
+        before = model.inertia_
+        assert model.partial_fit(rows).inertia_ <= before * (1 + 1e-6)

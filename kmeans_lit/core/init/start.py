@@ -24,7 +24,7 @@ from kmeans_lit.kernels.base import Assigner
 from kmeans_lit.parallel.distributed import World
 
 SAMPLE_BYTES = 2**26
-LEAST_TWO_LEVEL_K = 128  # one level is 0.1% better after one epoch at most, and quadratic in K
+LEAST_TWO_LEVEL_K = 128  # one level takes K^2 work
 MOST_RELOCATED = 0.25  # of the centers, at once.
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
