@@ -132,7 +132,7 @@ def _load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
     if stored["format_version"] <= 2:
         stored = stored | {"fit": format_2.upgrade_fit(stored, params)}
     state = _loaded(stored["fit"])
-    state.tol = params.tol
+    state.tol = params.book_tol
     return Model(Scaler(**_load(stored["space"], SCALER)), state, params.kernel, **_load(stored, MODEL))
 
 

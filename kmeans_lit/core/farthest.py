@@ -61,7 +61,10 @@ def move_to_clusters(totals: Tensor, farthest: Tensor, clusters: Tensor) -> None
     if len(farthest):
         alone = farthest[:, WEIGHT, None] * farthest
         alone[:, WEIGHT], alone[:, LABEL:] = farthest[:, WEIGHT], 0
+        before = totals[:, WEIGHT].clone()
         add_by_slot(totals, farthest[:, LABEL].long(), -alone)
+        # A cluster that gave up all its rows keeps only rounding.
+        totals.masked_fill_((totals[:, WEIGHT] < 1e-14 * before)[:, None], 0)
         totals[clusters] = alone
 
 

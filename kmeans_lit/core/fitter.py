@@ -13,7 +13,7 @@ from kmeans_lit.core.devices import threads_for
 from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.evaluate.repair import fill_empty_clusters
 from kmeans_lit.core.held_batches import HeldBatches
-from kmeans_lit.core.init.start import Sample, default_sample_size, first_centers, first_state
+from kmeans_lit.core.init.start import Sample, choose_centers, choose_method, default_sample_size
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.precision import OVERFLOW, TOLERATED_ROUNDING, blur_bound, measured_blur, precision_lost
@@ -67,7 +67,7 @@ class Fitter:
         drawn = Batch(*(part[:size] for part in draw(size))).to(self.device)
         cosine = self.params.distance == "cosine"
         scaler = Scaler.around(drawn.rows, stats.mean, stats.deviation, stats.standardize, cosine)
-        # A power of two changes no digit.
+        # Weights are divided by a power of two, which is exact.
         weight_unit = 2.0 ** round(math.log2(drawn.weights_or_ones().cpu().median()))
         for dtype in (torch.float32, torch.float64):
             batch = self.as_points(drawn, scaler, dtype, weight_unit)
@@ -114,8 +114,9 @@ class Fitter:
         self.requests.grant(found.votes)
         state.steps, state.pass_inertia = state.steps + 1, state.pass_inertia + found.inertia
         state.method.update(state, points, found, budget)
-        # A stretch of a stream stands for all of it, unless its rows drift.
-        if last and not (budget.pass_is_stretch and state.method.rows_drift):
+        # A stretch of a stream can stand for all of it only while its rows do not drift.
+        stream_goes_on = budget.pass_is_stretch and state.method.rows_drift
+        if last and not stream_goes_on:
             if budget.pass_is_whole:
                 self._end_pass(state, budget)
             else:
@@ -143,14 +144,14 @@ class Fitter:
 
     def first_centers(self, sample: Sample) -> tuple[Tensor, bool]:
         """Return them, and whether they have been searched for."""
-        return first_centers(sample, self.params)
+        return choose_centers(sample, self.params)
 
     def first_state(
         self, sample: Sample, batch: PointBatch, given: Tensor | None, stats: DatasetStats
     ) -> tuple[TrainingState, Measurement]:
         """Return the state that has learnt from the sample, and what was measured on that."""
         centers, searched = self.first_centers(sample) if given is None else (given, False)
-        state = first_state(centers, searched, given is not None, batch, stats, self.params)
+        state = choose_method(centers, searched, given is not None, batch, stats, self.params)
         found = state.method.measure(state, batch.share())
         state.inertia = found.inertia * max(1, stats.count / found.rows)
         state.method.warm_up(state, batch.share(), found)
@@ -178,7 +179,7 @@ class Fitter:
         """Return the most of a batch's error that may come from rounding to float32."""
         if found.centers.dtype == torch.float64:
             return 0.0
-        if not found.inertia < OVERFLOW:
+        if not found.inertia + found.weight < OVERFLOW:
             return math.inf
         if (bound := blur_bound(found)) <= TOLERATED_ROUNDING * found.inertia / 100:
             return bound
@@ -201,7 +202,6 @@ class Fitter:
     def _start_from_held(self, last: bool, budget: Budget) -> None:
         """Start from the rows that were held back, and then take the steps that they missed, in random order."""
         held = self.held
-        self.held = HeldBatches()
         require_rows(1 if self.given_centers() is not None and held.count else self.params.k, held.count)
         stats, drawn = held.survey(self.params.seed, whole=last)
         if (before := self.model) is not None:  # a loader names no columns, and cannot ask for scaling
@@ -209,6 +209,7 @@ class Fitter:
             if before.scaler.standardized:
                 stats = replace(stats, mean=before.scaler.mean, deviation=before.scaler.deviation, standardize=True)
         self.start(stats, lambda size: (drawn.rows, drawn.weights_or_ones()))
+        self.held = HeldBatches()
         steps = torch.arange(held.count).tensor_split(math.ceil(len(held.parts) / self.world.size))
         for left, rows in zip(reversed(range(len(steps))), steps, strict=True):
             batch = drawn.select(rows[self.world.share(len(rows))]).to(self.device)

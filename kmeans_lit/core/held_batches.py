@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
+from kmeans_lit.core.state import Purpose
 from kmeans_lit.core.stats import DatasetStats, Moments
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, nonzeros_per_row
@@ -25,18 +26,19 @@ class HeldBatches:
     def add(self, batch: Batch, world: World) -> int:
         weights = batch.weights_or_ones().cpu()
         # Indexing copies, and the loader may fill the same memory again.
-        self._hold(world.all_gather((batch.rows.cpu()[weights > 0], weights[weights > 0])))
+        parts = world.all_gather((batch.rows.cpu()[weights > 0], weights[weights > 0]))
+        for part in parts:
+            _require_finite(Moments.of(*part))
+        self._hold(parts)
         return self.count
 
     def survey(self, seed: int, whole: bool) -> tuple[DatasetStats, Batch]:
         """Return what the rows show, and the rows in random order."""
         rows, weights = (torch.cat(list(map(as_tensor, parts))) for parts in zip(*self.parts, strict=True))
         moments, weight = Moments.of(rows, weights), float(weights.sum())
-        if not np.isfinite(moments.squares).all():
-            column = int(np.isfinite(moments.squares).argmin())
-            raise UserError(f"Column {column} of the loader's first batches holds NaN or an infinity.")
+        _require_finite(moments)
         count = len(rows) if whole else 2 * len(rows)  # a stream's length is unknown; this only guides the effort
-        order = torch.from_numpy(np.random.default_rng([seed, 3]).permutation(len(rows)))
+        order = torch.from_numpy(np.random.default_rng([seed, Purpose.SHUFFLING]).permutation(len(rows)))
         survey = DatasetStats(
             count, math.inf, *moments.mean_and_deviation(weight), shuffled=False, nonzeros=nonzeros_per_row(rows)
         )
@@ -49,3 +51,8 @@ class HeldBatches:
                 self._entries += rows.csr.nnz
                 self.nonzeros, rows = self._entries / max(1, self.count), rows.as_coo()  # which a checkpoint can hold
             self.parts.append((rows, weights))
+
+
+def _require_finite(moments: Moments) -> None:
+    if not (finite := np.isfinite(moments.squares)).all():
+        raise UserError(f"Column {int(finite.argmin())} of the loader's first batches holds NaN or an infinity.")

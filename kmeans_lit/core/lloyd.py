@@ -26,7 +26,7 @@ from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
 
 @dataclass
 class Lloyd(Method):
-    """Whole passes, none of which raises the inertia, until one gains less than `tol`. They end every default fit."""
+    """Whole passes until one gains less than `tol`. They end every default fit."""
 
     totals: Tensor | None = None  # K x (D + EXTRAS), of this pass so far
     farthest: Tensor | None = None  # likewise: the rows that empty clusters would get
@@ -123,6 +123,7 @@ class Textbook(Lloyd):
             return super()._rows_for_new_clusters(state, totals, far, empty)
         shares = 1 - far[:, WEIGHT] / totals[far[:, LABEL].long(), WEIGHT]  # its own center would follow a row anyway
         moved, places, _ = adopt_far_rows(state, far, totals[:, UTILITY], shares)
+        # Fewer each time, so that relocating must end.
         state.max_relocations = state.max_relocations - 1 if len(moved) else 0
         return moved, far[places]
 
@@ -140,7 +141,7 @@ class Textbook(Lloyd):
 class Refit(Lloyd):
     """The first pass from given centers. Wherever it is cut short, each center is the mean of its rows so far."""
 
-    given: Tensor | None = None  # that rows are measured against. If the pass may never end, they meet those means.
+    given: Tensor | None = None  # that rows are measured against. None measures against the running means.
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         super().update(state, batch, found, budget)

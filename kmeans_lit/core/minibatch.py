@@ -35,7 +35,7 @@ class MiniBatch(Method):
 
     def warm_up(self, state: TrainingState, sample: PointBatch, found: Measurement) -> None:
         """The sample is the first step, and leaves the centers as heavy as one window of rows."""
-        self.running.average(found, 1)
+        self.running.average(found, 1)  # which the search for outliers goes by
         found = self._give_outliers_centers(state, sample, found)
         if self.drift is not None:
             self.drift.add(found)
@@ -50,15 +50,14 @@ class MiniBatch(Method):
             return state.method.update(state, batch, found, budget)
         schedule.advance(found.rows, budget)
         progress = schedule.progress(state.steps, schedule.passes_to_come(state.passes, state.tol, budget), budget)
-        # Centers move most in the first steps.
-        if state.router is not None and (state.steps == 1 if state.passes else state.steps in (4, 16, 64, 256)):
+        if state.router is not None and _regrouping_is_due(state):
             state.router = regroup(state.router, state.centers, batch, may_probe_fewer=state.passes < 2)
         if found.outliers:
             found = self._give_outliers_centers(state, batch, found)
 
         running.average(found, 1 - math.exp(-found.rows / schedule.memory))
         state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine)
-        if schedule.relocation_is_due(progress):
+        if schedule.take_relocation_turn(progress):
             state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows
             if state.max_relocations:
                 split_clusters(state, running)
@@ -70,7 +69,7 @@ class MiniBatch(Method):
             state.method, state.shuffled = Lloyd(), False
 
     def _outlier_costs(self) -> Tensor:
-        """Return the error for which each center would go to one row. It is at least a typical cluster's in a pass."""
+        """Return the error that a row must exceed to take each center. It is at least a typical cluster's in a pass."""
         averages = self.running.averages
         pass_rows = self.schedule.pass_rows
         errors = averages[:, ERROR]
@@ -79,7 +78,7 @@ class MiniBatch(Method):
         return (2 * pass_rows * averages[:, UTILITY]).maximum(typical)  # a utility fades between a rare row's visits
 
     def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
-        """Return the batch as measured after that. An outlier would drag its center away, and may not come again."""
+        """Move centers onto outliers, and measure again. One would drag its center away, and may not come again."""
         for _ in range(OUTLIER_ROUNDS if state.max_relocations else 0):
             far = farthest_rows(batch, found.labels, found.distances, batch.errors(found.distances), FAR_ROWS)
             far = merge_farthest(batch.world.all_reduce(far)[0], by_error=True)
@@ -90,3 +89,8 @@ class MiniBatch(Method):
             self.running.restart(moved, nothing, nothing, gains / self.schedule.pass_rows)
             found = self.measure(state, batch)
         return found
+
+
+def _regrouping_is_due(state: TrainingState) -> bool:
+    """Centers move most in the first pass. After that, once a pass is enough."""
+    return state.steps == 1 if state.passes else state.steps in (8, 64, 512)

@@ -60,6 +60,11 @@ class Hyperparameters(ModelConfig):
         """The number of codebooks, or 0 for a plain clustering."""
         return self.levels or self.parts or 0
 
+    @property
+    def book_tol(self) -> float:
+        """The `tol` of each clustering in the model. Levels share theirs, since what each leaves undone adds up."""
+        return self.tol / (self.levels or 1)
+
     def _check_kind(self) -> None:
         for name, least in (("min_size", 0), ("max_size", 1), ("levels", 1), ("parts", 1)):
             if (value := getattr(self, name)) is not None:

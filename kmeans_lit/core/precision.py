@@ -1,4 +1,7 @@
-"""The guard of precision: could rounding to float32 change the inertia by a millionth? If so, a fit uses float64."""
+"""The guard of precision: could rounding to float32 change the inertia by a millionth? If so, a fit uses float64.
+
+The *blur* is the part of the inertia that may come from that rounding.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ from kmeans_lit.core.totals import residuals
 
 TOLERATED_ROUNDING = 1e-6  # of the inertia
 ROUNDING = 2.0**-24  # of a value in float32
-OVERFLOW = 1e37  # with more inertia in a batch, its sums in float32 may be infinite
+OVERFLOW = 1e37  # with more inertia or weight in a batch, its sums in float32 may be infinite
 
 
 def rounding_squares(points: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
 from kmeans_lit.core.running_stats import RunningStats
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
 
@@ -41,7 +41,7 @@ def split_clusters(state: TrainingState, running: RunningStats, cost_ratio: floa
         weights, utilities = running.averages[halves, WEIGHT] / 2, running.averages[halves, UTILITY] / 2
         running.restart(both, running.counts[halves] / 2, weights, utilities + gains[halves])
         variances.index_fill_(0, both, 0)
-    running.renew_axes((variances == 0).nonzero()[:, 0], state.inertia, state.rng(2))
+    running.renew_axes((variances == 0).nonzero()[:, 0], state.inertia, state.rng(Purpose.AXES))
     return len(moved) > 0
 
 

@@ -22,7 +22,7 @@ TOLERATED_MISSES = 0.02  # the share by which routing may overstate the inertia
 GIVEN_MISSES = 1e-4  # likewise for given centers, which may be near their best. 0.002 left those up to 0.04% worse.
 MOST_SCORED = 0.15  # of the centers. Token embeddings at 0.2 were routed, and ended 0.5% higher.
 PROBES = (2, 3, 5, 7, 10, 14, 20, 28, 40)  # the last keeps rows without neighborhoods from N x K work
-CHECKED_ROWS = 2048  # of which a miss of 2% is dozens
+CHECKED_ROWS, LEAST_CHECKED_ROWS = 2048, 512  # with fewer, misses of 2% may not show
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def regroup(router: Router, centers: Tensor, batch: PointBatch, may_probe_fewer:
     largest = router.groups.bincount(minlength=len(router.coarse_centers)).argsort(descending=True, stable=True)
     seeds = picked(router.coarse_centers, largest[: _group_count(centers) * 6 // 5].sort().values)
     regrouped = _grouped(centers, seeds, batch, 1, router.tolerated_misses)
+    (evidence,) = batch.world.all_reduce(batch.errors(centers.new_ones(len(batch.points))).count_nonzero())
+    may_probe_fewer = may_probe_fewer and bool(evidence >= LEAST_CHECKED_ROWS)
     return _tuned(regrouped if may_probe_fewer else replace(regrouped, probes=router.probes), centers, batch)
 
 

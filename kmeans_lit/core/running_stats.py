@@ -1,4 +1,4 @@
-"""Running averages per cluster, and the update of the centers that they give. docs/algorithm.md has the formulas."""
+"""Running averages per cluster, and the update of the centers that they give."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 
-MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. One whose rows are rare so keeps its place.
+MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. This keeps rarely visited clusters in place.
 TINY = 1e-300
 
 
@@ -27,7 +27,7 @@ class RunningStats:
     def empty(cls, centers: Tensor, rng: np.random.Generator) -> "RunningStats":
         averages = centers.new_zeros(len(centers), EXTRAS, dtype=torch.float64)
         running = cls(averages[:, WEIGHT].clone(), torch.empty_like(centers), averages)
-        running.renew_axes(slice(None), len(centers), rng)
+        running.renew_axes(slice(None), inertia=1, rng=rng)  # the first step forgets them, so any small length will do
         return running
 
     def average(self, found: Measurement, rate: float) -> None:
@@ -35,7 +35,12 @@ class RunningStats:
         self.averages = self.averages.lerp(found.extras / max(1, found.rows), rate)
 
     def ema_update(self, found: Measurement, rate: float, cosine: bool) -> Tensor:
-        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`."""
+        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`.
+
+        count = kept * count + weight
+        center = center + pull / count
+        axis = kept * axis + spread
+        """
         pulls, spreads = found.sums
         weights = found.extras[:, WEIGHT]
         kept = 1 - (MOST_FORGOTTEN * weights / self.counts.clamp(min=TINY)).clamp(max=rate)
@@ -65,7 +70,8 @@ class RunningStats:
 
     def variances(self) -> Tensor:
         """Return each cluster's variance along its axis."""
-        return torch.linalg.vector_norm(self.axes, dim=1, dtype=torch.float64) / self.counts.clamp(min=TINY)
+        lengths = torch.linalg.vector_norm(self.axes, dim=1, dtype=torch.float64)
+        return (lengths / self.counts).where(self.counts > 0, 0)
 
     def directions(self, clusters: Tensor | slice) -> Tensor:
         return normalize(self.axes[clusters].double(), eps=TINY).to(self.axes)

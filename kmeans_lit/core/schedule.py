@@ -77,15 +77,15 @@ class Schedule:
         self.since_relocation += rows / self.window
 
     def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
-        """Return how many passes of mini-batches follow the one under way. Of three or more, the last is whole."""
+        """Return how many passes of mini-batches follow the one under way. Of three or more, the last is Lloyd's."""
         windows_per_pass = self.pass_rows / self.window
         planned = min(max(PLANNED_PASSES, LEAST_WINDOWS / windows_per_pass), MOST_WINDOWS / windows_per_pass)
         if self.searched:
             planned = min(planned, SEARCHED_PASSES)
         # The inertia still to gain falls as 1 / passes, so the gain of one more pass falls as 1 / passes^2.
         planned *= math.sqrt(DEFAULT_TOL / max(tol, DEFAULT_TOL / LONGEST_PLAN**2))
-        whole = passes_done + 1 + budget.passes_left >= 3
-        return max(0, min(math.ceil(planned) - passes_done - 1, budget.passes_left - whole))
+        for_lloyd = passes_done + 1 + budget.passes_left >= 3
+        return max(0, min(math.ceil(planned) - passes_done - 1, budget.passes_left - for_lloyd))
 
     def progress(self, steps_into_pass: int, passes_to_come: float, budget: Budget) -> float:
         """Return the share of all planned steps that are done, which is 0 for a stream with no limit."""
@@ -97,7 +97,8 @@ class Schedule:
         cooling = COLDEST + (1 - COLDEST) * (1 + math.cos(math.pi * progress)) / 2
         return min(1, cooling * rows / self.window)
 
-    def relocation_is_due(self, progress: float) -> bool:
+    def take_relocation_turn(self, progress: float) -> bool:
+        """Tell whether this step relocates centers. If so, begin the interval until the next."""
         due = self.since_relocation >= RELOCATION_INTERVAL and progress <= LAST_RELOCATION
         if due:
             self.since_relocation = 0.0

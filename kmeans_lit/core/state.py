@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import IntEnum
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,8 +22,22 @@ TOTALS = ("totals", "farthest")  # D + EXTRAS columns, in float64
 ON_HOST = ("groups", "sample_labels")
 
 
+class Purpose(IntEnum):
+    """Each has a random generator of its own, so that drawing more for one changes nothing for the others."""
+
+    SEEDING = 1
+    AXES = 2
+    SHUFFLING = 3
+    ROUTING = 4
+    VARIANT = 6
+
+
 class Method(ABC):
-    """A way to move the centers: a dataclass with its own state. It may hand the fit on by setting `state.method`."""
+    """A way to move the centers: a dataclass with its own state. It may hand the fit on by setting `state.method`.
+
+    A default fit goes from `MiniBatch` to `Lloyd`, by way of `Stream` if its rows drift. From given centers it goes
+    from `Refit` to `Lloyd`. `Textbook` stays to the end.
+    """
 
     labels_by_nearest: ClassVar[bool] = True  # whether the fitted rows' labels are their nearest centers
     rows_drift: ClassVar[bool] = False
@@ -38,8 +53,7 @@ class Method(ABC):
     def update(self, state: "TrainingState", batch: PointBatch, found: Measurement, budget: Budget) -> None:
         """Learn from a batch that was measured."""
 
-    @abstractmethod
-    def end_pass(self, state: "TrainingState", budget: Budget) -> None:
+    def end_pass(self, state: "TrainingState", budget: Budget) -> None:  # noqa: B027
         """Conclude a whole pass, and set `state.stopped` if the fit is over."""
 
     def drop_pass(self, state: "TrainingState") -> None:  # noqa: B027
@@ -58,7 +72,7 @@ class TrainingState:
     max_relocations: int = 0  # centers that may be relocated at once; 0 keeps the clusters' numbers
     router: Router | None = None
     weight_unit: float = 1.0  # a typical row's weight. Weights are divided by it, so that they count rows.
-    shuffled: bool = False  # whether the next batches should be fair draws. Whole passes read faster in order.
+    shuffled: bool = False  # asks the loader for fair draws. Lloyd's passes read faster in order.
     passes: int = 0
     steps: int = 0  # into this pass
     pass_inertia: float = 0.0  # that this pass has met so far
@@ -84,7 +98,7 @@ class TrainingState:
         vars(self).update(vars(_converted(self, change)))
         return self
 
-    def rng(self, purpose: int) -> np.random.Generator:
+    def rng(self, purpose: Purpose) -> np.random.Generator:
         """Return a generator that a resumed fit finds again."""
         return np.random.default_rng([self.seed, purpose, self.passes, self.steps])
 

@@ -21,6 +21,7 @@ class Measurement(NamedTuple):
     sums: list[Tensor]  # whatever else was totalled
     rows: int
     outliers: int  # rows whose error is above the limit that was given
+    weight: float
     inertia: float
     magnitude: float  # the weighted sum of the squared lengths of the rows' centers
     votes: list[float]
@@ -59,8 +60,11 @@ class PointBatch:
         outliers = (self.errors(distances) > error_limit).sum(dtype=torch.float64)
         magnitude = extras[:, WEIGHT] @ centers.norm(dim=1).double().square()
         counts = send(torch.tensor([len(self.points), *self.votes], dtype=torch.float64), extras.device)
-        numbers = torch.cat([torch.stack([outliers, extras[:, ERROR].sum(), magnitude]), counts])
+        sum_of = extras.sum(0)
+        numbers = torch.cat([torch.stack([outliers, sum_of[WEIGHT], sum_of[ERROR], magnitude]), counts])
         numbers, extras, *totals = self.world.all_reduce(numbers, extras, *sums)
         totals = [total.to(own.dtype) for total, own in zip(totals, sums, strict=True)]
-        above, inertia, length, rows, *votes = numbers.tolist()
-        return Measurement(centers, labels, distances, extras, totals, int(rows), int(above), inertia, length, votes)
+        above, weight, inertia, length, rows, *votes = numbers.tolist()
+        return Measurement(
+            centers, labels, distances, extras, totals, int(rows), int(above), weight, inertia, length, votes
+        )

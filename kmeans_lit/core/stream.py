@@ -34,8 +34,7 @@ class DriftTest:
 
     def add(self, found: Measurement) -> tuple[float, float]:
         """Take in a batch. Return the squared shift of its mean, and how much farther it lies from the old mean."""
-        weight = float(found.extras[:, WEIGHT].sum())
-        if not weight:
+        if not (weight := found.weight):
             return 0.0, 0.0
         mean, variance = mean_and_variance(found.centers, found.sums[0], found.extras)
         shift, share = float((mean - self.mean).square().sum()), weight / (weight + self.weight)
@@ -48,17 +47,20 @@ class DriftTest:
         """Take in a batch, and tell whether it is unlike the rows before. The centers are means of so many `counts`."""
         old_weight, variance = self.weight, self.variance
         shift, growth = self.add(found)
-        if not (weight := self.weight - old_weight):
+        if not (weight := found.weight):
             return False
         evidence = old_weight / self.weight * found.rows  # the rest of a difference is the old rows' own noise
-        if evidence * max(shift * variance, growth**2 / 8) > ALARM * variance**2:
+        mean_moved = evidence * shift > ALARM * variance
+        # A Gaussian's squares have a variance of 2 sigma^4. Four times that allows for heavier tails.
+        spread_changed = evidence * growth**2 > ALARM * 8 * variance**2
+        if mean_moved or spread_changed:
             return True
-        # Clusters may be far smaller than the whole. There the rows pull the centers all one way, or each a long way.
+        # Clusters may be far smaller than the whole, so look inside them too.
         pulls, weights = found.sums[0].double(), found.extras[:, WEIGHT].clamp(min=TINY)
-        lag = (pulls.square().sum(1) / weights).sum()
+        all_pulled_one_way = evidence * pulls.sum(0).square().sum() > ALARM * weight * found.inertia
         by_chance = found.extras[:, ERROR] @ (weight / found.rows * (1 / weights + 1 / counts)).clamp(max=1)
-        one_way = evidence * pulls.sum(0).square().sum() > ALARM * weight * found.inertia
-        return bool(one_way | (lag > by_chance + LAG * found.inertia))
+        each_pulled_far = (pulls.square().sum(1) / weights).sum() > by_chance + LAG * found.inertia
+        return bool(all_pulled_one_way | each_pulled_far)
 
 
 @dataclass

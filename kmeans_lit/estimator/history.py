@@ -16,7 +16,7 @@ from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.precision import precision_lost, rounding_squares
 from kmeans_lit.core.running_stats import RunningStats
-from kmeans_lit.core.state import Method
+from kmeans_lit.core.state import Method, Purpose
 from kmeans_lit.core.stream import Stream
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
 from kmeans_lit.parallel.distributed import World
@@ -83,7 +83,7 @@ def start_stream(params: Hyperparameters, history: History | None, batch: Batch,
         state.use_float64()
     state.centers = points.to(state.centers)
     if state.max_relocations:  # the rows behind these centers do not come again, so they must not be forgotten
-        state.method = Stream(replace(RunningStats.empty(state.centers, state.rng(2)), counts=weights))
+        state.method = Stream(replace(RunningStats.empty(state.centers, state.rng(Purpose.AXES)), counts=weights))
     else:
         errors = as_tensor(history.errors).to(points) / model.in_input_units(1)
         totals = torch.column_stack([weights[:, None] * points, weights, errors, torch.zeros_like(errors)])

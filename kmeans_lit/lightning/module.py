@@ -143,6 +143,7 @@ class KMeansModule(ValidatingModule):
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
         loader = self.trainer.train_dataloader
         self._pass_is_whole = not self.fitter.mid_pass or hasattr(loader, "load_state_dict")
+        self._epoch_was_resumed = self.trainer.ckpt_path is not None  # it may have no step left
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -160,8 +161,9 @@ class KMeansModule(ValidatingModule):
             # Every process has the same inertia already, so there is nothing to synchronize.
             self.log("inertia", self.fitter.pass_inertia, prog_bar=True, rank_zero_only=True)
             self.log("seconds", time.perf_counter() - self._epoch_began, rank_zero_only=True)
-        if self.global_step == self._epoch_first_step and self.trainer.ckpt_path is None:
+        if self.global_step == self._epoch_first_step and not self._epoch_was_resumed:
             self.trainer.should_stop = True  # the loader was a generator, and is used up
+        self._epoch_was_resumed = False
         self.fitter.pass_inertia = None
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 

@@ -16,7 +16,8 @@ from kmeans_lit.gpus import APPLE
 from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.gradient_free import GradientFreeModule
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.variants.codebooks import BookErrors, Codebooks
+from kmeans_lit.variants.codebooks import Codebooks
+from kmeans_lit.variants.codebooks.errors import BookErrors
 
 
 class ValidatingModule(GradientFreeModule):

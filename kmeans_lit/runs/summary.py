@@ -17,7 +17,8 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals
 from kmeans_lit.tabular.columns import Kind
-from kmeans_lit.variants.codebooks import BookErrors, Codebooks
+from kmeans_lit.variants.codebooks import Codebooks
+from kmeans_lit.variants.codebooks.errors import BookErrors
 
 MOST_CONTINGENCY_CELLS = 2**27
 GAP_SQUARES = 2  # the mean squared distance between two rows, in a standardized column

@@ -48,10 +48,10 @@ def clock(owner, name):
         return result
     setattr(owner, name, timed)
 
-clock(fitter, "first_centers"), clock(fitter.Fitter, "learn"), clock(World, "all_reduce")
+clock(fitter, "choose_centers"), clock(fitter.Fitter, "learn"), clock(World, "all_reduce")
 main(sys.argv[1:])
 if os.environ.get("LOCAL_RANK", "0") == "0":
-    print(f"seeding {spent['first_centers']:.2f} s, steps {spent['learn']:.2f} s", end="", file=sys.stderr)
+    print(f"seeding {spent['choose_centers']:.2f} s, steps {spent['learn']:.2f} s", end="", file=sys.stderr)
     print(f", of which all-reduce and waiting {spent['all_reduce in learn']:.2f} s", file=sys.stderr)
 """
 

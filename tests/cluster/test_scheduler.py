@@ -18,7 +18,7 @@ MEDDLE = ROOT / "tests/cluster/meddling.py"
 OPTIONS = ["k=10", "data.path=rows.npy", "data.batch_size=500", "model.sample_size=100", "model.algorithm=lloyd"]
 OPTIONS += ["trainer.max_epochs=3", "logger=none"]
 RUN = ["train", *OPTIONS, "out=out", "resume=true"]
-STEP, SEEDING = "kmeans_lit.core.fitter.Fitter.learn", "kmeans_lit.core.init.start._seed_and_search"
+STEP, SEEDING = "kmeans_lit.core.lloyd.Lloyd.update", "kmeans_lit.core.init.start._seed_and_search"
 LABELLING, WRITING = "kmeans_lit.runs.results.label_files.RowFiles.update", "kmeans_lit.runs.results.plan.write_centers"
 OPENING = "kmeans_lit.runs.jobs._open"
 MEETINGS = ["torch.distributed.init_process_group", "kmeans_lit.parallel.lifeline.hold"]
@@ -138,7 +138,7 @@ def test_a_signal_to_one_ends_both_while_the_leader_works_alone(srun, job, place
 
 def test_a_signal_that_does_not_break_the_wait_for_the_leader_still_ends_both(srun):
     code = f"if rank: {TO_ANOTHER_THREAD}\nelse:\n {WORK}\n open('worked', 'w').close()"
-    assert "Interrupted" in fail(srun(2, MEDDLE, "kmeans_lit.core.init.start._search_passes", code, *RUN))
+    assert "Interrupted" in fail(srun(2, MEDDLE, "kmeans_lit.core.fitter.choose_centers", code, *RUN))
     assert not Path("worked").exists()
 
 

@@ -1,5 +1,7 @@
 """Seeding in two levels, and routing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.core.init.seeding import two_level_seeds
-from kmeans_lit.core.routing import TOLERATED_MISSES, first_router
+from kmeans_lit.core.routing import TOLERATED_MISSES, first_router, regroup
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.kernels.cpu import NumbaAssigner
@@ -88,3 +90,12 @@ def test_routing_does_not_spoil_given_centers():
     fits = [KMeans(K, init=best.cluster_centers_, random_state=seed).fit(ROWS) for seed in range(40)]
     assert any(fit.module_.model.state.router for fit in fits)
     assert max(fit.inertia_ for fit in fits) < 1.0002 * best.inertia_
+
+
+@pytest.mark.parametrize("count", [0, 20])
+def test_a_batch_of_few_rows_does_not_lower_the_probes(count):
+    rows = torch.from_numpy(ROWS)
+    centers, sample = rows[::14].contiguous(), PointBatch(rows, None, TiledAssigner, World())
+    router = replace(first_router(centers, sample, TOLERATED_MISSES, np.random.default_rng(0)), probes=3)
+    regrouped = regroup(router, centers, replace(sample, points=centers[:count]))
+    assert regrouped.probes >= 3

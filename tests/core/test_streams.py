@@ -10,7 +10,9 @@ from sklearn.cluster import MiniBatchKMeans
 from torch.utils.data import DataLoader, IterableDataset
 
 from kmeans_lit import KMeans, KMeansModule
+from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.minibatch import MiniBatch
+from kmeans_lit.errors import UserError
 from tests.support import blobs, inertia, stock_trainer
 
 SHUFFLED = np.random.default_rng(0).permutation(blobs(12_000, 8, 10)[0])
@@ -106,3 +108,45 @@ def test_a_stream_resumes_to_the_same_bits_before_and_after_its_sample_is_full(t
     stock_trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True).fit(whole, Resumable(chunks))
     stock_trainer(max_epochs=1).fit(resumed, Resumable(chunks), ckpt_path=tmp_path / f"step={step}.ckpt")
     assert torch.equal(resumed.centers, whole.centers)
+
+
+def test_a_cluster_with_no_row_yet_has_no_variance():
+    rng, model = np.random.default_rng(0), KMeans(3, random_state=0).partial_fit(np.zeros((12, 3)))
+    assert np.isfinite(fed(model, 1e10 * rng.normal(size=(3, 9, 3))).cluster_centers_).all()
+
+
+def test_weights_beyond_float32():
+    rows = np.ones((12, 3), np.float32)
+    model = KMeans(1).partial_fit(rows).partial_fit(rows, sample_weight=np.full(12, 1e40))
+    assert model.cluster_centers_.tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize("options", [{"sample_size": 1000}, {"sample_size": 100, "parts": 2}], ids=["held", "parts"])
+def test_a_refused_batch_changes_nothing(options):
+    chunks = list(torch.from_numpy(SHUFFLED[:1500]).split(250))
+    spared, tried = (KMeansModule(5, **options).fitter for _ in range(2))
+    for number, chunk in enumerate(chunks):
+        if number == 2:
+            with pytest.raises(UserError, match="NaN"):
+                tried.step(Batch(chunk.index_fill(1, torch.tensor(7), torch.nan)))
+        spared.step(Batch(chunk))
+        tried.step(Batch(chunk))
+    assert torch.equal(tried.model.centers, spared.model.centers)
+
+
+def test_later_levels_learn_from_what_the_last_batch_of_a_sorted_stream_leaves():
+    rows, module = (
+        torch.from_numpy(100 * blobs(1600, 4, 8, spread=0.005)[0]),
+        KMeansModule(8, levels=2, sample_size=200),
+    )
+    stock_trainer(max_epochs=1).fit(module, DataLoader(rows.split(200), None))
+    assert module.centers[1].std(0).max() < 3
+
+
+def test_a_resumed_fit_ends_when_its_generator_is_used_up(tmp_path):
+    chunks, saver = torch.from_numpy(SHUFFLED).split(2000), ModelCheckpoint(tmp_path, every_n_train_steps=4)
+    first = stock_trainer(max_steps=4, callbacks=[saver], enable_checkpointing=True)
+    first.fit(KMeansModule(10, sample_size=100), iter(chunks))
+    again = stock_trainer(max_epochs=50)
+    again.fit(KMeansModule(10, sample_size=100), iter(chunks), ckpt_path=saver.best_model_path)
+    assert again.current_epoch <= 3

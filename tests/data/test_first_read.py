@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.core import moments
+from kmeans_lit.core import stats
 from kmeans_lit.data import first_read
 from kmeans_lit.errors import UserError
 from kmeans_lit.io import matrix
@@ -45,10 +45,10 @@ def test_threads_find_the_same_moments_and_digest(dtype, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.uint8], ids=str)
 def test_the_compiled_moments_of_a_large_input(dtype, monkeypatch):
-    monkeypatch.setattr(moments, "COMPILED_CELLS", 0)
-    monkeypatch.setattr(moments, "TILE_CELLS", 100)
+    monkeypatch.setattr(stats, "COMPILED_CELLS", 0)
+    monkeypatch.setattr(stats, "TILE_CELLS", 100)
     rows = torch.from_numpy(ROWS).to(dtype)[:, 1:]
-    mean, deviation = moments.Moments.of(rows).mean_and_deviation(len(rows))
+    mean, deviation = stats.Moments.of(rows).mean_and_deviation(len(rows))
     np.testing.assert_allclose(mean, rows.double().numpy().mean(0), rtol=1e-13)
     np.testing.assert_allclose(deviation, rows.double().numpy().std(0), rtol=1e-12)
 

@@ -16,7 +16,7 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import GIVEN_MISSES, TOLERATED_MISSES, first_router, pays_to_route
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Schedule
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.stream import DriftTest
@@ -29,10 +29,10 @@ MOST_RELOCATED = 0.25  # of the centers, at once.
 TRUSTED_ROWS = 64  # per cluster. With fewer, a search only learns the sample by heart.
 # Work is counted in multiply-adds, and ranking a center for a row costs about as much as eight.
 RANKING_WORK = 8
-FREE_WORK = 2**33  # a fraction of a second, which any job can spare. With no search: +0.4% to +1.0%
+FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
-FULL_SEARCH = 60  # passes over the sample that a search needs. 2: +0.04%
-MOST_RESTARTS = 4  # 0: +0.2% on a small table
+FULL_SEARCH = 60  # passes over the sample that a search needs
+MOST_RESTARTS = 4
 SMALL_K = 16  # with more, one swap per run mends too little, and breathing takes over
 SMALL_WORK = CALL_WORK  # in a pass. Below this, runs in lockstep outdo a kernel.
 MOVING_WORK = 128  # weighing a row's move to a center
@@ -74,7 +74,7 @@ def settles_at_start(rows: int, width: int, params: Hyperparameters) -> bool:
     return whole and isinstance(params.init, str) and not params.books and is_small(rows, width, params.k)
 
 
-def first_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
+def choose_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
     """Return seeds or, where it is affordable, what a local search makes of them. Tell which."""
     found = _seed_and_search(sample, params) if sample.world.is_leader else torch.empty(0)
     if sample.world.size > 1:
@@ -82,10 +82,10 @@ def first_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool
     return found, _search_passes(sample, params) > 0
 
 
-def first_state(
+def choose_method(
     centers: Tensor, searched: bool, given: bool, sample: PointBatch, stats: DatasetStats, params: Hyperparameters
 ) -> TrainingState:
-    """Choose the method that a fit begins with."""
+    """Return the state that a fit begins in."""
     (k, width), textbook, relocates = centers.shape, params.algorithm == "lloyd", params.relocate
     if relocates == "auto":  # the textbook algorithm only makes up for the far rows that k-means++ did not see
         relocates = not given and not (textbook and params.init == "random")
@@ -99,9 +99,12 @@ def first_state(
     elif not searched or len(sample.points) < stats.count:  # a search on all the rows leaves them nothing to do
         drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
         schedule = Schedule(k, len(sample.points), searched)
-        state.method, state.shuffled = MiniBatch(RunningStats.empty(centers, state.rng(2)), schedule, drift), True
+        state.method, state.shuffled = (
+            MiniBatch(RunningStats.empty(centers, state.rng(Purpose.AXES)), schedule, drift),
+            True,
+        )
     if not textbook and params.routing == "auto" and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
-        state.router = first_router(centers, sample.share(), misses, state.rng(4))
+        state.router = first_router(centers, sample.share(), misses, state.rng(Purpose.ROUTING))
     return state
 
 
@@ -116,7 +119,11 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
 
 
 def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
-    (points, weights, drawn_from, kernel, _), k, rng = sample, params.k, np.random.default_rng([params.seed, 1])
+    (points, weights, drawn_from, kernel, _), k, rng = (
+        sample,
+        params.k,
+        np.random.default_rng([params.seed, Purpose.SEEDING]),
+    )
     # k-means++ costs about as much as ten passes over the rows it looks at.
     rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // (k * (points.shape[1] + RANKING_WORK))))
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)

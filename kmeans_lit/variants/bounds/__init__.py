@@ -23,7 +23,7 @@ PRICE_SHARE = 0.995
 
 @dataclass
 class Bounded(Method):
-    """Whole passes in which a price is added to each center's squared distances."""
+    """Whole passes in which a price is added to each center's squared distances. `BoundedFitter` concludes them."""
 
     prices: Tensor  # K, float64
     sample_labels: Tensor  # where the last flow put each row of the sample
@@ -46,10 +46,6 @@ class Bounded(Method):
         totals, sizes = found.sums
         self.totals = totals if self.totals is None else self.totals + totals
         self.sizes = sizes if self.sizes is None else self.sizes + sizes
-
-    def end_pass(self, state: TrainingState, budget: Budget) -> None:
-        """`BoundedFitter` has moved the centers by then, since that takes its sample."""
-        self.drop_pass(state)
 
     def drop_pass(self, state: TrainingState) -> None:
         self.totals, self.sizes = None, None

@@ -17,7 +17,7 @@ from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import Router, regroup
 from kmeans_lit.core.schedule import Budget
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.totals import means, squared_shifts
@@ -110,7 +110,7 @@ class BoundedFitter(Fitter):
         sample, relocate = self._sample_points(), state.max_relocations > 0
         assert sample.weights is not None
         kernel, tol = _RoutedKernel(state.router, sample), max(self.params.tol, 1e-6)
-        search = LocalSearch(sample.points, sample.weights, kernel, state.cosine, state.rng(6), 0, tol)
+        search = LocalSearch(sample.points, sample.weights, kernel, state.cosine, state.rng(Purpose.VARIANT), 0, tol)
         balancer = Balancer(search, self._bounds.scaled(len(sample.points), self._rows))
         if given and not relocate and len(sample.points) < self._rows:  # a sample would shake them out of their optimum
             best = balancer.price(state.centers)

@@ -26,7 +26,7 @@ class CodebookFitter(Fitter):
 
     def begin(self, world: World, device: torch.device, resume: bool) -> None:
         super().begin(world, device, resume)
-        self._book_params = replace(self.params, levels=None, parts=None, init="k-means++")
+        self._book_params = replace(self.params, levels=None, parts=None, init="k-means++", tol=self.params.book_tol)
 
     @without_autocast()
     def start(self, stats: DatasetStats, draw: Draw) -> None:
@@ -49,6 +49,9 @@ class CodebookFitter(Fitter):
     def learn(self, batch: Batch, last: bool, budget: Budget) -> None:
         assert self.model is not None
         model, rows = self.model.to(self.device), self.model.points(batch.rows)
+        # A later part must not refuse a batch that an earlier one has learnt from.
+        if not model.residual and self.world.all_reduce(rows.isfinite().logical_not_().sum())[0]:
+            raise UserError(f"Batch {model.state.steps} holds NaN or an infinity.")
         inertias, rows_are_changing = [], False
         for number, book in enumerate(model.books):
             fitter, found = self._fitter_of(book, self._book_params), None
@@ -59,7 +62,8 @@ class CodebookFitter(Fitter):
                 rows_are_changing = model.residual
             inertias.append(fitter.pass_inertia if found else book.in_input_units(book.state.inertia))
             if model.residual and book is not model.books[-1]:
-                rows = _residuals(book, rows, found)
+                # The end of a pass, or a step on drifting rows, may have moved the centers far from those measured.
+                rows = _residuals(book, rows, None if last or book.state.method.rows_drift else found)
         model.follow_books()
         if last and None not in inertias:
             self.pass_inertia = float(model.error(torch.tensor(inertias, dtype=torch.float64)))
@@ -113,6 +117,6 @@ def _learn(fitter: Fitter, batch: Batch, last: bool, budget: Budget) -> Measurem
 def _residuals(book: Model, rows: Tensor, found: Measurement | None = None) -> Tensor:
     """Return what the book leaves of these rows. If a step has `found` their labels, they are not labelled again."""
     points = book.points(rows)
-    if found is None or book.state.method.rows_drift:  # then the step has moved the centers far
+    if found is None:
         return residuals(points, book.state.centers, book.nearest(points)[0])
     return residuals(points, found.centers.to(book.state.centers), found.labels)

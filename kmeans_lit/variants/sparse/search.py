@@ -15,6 +15,7 @@ from kmeans_lit.core.init.local_search import LocalSearch, Solution
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.start import FREE_WORK, LEAST_TWO_LEVEL_K, Sample
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.state import Purpose
 from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import ERROR
 from kmeans_lit.kernels.cpu.jit import compiled
@@ -41,7 +42,7 @@ def _search(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
     """Return the best centers found, and whether the search came to its end."""
     points, weights, k, cosine = sample.points.cpu(), sample.weights.cpu(), params.k, params.distance == "cosine"
     assert isinstance(points, SparseRows)
-    rng, some = np.random.default_rng([params.seed, 1]), max(2048, SEEDING_ROWS * k)
+    rng, some = np.random.default_rng([params.seed, Purpose.SEEDING]), max(2048, SEEDING_ROWS * k)
     if params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points):
         seeds = two_level_seeds(points, weights, k, SparseAssigner, cosine, rng)
     else:
