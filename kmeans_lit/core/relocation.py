@@ -1,6 +1,6 @@
 """Take centers from where they help least to where they help most: to split a cluster, or onto a far row.
 
-A center's *utility* is the inertia that its rows would gain without it, and so the cost of taking it away.
+A center's *utility* is the inertia that its rows would gain without it, if no other center moved.
 """
 
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
-from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.running_stats import TINY, RunningStats
 from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
@@ -20,10 +20,10 @@ HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that l
 NEIGHBOR_CELLS = 2**22  # the most distances between centers that a relocation measures
 
 
-def split_clusters(state: TrainingState, running: RunningStats, cost_ratio: float = 1) -> bool:
+def split_clusters(state: TrainingState, running: RunningStats) -> bool:
     """Pair the least useful centers with the clusters that gain most by a split, and move those for which that pays.
 
-    A move pays if it costs less than `cost_ratio` times its gain. Tell whether there was any.
+    Tell whether there was any.
     """
     variances = running.variances()
     between = HALVES * variances  # the squared distance from a center to the mean of either half
@@ -31,7 +31,7 @@ def split_clusters(state: TrainingState, running: RunningStats, cost_ratio: floa
     if state.cosine:  # the halves' means lie inside the sphere, and are drawn apart on their way out to it
         lengths = (1 - running.mean_squares() / 2).clamp(min=0.1)
         between, gains = between / lengths**2, gains / lengths
-    costs = running.averages[:, UTILITY] / cost_ratio
+    costs = _removal_costs(running.averages)
     moved, hosts = _moves_that_pay(state.centers, costs, gains, state.max_relocations, splits=True)
     if len(moved):
         both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
@@ -74,6 +74,17 @@ def expendable(centers: Tensor, candidates: Tensor, spared: Iterable[int] = ()) 
             spared.add(neighbor)
             kept.append(center)
     return kept
+
+
+def _removal_costs(averages: Tensor) -> Tensor:
+    """Return what losing each center would cost, once its neighbors have adapted.
+
+    The rows of a tight cluster all go to one neighbor, which then comes up to half of the way to meet them.
+    """
+    weights, errors, utilities = averages.T
+    tightness = utilities / (utilities + errors).clamp(min=TINY)
+    way = (weights / (weights + weights.mean()).clamp(min=TINY)).clamp(max=0.5)
+    return utilities * (1 - tightness * way)
 
 
 def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, splits: bool) -> tuple[Tensor, Tensor]:

@@ -100,14 +100,17 @@ def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
 
     exact, groups = inertia(None), len(router.coarse_centers)
     size = float(router.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often
+    tuned = None
     for probes in PROBES[bisect_left(PROBES, router.probes) :]:
         if groups + probes * size > MOST_SCORED * len(centers):
             break
-        cheap = probes * size < groups  # so strictness costs little
-        misses = min(router.tolerated_misses, TOLERATED_MISSES / 10) if cheap else router.tolerated_misses
-        if probes == PROBES[-1] or inertia(router.routes._replace(probes=probes)) <= (1 + misses) * exact:
-            return replace(router, probes=probes)
-    return None
+        routed = inertia(router.routes._replace(probes=probes))
+        if probes == PROBES[-1] or routed <= (1 + router.tolerated_misses) * exact:
+            tuned = replace(router, probes=probes)
+            # While the probes cost less than scoring the groups does, a few more are worth their while.
+            if probes * size >= groups or routed <= (1 + TOLERATED_MISSES / 10) * exact:
+                break
+    return tuned
 
 
 def _halve(centers: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:

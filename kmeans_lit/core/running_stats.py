@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from kmeans_lit.core.devices import send
+from kmeans_lit.core.scaler import directions
 from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
@@ -70,11 +70,11 @@ class RunningStats:
 
     def variances(self) -> Tensor:
         """Return each cluster's variance along its axis."""
-        lengths = torch.linalg.vector_norm(self.axes, dim=1, dtype=torch.float64)
+        lengths = torch.linalg.vecdot(directions(self.axes), self.axes)  # their squares may be out of range
         return (lengths / self.counts).where(self.counts > 0, 0)
 
     def directions(self, clusters: Tensor | slice) -> Tensor:
-        return normalize(self.axes[clusters].double(), eps=TINY).to(self.axes)
+        return directions(self.axes[clusters])
 
     def discounts(self) -> Tensor:
         """Return a price per center. The mean of few rows is noisy, and so looks farther from a row than it is.

@@ -60,10 +60,11 @@ class Schedule:
 
     @property
     def window(self) -> float:
-        """The rows that the centers remember before any cooling. It is never less than a batch."""
-        # A stream may stop at any step, so its window grows with it.
-        least = self.rows if self.pass_steps == math.inf else self.rows / max(1, self.steps)
-        return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, least)
+        """The rows that the centers remember before any cooling."""
+        so_far = (
+            self.rows if self.pass_steps == math.inf else 0
+        )  # a stream may stop at any step, so it cools as it goes
+        return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, so_far)
 
     @property
     def memory(self) -> float:
@@ -79,7 +80,8 @@ class Schedule:
     def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
         """Return how many passes of mini-batches follow the one under way. Of three or more, the last is Lloyd's."""
         windows_per_pass = self.pass_rows / self.window
-        planned = min(max(PLANNED_PASSES, LEAST_WINDOWS / windows_per_pass), MOST_WINDOWS / windows_per_pass)
+        planned = max(PLANNED_PASSES, LEAST_WINDOWS / windows_per_pass)
+        planned = min(planned, MOST_WINDOWS / min(windows_per_pass, self.pass_steps))  # a batch counts as one at most
         if self.searched:
             planned = min(planned, SEARCHED_PASSES)
         # The inertia still to gain falls as 1 / passes, so the gain of one more pass falls as 1 / passes^2.

@@ -1,5 +1,6 @@
 """Rows that come sorted or drift. Forgetting would lose those that never come again, so here nothing is forgotten."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,7 +19,6 @@ from kmeans_lit.kernels.base import ERROR, WEIGHT
 ALARM = 16  # a squared z-score, which a steady stream passes in fewer than one of 10,000 batches
 LAG = 0.1  # the share of a batch's error that may come from centers lagging behind its rows, beyond chance
 ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
-COST_RATIO = 1.5  # a summary overstates what losing a center costs
 # In standard deviations along a cluster's axis. With two, drifting blobs end 11% higher; with six, 1% lower.
 STAND_INS = tuple(place / 5**0.5 for place in (-3, -1, 1, 3))
 REGROUPING_STEPS = 8
@@ -51,8 +51,9 @@ class DriftTest:
             return False
         evidence = old_weight / self.weight * found.rows  # the rest of a difference is the old rows' own noise
         mean_moved = evidence * shift > ALARM * variance
-        # A Gaussian's squares have a variance of 2 sigma^4. Four times that allows for heavier tails.
-        spread_changed = evidence * growth**2 > ALARM * 8 * variance**2
+        # The squares of a Gaussian column have a variance of 2 sigma^4. Few columns get room for heavier tails.
+        tails = 2 + 6 / len(self.mean)
+        spread_changed = math.sqrt(evidence) * abs(growth) > math.sqrt(ALARM * tails) * variance
         if mean_moved or spread_changed:
             return True
         # Clusters may be far smaller than the whole, so look inside them too.
@@ -92,7 +93,7 @@ class Stream(Method):
         for rounds_left in reversed(range(ROUNDS)):
             self._recluster(state, both)
             self._recluster(state, both)  # which measures the clusters about their means
-            if not (rounds_left and split_clusters(state, self.running, COST_RATIO)):
+            if not (rounds_left and split_clusters(state, self.running)):
                 break
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:

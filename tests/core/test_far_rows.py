@@ -57,10 +57,10 @@ def test_one_pass_of_lloyd_or_of_a_plain_loader_gives_them_centers_too():
 
 
 @pytest.mark.parametrize("kind", [KMeans, MiniBatchKMeans])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_stream_takes_a_value_whose_square_overflows_float32(kind, dtype):
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 1e20), ("f8", 1e20), ("f8", 1e80), ("f8", 1e150)])
+def test_a_stream_takes_a_value_whose_square_overflows_float32(kind, dtype, value):
     chunks, model = np.random.default_rng(0).normal(size=(4, 500, 3)).astype(dtype), kind(5, random_state=0)
-    chunks[1, 7, 2] = 1e20
+    chunks[1, 7, 2] = value
     for chunk in chunks:
         model.partial_fit(chunk)
     rows = np.concatenate(chunks)

@@ -81,6 +81,13 @@ def test_clusters_of_a_few_rows_keep_their_centers_between_them(count):
     assert ours.inertia_ < theirs.inertia_
 
 
+def test_clusters_of_a_few_distinct_rows_end_below_scikit_learns():
+    rows = np.random.default_rng(0).integers(6, size=(100_000, 4)).astype(np.float32)
+    distinct, counts = np.unique(rows, axis=0, return_counts=True)
+    theirs = sklearn.cluster.KMeans(1024, random_state=0).fit(distinct, sample_weight=counts)
+    assert KMeans(1024, random_state=0).fit(rows).inertia_ < theirs.inertia_
+
+
 def test_a_cloud_that_shrinks_ends_no_worse_than_with_minibatch_k_means():
     rows = np.random.default_rng(0).normal(size=(50_000, 16)) * np.linspace(3, 0.2, 50_000)[:, None]
     found = []
