@@ -16,7 +16,7 @@ LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time
 MEMORY_PASSES, MEMORY_ROWS = 0.5, 20  # see `Schedule.memory`. The rows are per cluster.
 
 # At the default `tol`, a fit plans so many passes. A local search on the sample leaves less to do.
-PLANNED_PASSES, SEARCHED_PASSES = 7, 2
+PLANNED_PASSES, SEARCHED_PASSES = 7, 4
 # The plan stays within so many windows. So few rows per cluster get more passes, and very many get fewer.
 LEAST_WINDOWS, MOST_WINDOWS = 24, 200
 LONGEST_PLAN = 8  # the most by which a smaller `tol` multiplies the passes
@@ -45,7 +45,7 @@ class Schedule:
 
     k: int
     sampled: int  # the rows that the first centers were chosen from
-    searched: bool  # whether a local search chose them. A window shorter than its sample would undo its work.
+    searched: bool  # whether a local search chose them
     rows: int = 0  # so far, in all passes
     steps: int = 0  # likewise
     pass_steps: float = math.inf
@@ -64,7 +64,7 @@ class Schedule:
         so_far = (
             self.rows if self.pass_steps == math.inf else 0
         )  # a stream may stop at any step, so it cools as it goes
-        return max(window_rows(self.pass_rows, self.k), self.sampled * self.searched, so_far)
+        return max(window_rows(self.pass_rows, self.k), so_far)
 
     @property
     def memory(self) -> float:
