@@ -1,5 +1,6 @@
 """Label rows by centers alone, so that it makes no difference who found them."""
 
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
-from kmeans_lit.core.devices import CPU, picked
+from kmeans_lit.core.devices import CPU, picked, threads_for
 from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
 from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
 from kmeans_lit.core.lloyd import Lloyd
@@ -27,6 +28,7 @@ from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
+SAFE_SQUARE = 1e30  # it and its inverse are well within the range of float32
 LEAST_SQUARE = 1e-30  # smaller ones may have underflowed, as when one far center sets the unit
 
 
@@ -84,9 +86,10 @@ class Labeller:
         exact, distances = self.exact, self._empty_distances(rows, len(self.centers))
         offset = None if isinstance(rows, SparseRows) else self.quick.scaler.offset
         origin = offset.to(self.device) if offset is not None and offset.any() else None
-        for batch in batches_of(Dataset.of_checked(rows), self.device):
-            for span, squares in all_squares(exact, exact.points(batch.to(self.device).rows), origin):
-                _share_of(distances, batch)[span].copy_(exact.distances(squares))
+        with nullcontext() if offset is None else threads_for(0):  # which leaves the cores to the dense product
+            for batch in batches_of(Dataset.of_checked(rows), self.device):
+                for span, squares in all_squares(exact, exact.points(batch.to(self.device).rows), origin):
+                    self._write_distances(squares, _share_of(distances, batch)[span])
         return distances.clip(max=2, out=distances) if exact.scaler.cosine else distances
 
     def describe(self, rows: Any, weights: np.ndarray | None) -> Description:
@@ -138,6 +141,15 @@ class Labeller:
     def _model(self, scaler: Scaler, centers: Tensor, dtype: torch.dtype) -> Model:
         points = scaler.transform(centers.double(), self.device, dtype)
         return Model(scaler, TrainingState(points, Lloyd(), scaler.cosine), self.kernel)
+
+    def _write_distances(self, squares: Tensor, out: Tensor) -> None:
+        """Roots are three times quicker in float32, if the squares are within its range."""
+        if squares.is_cpu and not self.exact.scaler.cosine:
+            least, most = out.copy_(squares).aminmax()
+            if least > 1 / SAFE_SQUARE and most < SAFE_SQUARE:
+                out.sqrt_()
+                return
+        out.copy_(self.exact.distances(squares))
 
     def _empty_distances(self, rows: Any, width: int) -> np.ndarray:
         """They are float32 only if both the rows and the centers are."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,17 +61,27 @@ def squares_between(points: Tensor, others: Tensor, origin: Tensor | None = None
     """
     width, cells = points.shape[1], CPU_TILE_CELLS // 8 if points.is_cpu else GPU_TILE_CELLS
     targets = others if origin is None else others - origin
-    norms = targets.norm(dim=1).square_()
+    norms = targets.norm(dim=1, keepdim=True).square_()
+    # [x, |x|^2, 1] . [-2c, 1, |c|^2] is the squared distance from x to c.
+    factors = torch.cat([-2 * targets, torch.ones_like(norms), norms], 1).T
     for span in _tiles(len(points), max(LEAST_PRODUCT_ROWS, cells // max(len(others), width))):
         tile = points[span]
         probes = tile if origin is None else tile - origin
         lengths = probes.norm(dim=1, keepdim=True).square_()
-        squares = torch.addmm(norms, probes, targets.T, alpha=-2).add_(lengths)
-        if not squares.min() > CANCELLED * lengths.max():
+        squares = _product(torch.cat([probes, lengths, torch.ones_like(lengths)], 1), factors)
+        if not squares.amin() > CANCELLED * lengths.max():
             for pairs in (~(squares > CANCELLED * lengths)).nonzero().split(max(1, cells // width)):
                 rows, columns = pairs.T
                 squares[rows, columns] = (tile[rows] - others[columns]).square_().sum(1)
         yield span, squares
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In float64, NumPy's BLAS is the quicker on AMD's CPUs. Its threads would fight torch's, if that has several."""
+    if left.is_cpu and torch.get_num_threads() == 1:
+        with np.errstate(all="ignore"):  # an overflow is measured again, by differences
+            return torch.from_numpy(left.numpy() @ right.numpy())
+    return left @ right
 
 
 def _tiles(count: int, size: int) -> Iterator[slice]:
