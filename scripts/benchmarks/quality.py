@@ -95,6 +95,7 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
                 style = {"color": f"C{number + (number > 2)}", "marker": "sX^vD<>"[number], "s": 70}
                 handles[peer] = axes.scatter(*points[peer], zorder=3, **style)
         axes.set(xscale="log", title=workload, xlabel="seconds", ylabel="inertia over that of kmeans_lit")
+        axes.tick_params(which="minor", labelbottom=False)
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
