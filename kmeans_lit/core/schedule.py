@@ -61,10 +61,9 @@ class Schedule:
     @property
     def window(self) -> float:
         """The rows that the centers remember before any cooling."""
-        so_far = (
-            self.rows if self.pass_steps == math.inf else 0
-        )  # a stream may stop at any step, so it cools as it goes
-        return max(window_rows(self.pass_rows, self.k), so_far)
+        window = window_rows(self.pass_rows, self.k)
+        # A stream may stop at any step, so it cools as it goes.
+        return max(window, self.rows) if self.pass_steps == math.inf else window
 
     @property
     def memory(self) -> float:
