@@ -27,6 +27,7 @@ class DataConfig:
     categories: Any = None  # the columns to treat as categories: a list of names or positions
     log: Any = None  # likewise, those to take a logarithm of
     missing: str = "error"
+    missing_values: list[str] = field(default_factory=list)  # more cells that mean missing
     batch_size: int | None = None
     workers: int = 0
     encoding: str = "utf-8"

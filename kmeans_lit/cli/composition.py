@@ -35,6 +35,7 @@ _MAY_START_AT_HOME = "out", "ckpt", "model.init", "data.path", "data.label", "da
 _WHOLE_TEXTS = {"out", "ckpt", "data.cache_dir", "data.delimiter", "data.decimal"}  # a comma in these is no sweep
 _PATHS = {"data.path", "data.ids", "data.key", "model.init"}
 _NAMES_OR_POSITIONS = {"data.label", "data.weight", "data.sheet"}
+_LISTS = {"data.columns", "data.categories", "data.log", "data.missing_values", "results.columns"}
 
 _QUOTED_TEXT = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*\""""
 _TOKEN = re.compile(rf"(?<![^,\[])\s*(?:{_QUOTED_TEXT})|[][(){{}},]")  # a quote counts only where an item starts
@@ -146,7 +147,7 @@ def quote_override(override: str) -> str:
         return f"{key}={','.join(map(_text, _split(value)))}"
     if name in _NAMES_OR_POSITIONS:
         return f"{key}={_names(value)}"
-    if name == "data.columns" or (name == "results.columns" and value != "all"):
+    if name in _LISTS and (name, value) != ("results.columns", "all"):
         items = _split(value)
         lists = [item[1:-1] for item in items] if all(item[:1] + item[-1:] == "[]" for item in items) else [value]
         return f"{key}={','.join(f'[{_names(names)}]' for names in lists)}"
