@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from kmeans_lit.report.profiles import RunView
-from kmeans_lit.report.ranking import SCORES, Group, Ranking
+from kmeans_lit.report.ranking import INERTIAS, SCORES, Group, Ranking
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.wording import counted, printable
 
@@ -155,14 +155,14 @@ def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
         dashes = _DASHES[position % len(_DASHES)]
         axes.plot(ks, middle, color=color, linestyle=dashes, marker="o", markersize=4 if len(ks) < 40 else 2)
         axes.vlines(ks, low, high, color=color, alpha=0.4, linewidth=4)
-    if score != "inertia" and (favorite := group.best(score)) and (spread := favorite.spread(score)):
+    if score not in INERTIAS and (favorite := group.best(score)) and (spread := favorite.spread(score)):
         axes.plot(favorite.k, spread["median"], "ko", markersize=10, markerfacecolor="none")
     if chosen := group.best(ranked_by):
         axes.axvline(chosen.k, color="0.5", linestyle=":", zorder=0)
 
-    title, sign = SCORES[score]
+    title, sign, _ = SCORES[score]
     better = "higher" if sign > 0 else "lower"
-    hint = "look for an elbow" if score == "inertia" else f"{better} is better"
+    hint = "look for a bend" if score in INERTIAS else f"{better} is better"
     axes.set_title(f"{title} ({hint})", fontsize=10, y=1, loc="right")  # the axis' multiplier sits on the left
     axes.set_xlabel("K")
     axes.tick_params(labelsize=8)

@@ -14,20 +14,27 @@ T = TypeVar("T")
 class Score(NamedTuple):
     title: str
     sign: int  # 1 where higher is better, -1 where lower is
+    tie: float | None = None  # the share of the best value within which another nearly ties, or else within _TIE_GAP
 
 
 SCORES = {
-    "inertia": Score("Inertia", -1),
-    "calinski_harabasz": Score("Calinski-Harabasz", 1),
-    "davies_bouldin": Score("Davies-Bouldin", -1),
+    "elbow": Score("Elbow", 1, 0.1),
+    "inertia": Score("Inertia", -1, 0.02),
+    "holdout_inertia": Score("Held-out inertia", -1, 0.02),
+    "calinski_harabasz": Score("Calinski-Harabasz", 1, 0.02),
+    "davies_bouldin": Score("Davies-Bouldin", -1, 0.02),
     "silhouette": Score("Silhouette", 1),
     "accuracy": Score("Accuracy", 1),
     "adjusted_rand": Score("Adjusted Rand", 1),
 }
-_FAVOR_LARGE_K = {"inertia", "accuracy"}  # smaller clusters are tighter and purer, whatever the true K
-_UNBOUNDED = {"inertia", "calinski_harabasz"}
-_TIE_SHARE, _TIE_GAP = 0.02, 0.01  # of the best score where that has a unit or no bound, and otherwise as it is
-MOST_TIES = 3
+INERTIAS = {"inertia", "holdout_inertia"}
+_FAVOR_LARGE_K = {*INERTIAS, "accuracy"}  # smaller clusters are tighter and purer, whatever the true K
+_UNBOUNDED = {*INERTIAS, "calinski_harabasz"}
+_TIE_GAP, MOST_TIES = 0.01, 3
+_FAINT_ELBOW, _CLEAR_ELBOW = 2, 3  # a mere outline, such as a square's at K=4, gives elbows in between
+_TIGHTNESS_NEEDED = {_FAINT_ELBOW: 1.15, _CLEAR_ELBOW: 1}  # for such an elbow to show clusters
+_HEXAGONS = 1.04  # are this much tighter than the boxes that `tightness` compares with
+_FEWEST_ROWS = 10  # per cluster, for tightness alone to show them
 
 
 def score_format(score: str, values: Iterable[float]) -> Formatter:
@@ -44,6 +51,7 @@ class JobResult:
     options: dict[str, Any]  # the swept options other than k and seed
     summary: dict[str, Any]
     error: str | None = None
+    input: str = ""  # what it clustered, without credentials
 
     @property
     def variant(self) -> str:
@@ -79,7 +87,14 @@ class Setting:
         return median(job.summary[score] for job in self.scored(score))
 
     def best_job(self, score: str) -> JobResult:
+        score = "inertia" if score == "elbow" else score  # an elbow judges K, and not one fit against another
         return max(self.scored(score), key=lambda job: SCORES[score].sign * job.summary[score], default=self.jobs[0])
+
+    @property
+    def beyond_chance(self) -> float:
+        """Its tightness over what rows without clusters may reach, which is more when each cluster has few."""
+        rows = self.jobs[0].summary["silhouette_rows"] / self.k
+        return self.median("tightness") * (1 - rows**-0.5) / _HEXAGONS if rows >= _FEWEST_ROWS else 0
 
 
 @dataclass(frozen=True)
@@ -90,15 +105,32 @@ class Group:
 
     def best(self, score: str) -> Setting | None:
         """Return the setting with the best median over seeds; a tie goes to the smaller K."""
-        scored = (setting for setting in self.settings if setting.scored(score))
-        return max(scored, key=lambda setting: SCORES[score].sign * setting.median(score), default=None)
+        scored = [setting for setting in self.settings if setting.scored(score)]
+        best = max(scored, key=lambda setting: SCORES[score].sign * setting.median(score), default=None)
+        if best is None or score != "elbow":
+            return best
+        if best.median(score) < _FAINT_ELBOW:  # the true K was not tried, but tightness rises toward it
+            best = self.tightest or best
+        return Group([setting for setting in scored if setting.k == best.k]).best("inertia")
+
+    @property
+    def tightest(self) -> Setting | None:
+        """The setting whose clusters are the farthest beyond chance, if any are."""
+        found = [setting for setting in self.settings if setting.scored("tightness") and setting.beyond_chance > 1]
+        return max(found, key=lambda setting: setting.beyond_chance, default=None)
+
+    def finds_no_clusters(self, score: str) -> bool:
+        if score != "elbow" or self.tightest or (best := self.best(score)) is None:
+            return False
+        elbow, tightness = best.median(score), best.median("tightness")
+        return not any(elbow >= least and tightness >= needed for least, needed in _TIGHTNESS_NEEDED.items())
 
     def ties(self, score: str) -> list[Setting]:
         """Return the best setting of each other K that scores about as well as the best, the closest first."""
-        if (best := self.best(score)) is None:
+        if (best := self.best(score)) is None or (score == "elbow" and best.median(score) < _FAINT_ELBOW):
             return []
-        sign, top = SCORES[score].sign, best.median(score)
-        margin = _TIE_SHARE * top if score in _UNBOUNDED or sign < 0 else _TIE_GAP
+        (_, sign, share), top = SCORES[score], best.median(score)
+        margin = share * top if share else _TIE_GAP
         others = grouped((setting for setting in self.settings if setting.k != best.k), lambda setting: setting.k)
         rivals = [rival for settings in others if (rival := Group(settings).best(score))]
         close = [rival for rival in rivals if abs(top - rival.median(score)) <= margin]
@@ -107,7 +139,8 @@ class Group:
     def verdict(self, score: str) -> str:
         best = self.best(score)
         variant = (best or self.settings[0]).variant
-        return f"Best K by {SCORES[score].title}: {best.k if best else 'none'}{variant and f' with {variant}'}"
+        choice = f"Best K by {SCORES[score].title}: {best.k if best else 'none'}{variant and f' with {variant}'}"
+        return f"No clear clusters. {choice}" if self.finds_no_clusters(score) else choice
 
     def doubts(self, score: str) -> list[str]:
         title, best = SCORES[score].title, self.best(score)
@@ -116,6 +149,11 @@ class Group:
         tried = sorted({setting.k for setting in self.settings if setting.scored(score)})
         if len(tried) == 1:
             return [f"Only K={best.k} was scored, so there is no other K to compare it with."]
+        if self.finds_no_clusters(score):
+            return [
+                "At each K that was tried, rows with no clusters at all would be divided about as well. "
+                f"K={best.k} cuts one cloud into parts, unless there are more clusters than {tried[-1]}."
+            ]
         doubts = []
         if ties := self.ties(score):
             values = [setting.median(score) for setting in (best, *ties)]
@@ -127,9 +165,15 @@ class Group:
             )
         if score in _FAVOR_LARGE_K:
             doubts.append(f"{title} tends to improve with K whatever the data, so it is a poor guide to K.")
-        if best.k == tried[-1]:
+        if score == "elbow":  # it has looked to both sides of each K, so the range's edges do not matter
+            if best.median(score) < _CLEAR_ELBOW and (tightest := self.tightest):
+                doubts.append(
+                    f"No K that was tried has a clear elbow, of {_CLEAR_ELBOW} or more. "
+                    f"The clusters are tightest at K={tightest.k}, so try any K around it that was left out."
+                )
+        elif best.k == tried[-1]:
             doubts.append(f"K={best.k} is at the upper edge of the range: a larger K may score better.")
-        if best.k == tried[0]:
+        elif best.k == tried[0]:
             beyond = "a smaller K may score better"
             if best.k <= 2:
                 beyond = "the data may as well be one cluster, which these scores cannot judge"
@@ -146,11 +190,14 @@ class Ranking:
     """A sweep's jobs, of which at least one finished, ranked by `score` wherever they can be compared."""
 
     def __init__(self, jobs: list[JobResult], score: str) -> None:
-        self.score = score
         self.jobs = sorted(jobs, key=lambda job: (job.k, job.variant, job.seed))
         self.failed = [job for job in self.jobs if job.error]
         self.finished = [job for job in self.jobs if not job.error]
         self.scores = [name for name in SCORES if any(job.summary.get(name) is not None for job in self.finished)]
+        # An earlier release's jobs have no elbow, and nor has a K that is large for its sample. Either may be the best.
+        elbows = [job.summary.get("elbow") for job in self.finished if job.k > 1]
+        self.lacks_elbows = score == "elbow" and None in elbows and max(filter(None, elbows), default=0) < _CLEAR_ELBOW
+        self.score = score = "calinski_harabasz" if self.lacks_elbows else score
 
         bases = [job.summary["basis"] for job in self.finished]
         self.differences = [key for key in bases[0] if any(basis.get(key) != bases[0][key] for basis in bases)]
@@ -177,17 +224,19 @@ class Ranking:
 
     @property
     def notes(self) -> list[str]:
-        outliers = [
+        remarks = [
             note
             for setting in self.featured
             for note in outlier_notes(setting.best_job(self.score).summary, f" at {setting.label}")
         ]
+        if self.lacks_elbows:
+            remarks.append("Some jobs have no elbow, as they are from an earlier release or their K is too large.")
         if not self.differences:
-            return self.groups[0].doubts(self.score) + outliers
+            return self.groups[0].doubts(self.score) + remarks
         return [
             f"The jobs differ in {' and '.join(self.differences)}, so they are ranked only among their like.",
             *(" ".join([f"{group.verdict(self.score)}.", *group.doubts(self.score)]) for group in self.groups),
-            *outliers,
+            *remarks,
         ]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from kmeans_lit.core.devices import picked
 from kmeans_lit.core.evaluate.labelling import Labelled, Representatives
 from kmeans_lit.core.evaluate.metrics import CalinskiHarabasz, Contingency, DaviesBouldin, Inertia, adjusted_rand
 from kmeans_lit.core.model import Model
@@ -43,16 +44,21 @@ class _Counts:
 
     def __init__(self, model: Model, source: Source, world: World) -> None:
         self.model, self.source, self.world = model, source, world
-        self.rows, self.held_out = 0, 0  # in this process
+        self.rows, self.held_out, self.holdout_inertia = 0, 0, 0.0  # in this process
 
     def update(self, labelled: Labelled) -> None:
         self.rows += len(labelled.labels)
-        if labelled.batch.held_out is not None:
-            self.held_out += int(labelled.batch.held_out.sum())
+        if (held_out := labelled.batch.held_out) is not None:
+            self.held_out += int(held_out.sum())
+            weights = picked(labelled.weights, held_out)
+            self.holdout_inertia += float(self._inertia(weights @ picked(labelled.squares, held_out).to(weights)))
+
+    def _inertia(self, squares: Tensor) -> Tensor:
+        return self.model.error(squares) if isinstance(self.model, Codebooks) else squares * self.model.scaler.unit**2
 
     def _of_rows(self, fitted: int, inertia: Tensor) -> dict[str, Any]:
-        source = self.source
-        rows, held_out = map(sum, zip(*self.world.all_gather((self.rows, self.held_out)), strict=True))
+        source, shares = self.source, self.world.all_gather((self.rows, self.held_out, self.holdout_inertia))
+        rows, held_out, holdout_inertia = map(sum, zip(*shares, strict=True))
         return {
             "k": self.model.k,
             "rows": fitted,
@@ -64,6 +70,7 @@ class _Counts:
             "left_out": source.left_out,
             "notes": list(source.notes),
             "inertia": _finite(inertia),
+            **({"holdout_inertia": _finite(holdout_inertia)} if held_out else {}),
         }
 
 
@@ -162,5 +169,5 @@ class Scores(_Counts):
         return self.contingency.compute().cpu().view(2, self.model.k, len(self.source.classes))
 
 
-def _finite(value: Tensor) -> float | None:
+def _finite(value: Tensor | float) -> float | None:
     return float(value) if math.isfinite(value) else None

@@ -85,7 +85,8 @@ def _document(out: Path, ranking: Ranking) -> str:
         best = group.best(ranking.score) if group else None
         checkpoint = str(out / best.best_job(ranking.score).name / "model.ckpt") if best else None
         ties = [tie.k for tie in group.ties(ranking.score)] if group else []
-        return {"best_k": best.k if best else None, "ties": ties, "checkpoint": checkpoint}
+        none = group is not None and group.finds_no_clusters(ranking.score)
+        return {"best_k": best.k if best else None, "ties": ties, "checkpoint": checkpoint, "no_clusters": none}
 
     groups = [
         {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kmeans_lit.core.evaluate.elbow import elbow_scores
 from kmeans_lit.core.evaluate.metrics import silhouette
 from kmeans_lit.core.model import Model
 from kmeans_lit.kernels.sparse import SparseRows, dense
@@ -31,15 +32,16 @@ from kmeans_lit.wording import percent, printable
 
 
 def write_picture(stage: Stage) -> None:
-    """Draw the sampled rows. Add their silhouette to the summary, and what the clusters are like."""
+    """Draw the sampled rows. Add their scores to the summary, and what the clusters are like."""
     assert stage.sample is not None and stage.measures is not None
     model, summary, measures, (sample, weights) = stage.model, stage.summary, stage.measures, stage.sample
     points, scaler = model.points(sample), model.scaler
     labels = model.nearest(points)[0].cpu()
     summary |= {"silhouette": silhouette(points.cpu(), labels, weights), "silhouette_rows": len(sample)}
+    summary |= elbow_scores(_as_array(points), labels, weights)
     view = RunView(
         columns=model.columns,
-        sample=sample.double().csr if isinstance(sample, SparseRows) else sample.double().numpy(),
+        sample=_as_array(sample),
         sample_labels=labels.numpy(),
         centers=model.centers.numpy(),
         mean=scaler.mean.numpy(),
@@ -57,6 +59,10 @@ def write_picture(stage: Stage) -> None:
     if (ids := stage.ids) is not None:
         values = ids.values(lambda blocks: stage.tracked("Finding representatives", blocks))
         summary |= {"id_column": ids.column, "representative_ids": values}
+
+
+def _as_array(rows: torch.Tensor) -> Any:
+    return rows.double().csr if isinstance(rows, SparseRows) else rows.cpu().double().numpy()
 
 
 def center_columns(model: Model) -> list[tuple[str, Any]]:
