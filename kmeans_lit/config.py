@@ -34,6 +34,8 @@ class DataConfig:
     delimiter: str | None = None
     decimal: str | None = None
     date_order: str | None = None  # dmy or mdy, for dates like 01/02/2024
+    last_year: int | None = None  # the latest that a year of two digits may stand for
+    first_index: int | None = None  # of a libsvm file's columns: 0 or 1
     header: bool | None = None
     skip_rows: int | None = None
     sheet: Any = None  # a name or a position

@@ -37,6 +37,8 @@ def binding_options(config: TrainConfig, params: Hyperparameters) -> dict[str, A
             options[name] = "a file"  # which may move, since the digest covers its contents
     if is_url(options["data.ids"]):
         options["data.ids"] = redacted(options["data.ids"])
+    for name, usual in {"data.encoding": "utf-8", "data.summary_rows": "ask"}.items():
+        options[name] = options[name] or usual
     options["model.tol"] = params.tol
     if isinstance(params.init, Tensor):
         options["model.init"] = "centers " + hashlib.sha256(params.init.numpy().tobytes()).hexdigest()[:12]
