@@ -86,7 +86,9 @@ class Batch:
             rows = torch.index_select(self.rows, 0, chosen, out=out)
         else:
             rows = self.rows.index_select(0, send(chosen, self.rows.device))
-        return Batch(rows, None if self.weights is None else picked(self.weights, chosen))
+        batch = Batch(rows, None if self.weights is None else picked(self.weights, chosen))
+        batch.classes = None if self.classes is None else picked(self.classes, chosen)
+        return batch
 
     def weights_or_ones(self) -> Tensor:
         return torch.ones(len(self.rows), dtype=torch.float64) if self.weights is None else self.weights

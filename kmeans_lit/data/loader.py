@@ -205,8 +205,9 @@ def _from_workers(reader: DataLoader) -> Iterator[Batch]:
 
 def _begin_pass(reader: DataLoader) -> Iterator[Batch]:
     """A forked worker inherits the mask, which shields it until `_outlive_signals`. A fork server would keep it."""
-    shielded = [signal.SIGTERM] if sys.platform == "linux" and multiprocessing.get_start_method() == "fork" else []
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, shielded)
+    if sys.platform != "linux" or multiprocessing.get_start_method() != "fork":
+        return iter(reader)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         return iter(reader)
     finally:
