@@ -31,6 +31,7 @@ class Model:
     cluster_names: list[str | None] | None = None
     sizes: list[int] | None = None  # the fitted rows of each cluster, once a run has labelled them
     preparation: Any = None  # the `Preparation` that made the rows from a table, which the core only carries
+    reading: dict[str, Any] = field(default_factory=dict)  # likewise: how the input was read
     origin: "Model | None" = None  # the model that `model.init` named. It has the same columns and scaling.
     _assigner: Assigner | None = field(default=None, repr=False, compare=False)
 
