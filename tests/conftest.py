@@ -31,7 +31,14 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "FSSPEC_CONFIG_DIR": os.devnull,
+    "HF_ENDPOINT": f"http://127.0.0.1:{NO_SERVER.getsockname()[1]}",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "NETRC": os.devnull,
     "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
 }
 

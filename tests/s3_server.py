@@ -69,4 +69,5 @@ class S3Server:
         environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
         respond(f"{status} Fault", [("Content-Type", "application/xml")])
         code = "AccessDenied" if status == 403 else "InternalError"
-        return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+        return [] if request.method == "HEAD" else [body.encode()]

@@ -3,12 +3,10 @@
 import io
 import os
 import re
-import secrets
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -20,14 +18,11 @@ import fsspec
 from kmeans_lit.config import URL_SCHEME
 from kmeans_lit.errors import StoreRefusal, UserError, redacted
 from kmeans_lit.io.remote.store import AT_ONCE, RangeStream, read_ranges, request, require_stores, several_at_a_time
+from kmeans_lit.io.remote.versions import TIMES, at_commit, describe, first_of, hub_commit, is_unchanged, version_of
 
 T = TypeVar("T")
 
 _TAIL = re.compile(r"::\w+(://|::)|\?[\w.%-]+=|$")  # the next link of a chain, or a query
-# What stores call a file's checksum, and failing that its time.
-_CHECKSUMS = ("ETag", "etag", "blob_id", "sha", "CRC")
-_TIMES = ("LastModified", "last_modified", "Last-Modified", "mtime", "modify", "modificationTime", "created")
-_THIS_PROCESS = secrets.token_hex()
 CHANGED = (
     "The input changed while it was in use: {} was written to, replaced or moved. "
     "Run again, and leave it as it is until the run ends."
@@ -65,6 +60,7 @@ class Url:
     head: str  # up to the bucket or the host
     inside: str
     tail: str = ""
+    commit: str = field(default="", compare=False)  # on the Hub: the one at which it or its folder was found
     info: dict[str, Any] | None = field(default=None, compare=False)  # as the store described it; None asks each time
     copy: Path | None = field(default=None, compare=False)  # a local copy, which is read instead
     lease: Any = field(default=None, compare=False)  # keeps the copy in the cache
@@ -84,12 +80,12 @@ class Url:
         return str(self.copy)
 
     def __truediv__(self, name: Any) -> "Url":
-        return Url(self.head, f"{self.inside}/{name}" if self.inside else str(name), self.tail)
+        return Url(self.head, f"{self.inside}/{name}" if self.inside else str(name), self.tail, self.commit)
 
     name = property(lambda self: PurePosixPath(self.inside).name)
     suffix = property(lambda self: PurePosixPath(self.inside).suffix)
     parts = property(lambda self: (redacted(self.head), *PurePosixPath(self.inside).parts))
-    parent = property(lambda self: Url(self.head, self.inside.rpartition("/")[0], self.tail))
+    parent = property(lambda self: Url(self.head, self.inside.rpartition("/")[0], self.tail, self.commit))
     parents = property(lambda self: (self.parent, *self.parent.parents) if self.inside else ())
 
     def resolve(self) -> "Url":
@@ -110,27 +106,36 @@ class Url:
         return AT_ONCE if self.ask(lambda system, _: system.async_impl or self.head.startswith("hf:")) else 4
 
     def ask(self, question: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
-        return request(self.head + self.tail, self.address, question)
+        return request(at_commit(self.head + self.tail, self.commit), at_commit(self.address, self.commit), question)
+
+    def _pinned(self) -> "Url":
+        return self if self.commit else replace(self, commit=hub_commit(self.address))
 
     def described(self) -> "Url":
         """Return the file as it is now, unless it has been described before."""
-        return self if self.info else replace(self, info=self.ask(lambda system, path: system.info(path)))
+        if self.info:
+            return self
+        file = self._pinned()
+        try:
+            return replace(file, info=file.ask(describe))
+        except StoreRefusal:  # credentials for one prefix may be refused a name that is no file's, and yet list it
+            if self.is_web or not file._listed():
+                raise
+            return replace(file, info={"type": "directory", "size": 0})
 
     def stat(self) -> SimpleNamespace:
         info = self.described().info or {}
-        when = _first(info, _TIMES)
+        when = first_of(info, TIMES)
         size = self.copy.stat().st_size if self.copy else info["size"]
         return SimpleNamespace(st_size=size, st_mtime=when if isinstance(when, float | int) else 0)
 
     @property
     def version(self) -> tuple[int, str]:
-        """The size, and a checksum or a time. Without either it is random, so no other process trusts our copy."""
-        info = self.described().info or {}
-        return info["size"], str(_first(info, _CHECKSUMS + _TIMES) or _THIS_PROCESS).strip('"')
+        return version_of(self.described().info or {})
 
     def require_unchanged(self) -> None:
         with suppress(FileNotFoundError):
-            if replace(self, info=None).version == self.version:
+            if is_unchanged(self.described().info or {}, replace(self, info=None).described().info or {}):
                 return
         raise StoreRefusal(CHANGED.format(self))
 
@@ -151,10 +156,12 @@ class Url:
 
     def iterdir(self) -> list["Url"]:
         """Return what is in the folder, described. A store may know no empty folder, so an absent one is empty."""
-        try:
-            top, listed = self.ask(lambda system, path: (path.strip("/"), system.ls(path, detail=True)))
-        except FileNotFoundError:
-            return []
+        with suppress(FileNotFoundError):
+            return self._pinned()._listed()
+        return []
+
+    def _listed(self) -> list["Url"]:
+        top, listed = self.ask(lambda system, path: (path.strip("/"), system.ls(path, detail=True)))
         named = ((info["name"].strip("/").rpartition("/"), info) for info in listed)
         entries = [replace(self / name, info=info) for (above, _, name), info in named if above == top and name]
         if self.is_web:  # a page of links gives no sizes
@@ -196,26 +203,38 @@ class Url:
 
     def read_range(self, first: int, end: int) -> bytes:
         try:
-            if len(found := self.ask(lambda system, path: system.cat_file(path, start=first, end=end))) == end - first:
+            found = self.ask(lambda system, path: system.cat_file(path, start=first, end=end, **self._exactly))
+            if len(found) == end - first:
                 return found
             raise StoreRefusal(f"{self} cannot be read in parts. Make room with data.cache_gb or data.cache_dir.")
         except (StoreRefusal, FileNotFoundError):
             self.require_unchanged()  # the likelier cause
             raise
 
+    @property
+    def _exactly(self) -> dict[str, Any]:
+        """The options of a read, lest the web's client unpack a .gz before we do, or the Hub's read 5 MB ahead."""
+        if self.is_web and self.suffix.lower() == ".gz":
+            return {"auto_decompress": False}
+        return {"cache_type": "none"} if self.head.startswith("hf:") else {}
+
     def read_bytes(self) -> bytes:
-        return self.ask(lambda system, path: system.cat_file(path))
+        return self._pinned().ask(lambda system, path: system.cat_file(path, **self._exactly))
 
     def read_text(self) -> str:
         """On S3 a download takes one request and a read two. Elsewhere we read, as FTP's download hides absence."""
         if not self.head.startswith("s3"):
             return self.read_bytes().decode()
         with tempfile.TemporaryDirectory() as folder:
-            self.download(file := Path(folder, "text"))
+            try:
+                self.download(file := Path(folder, "text"))
+            except StoreRefusal:
+                self._listed()  # S3 tells credentials for one prefix that a file is absent only if they list it
+                raise
             return file.read_bytes().decode()
 
     def download(self, file: Path) -> None:
-        self.ask(lambda system, path: system.get_file(path, str(file)))
+        self.ask(lambda system, path: system.get_file(path, str(file), **self._exactly))
 
     def upload(self, file: Path, new: bool = False) -> None:
         """With `new`, a store that can do so refuses to replace a file."""
@@ -238,8 +257,3 @@ def is_streamed(file: Path) -> bool:
 def for_each(files: list[Path], work: Callable[[Path], T]) -> list[T]:
     """Return `work(file)` for each file, computed in parallel if the files are streamed from a store."""
     return several_at_a_time(work, files, AT_ONCE if is_streamed(files[0]) else 1)
-
-
-def _first(info: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    value = next((info[key] for key in keys if info.get(key)), None)
-    return value.timestamp() if isinstance(value, datetime) else value

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 import fsspec
 
@@ -26,6 +27,8 @@ PAUSES = (0.1, 0.3, 1, 3, 6)  # seconds before each further attempt
 PATIENCE = 60  # seconds after which no attempt begins, since most stores' packages have repeated each one already
 PACKAGES = {"s3fs": ("s3", "s3a"), "gcsfs": ("gs", "gcs"), "adlfs": ("az", "abfs", "abfss"), "huggingface_hub": ("hf",)}
 _FINAL_ERRNOS = (errno.EACCES, errno.EPERM, errno.EEXIST, errno.EINVAL, errno.ENOSYS, errno.ENOSPC)
+# Some packages tell a refusal only by the error's name, and gcsfs a 403 only by its first word.
+_FINAL_WORDS = re.compile(r"\w*(Credential|Auth|Validation|Offline|error_perm)|OSError: Forbidden")
 _SCHEMES = re.compile(r"(?:^|(?<=::))([a-z][a-z0-9+.-]*)(?=://|::)")
 
 PIECE_BYTES = 8 << 20  # the most that one request asks for
@@ -66,15 +69,16 @@ def request(root: str, url: str, ask: Callable[[fsspec.AbstractFileSystem, str],
     for pause in (*PAUSES, None):
         try:
             system = _file_system(root, os.getpid(), threading.get_ident())
+            if url.startswith("hf://buckets/"):  # which has no commits, and whose client never forgets a listing
+                system.invalidate_cache()
             return ask(system, _path_in(system, url))
         except UserError:
             raise
         except Exception as error:  # each store has errors of its own
             cause = _underlying(error)
-        status = getattr(cause, "status", None) or 0
-        if isinstance(cause, FileNotFoundError) or status == 404:
+        if isinstance(cause, FileNotFoundError) or _status(cause) == 404:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", redacted(url))
-        if _is_final(cause) or status in (400, 401, 403, 405):
+        if _is_final(cause):
             raise StoreRefusal(
                 f"Cannot use {redacted(url)}: {_reason(cause, url)}. Check the URL, and the store's credentials."
             )
@@ -93,32 +97,57 @@ def _file_system(root: str, process: int, thread: int) -> fsspec.AbstractFileSys
 
     A forked worker needs its own. It must also keep its parent's alive, or it would close their shared sockets.
     """
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if root.startswith("s3://"):  # whose client would hold only ten connections
-        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": AT_ONCE} | given
-    if root.startswith(("http://", "https://")):  # whose client would give a download five minutes in all
-        from aiohttp import ClientTimeout
+    options = {scheme: _client_options(scheme) for scheme in _SCHEMES.findall(root)}
+    return fsspec.url_to_fs(_quoted(root), use_listings_cache=False, **options)[0]
 
-        given = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
-        options["client_kwargs"] = {"timeout": ClientTimeout(sock_connect=30, sock_read=PATIENCE)} | given
-    return fsspec.url_to_fs(root, **options)[0]
+
+def _client_options(scheme: str) -> dict[str, Any]:
+    given = fsspec.config.conf.get("http" if scheme == "https" else scheme, {})
+    if scheme == "s3":  # whose client would hold only ten connections
+        return {"config_kwargs": {"max_pool_connections": AT_ONCE} | given.get("config_kwargs", {})}
+    if scheme not in ("http", "https"):
+        return {}
+    from aiohttp import ClientTimeout
+
+    client = {
+        "timeout": ClientTimeout(sock_connect=30, sock_read=PATIENCE),  # in place of five minutes for a whole download
+        "trust_env": True,  # for the proxy variables
+        "headers": {"Accept-Encoding": "identity"},  # or sizes and ranges would be those of packed bytes
+        "requote_redirect_url": False,  # a signature holds only for a URL as it is spelt
+    }
+    return {"encoded": True, "client_kwargs": client | given.get("client_kwargs", {})}
+
+
+def _quoted(url: str) -> str:
+    """Escape only what a request for a web address cannot hold, such as a space or a lone percent sign."""
+    if not (web := re.fullmatch(r"((?:.*?::)?https?://[^/]*)(.*)", url)):
+        return url
+    return web[1] + re.sub(r"[^!-~]|%(?![0-9A-Fa-f]{2})", lambda found: quote(found[0]), web[2])
 
 
 def _path_in(system: fsspec.AbstractFileSystem, url: str) -> str:
-    first = re.sub(r"^(\w+::)+", "", url)
+    first = re.sub(r"^(\w+::)+", "", _quoted(url))
     return system._strip_protocol(re.split(r"::(?=\w+(?:://|::))", first)[0])
 
 
 def _underlying(error: BaseException) -> BaseException:
-    """fsspec's HTTP client reports any failure as a missing file."""
+    """fsspec's HTTP client reports any failure as a missing file, and the Hub's a closed repository."""
     cause = error.__cause__ or error
-    return cause if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp") else error
+    hidden = type(cause).__module__.startswith("aiohttp") or _status(cause)
+    return cause if isinstance(error, FileNotFoundError) and hidden else error
+
+
+def _status(error: BaseException) -> int:
+    """Return the HTTP status, or 0. aiohttp, Azure, gcsfs and the Hub each keep it in another place."""
+    places = (error, "status"), (error, "status_code"), (error, "code"), (getattr(error, "response", 0), "status_code")
+    return next((status for holder, name in places if isinstance(status := getattr(holder, name, None), int)), 0)
 
 
 def _is_final(error: BaseException) -> bool:
+    if 400 <= (status := _status(error)) < 600:
+        return status < 500 and status not in (408, 429)  # a timeout, and too many requests
     mistake = isinstance(error, PermissionError | FileExistsError | NotImplementedError | ValueError | TypeError)
-    named = re.search("Credential|Auth|Validation", type(error).__name__)
+    named = _FINAL_WORDS.match(f"{type(error).__name__}: {error}")
     return bool(mistake or named or getattr(error, "errno", None) in _FINAL_ERRNOS)
 
 
