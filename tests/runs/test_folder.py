@@ -1,5 +1,6 @@
 """A command replaces only what it wrote, writes again what is lost, and shows the input's rows to nobody new."""
 
+import errno
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from kmeans_lit import KMeansModule
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.runs import folder
+from kmeans_lit.runs.folder import lock
 from kmeans_lit.runs.jobs import predict
 from kmeans_lit.runs.results import plan as results
 from tests.support import blobs, train
@@ -208,3 +210,59 @@ def test_an_input_that_is_refused_as_it_is_read_leaves_no_folder():
     with pytest.raises(UserError, match="missing value"):
         run(Path("a/b"), "gap.npy")
     assert not Path("a").exists()
+
+
+def readers_beside_the_owner(file):
+    """Return "group" and "all", as far as they can reach and read a file from the working folder."""
+    modes = [file.stat().st_mode >> 2, *(above.stat().st_mode for above in file.parents[:-1])]
+    return {who for who, bit in (("group", 0o010), ("all", 0o001)) if all(mode & bit for mode in modes)}
+
+
+@pytest.mark.parametrize(
+    ("mode", "path", "readers"),
+    [
+        (0o700, "home/data/rows.csv", set()),
+        (0o700, "link.csv", set()),
+        (0o744, "home/data/rows.csv", set()),
+        (0o750, "home/data/rows.csv", {"group"}),
+        (0o711, "home/data/rows.csv", {"group", "all"}),
+    ],
+)
+def test_a_closed_folder_above_the_input_closes_every_file_of_the_run(mode, path, readers):
+    Path("home/data").mkdir(parents=True)
+    Path("link.csv").symlink_to(Path("rows.csv").rename("home/data/rows.csv"))
+    Path("home").chmod(mode)
+    train(OUT, {"path": path})
+    files = [file for file in OUT.rglob("*") if file.is_file()]
+    assert {"labels.csv", "metrics.csv", "written"} <= {file.name for file in files}
+    assert [file for file in files if readers_beside_the_owner(file) != readers] == []
+
+
+def mode_of_a_result(out, inputs, **options):
+    (results := folder.Folder(Path(out))).protect(map(Path, inputs), **options)
+    results.write("result", memoryview(b""))
+    return stat.S_IMODE(Path(out, "result").stat().st_mode)
+
+
+def test_a_closed_folder_above_both_guards_the_results_itself():
+    Path().chmod(0o700)
+    assert mode_of_a_result("out", ["rows.csv"]) == 0o644
+    assert mode_of_a_result("unknown", [], known=False) == 0o600
+
+
+def test_the_groups_bits_are_not_trusted_under_an_access_control_list(monkeypatch):
+    Path("rows.csv").chmod(0o640)  # as a file of 0600 shows after `setfacl -m u:ada:r`
+    monkeypatch.setattr(os, "listxattr", lambda place: ["system.posix_acl_access"] * (place.name == "rows.csv"))
+    assert mode_of_a_result("out", ["rows.csv"]) == 0o600
+
+
+@pytest.mark.parametrize("sweep", [False, True])
+def test_a_disk_without_locks_still_keeps_a_second_command_out(sweep, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(lock.fcntl, "lockf", no_locks)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.3)
+    with lock.locking(OUT, sweep), pytest.raises(UserError, match="Another command"), lock.locking(OUT, False):
+        pass
+    assert not OUT.exists()

@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kmeans_lit.config import LEDGER
@@ -16,6 +16,7 @@ from kmeans_lit.io.remote import Url
 
 PRIVATE = Path(LEDGER).parent.name  # holds the lock, the ledger and results in the making
 LOCK = f"{PRIVATE}/lock"
+LOGS = "logs"
 JOB_FOLDERS = "k-*"  # of a sweep
 _COPYING_SECONDS = 2  # a copy of a folder gets its files in any order
 
@@ -25,8 +26,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._ledger, self._staging = path, path / LEDGER, path / PRIVATE / "staging"
-        self._inputs: list[os.stat_result] = []
-        self._remote_inputs: set[str] = set()
+        self.protect([])
         self._adopted: list[str] = []  # entries that go into the ledger with the first file that is written
 
     @property
@@ -38,14 +38,26 @@ class Folder:
         """Where Lightning may keep its logs, within `keeping_logs`."""
         return self.path
 
-    def keeping_logs(self) -> AbstractContextManager:
-        return nullcontext()
+    @contextmanager
+    def keeping_logs(self) -> Iterator[None]:
+        """Loggers make their own files, so it is their folder that is as private as the inputs."""
+        with removing_if_empty(self.path / LOGS):
+            with suppress(FileExistsError):
+                mode = self._mode_in(self.path)
+                (self.path / LOGS).mkdir(mode | (mode & 0o444) >> 2)  # whoever may read may enter
+            yield
 
-    def protect(self, inputs: Iterable[Path]) -> None:
-        """Never replace these, even if they are ours, and make no file that is more readable than they are."""
+    def protect(self, inputs: Iterable[Path], known: bool = True) -> None:
+        """Never replace these, even if they are ours, and make no file that is more readable than they are.
+
+        A store does not say who may read, and nor does an input whose files are not all `known`.
+        """
         inputs = list(inputs)
-        self._inputs = [file.stat() for file in inputs if not isinstance(file, Url)]
+        local = [file.resolve() for file in inputs if not isinstance(file, Url)]
+        places = {place for file in local for place in (file, *file.parents)}
+        self._inputs = {place: place.stat() for place in places}  # with the folders above, which may shut readers out
         self._remote_inputs = {str(file) for file in inputs if isinstance(file, Url)}
+        self._for_owner_only = bool(self._remote_inputs) or not known
 
     def adopt(self, names: Iterable[str], last: Path | None = None) -> None:
         """In a folder without a ledger, count these files as ours, unless they changed after the file `last`."""
@@ -106,7 +118,7 @@ class Folder:
         return None if self._is_ours(name) else "kmeans_lit did not write it, or it has been changed since"
 
     def _is_input(self, file: Path) -> bool:
-        return file.exists() and any(os.path.samestat(file.stat(), status) for status in self._inputs)
+        return file.is_file() and any(os.path.samestat(file.stat(), status) for status in self._inputs.values())
 
     def _is_ours(self, name: str) -> bool:
         file = self.path / name
@@ -115,7 +127,7 @@ class Folder:
 
     def _put(self, staged: dict[str, Path]) -> None:
         """Move files into place. The last one shows that all are there, so an older file of its name goes first."""
-        self._ledger.parent.mkdir(exist_ok=True)
+        self._ledger.touch(self._mode_in(self._ledger.parent))
         with self._ledger.open("a") as ledger:
             ledger.write("".join(self._adopted + [ledger_line(name, file) for name, file in staged.items()]))
         self._adopted = []
@@ -133,11 +145,18 @@ class Folder:
             _sync((self.path / name).parent)
 
     def _create(self, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        above = file.parent.stat()
-        group = above.st_gid if above.st_mode & stat.S_ISGID or sys.platform != "linux" else os.getegid()
-        mode = min((_mode_like(status, group) for status in self._inputs), default=0o666)
-        file.touch(0o600 if self._remote_inputs else mode, exist_ok=False)  # a store does not say who may read
+        file.touch(self._mode_in(file.parent), exist_ok=False)
+
+    def _mode_in(self, folder: Path) -> int:
+        """Make the folder, and return the widest mode with which a file in it has no reader that an input lacks."""
+        folder.mkdir(parents=True, exist_ok=True)
+        status, shared = folder.stat(), {folder.resolve(), *folder.resolve().parents}
+        group = status.st_gid if status.st_mode & stat.S_ISGID or sys.platform != "linux" else os.getegid()
+        guards = self._inputs.keys() - shared  # a folder that is above the file too guards both alike
+        mode = min((_mode_like(self._inputs[place], group) for place in guards), default=0o666)
+        if self._for_owner_only or (mode == 0o660 and any(map(_has_acl, [folder, *guards]))):
+            return 0o600
+        return mode
 
 
 def busy(folder: object) -> UserError:
@@ -176,10 +195,18 @@ def removing_if_empty(folder: Path) -> Iterator[None]:
 
 
 def _mode_like(status: os.stat_result, group: int) -> int:
-    """Return the widest mode with which a file of `group` has no reader that the file of `status` lacks."""
-    if status.st_mode & stat.S_IRGRP and status.st_mode & stat.S_IROTH:
+    """Return the widest mode with which a file of `group` has no reader that the file or folder of `status` lacks."""
+    for_group, for_all = (stat.S_IXGRP, stat.S_IXOTH) if stat.S_ISDIR(status.st_mode) else (stat.S_IRGRP, stat.S_IROTH)
+    if status.st_mode & for_group and status.st_mode & for_all:
         return 0o666
-    return 0o660 if status.st_mode & stat.S_IRGRP and status.st_gid == group else 0o600
+    return 0o660 if status.st_mode & for_group and status.st_gid == group else 0o600
+
+
+def _has_acl(place: Path) -> bool:
+    """With an access control list, the group's bits are those of the users that it names."""
+    with suppress(OSError):
+        return sys.platform == "linux" and any("acl" in name for name in os.listxattr(place))
+    return False
 
 
 def ledger_line(name: str, file: Path) -> str:

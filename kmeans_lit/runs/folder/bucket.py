@@ -16,9 +16,8 @@ from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
 from kmeans_lit.io.cache import is_idle, locked
 from kmeans_lit.io.remote import Url
 from kmeans_lit.io.remote.store import several_at_a_time
-from kmeans_lit.runs.folder import Folder, ledger_line
+from kmeans_lit.runs.folder import LOGS, Folder, ledger_line
 
-LOGS = "logs"
 UPLOADS_AT_ONCE = 4  # a store's package sends the parts of each side by side, and holds them in memory
 
 
@@ -122,8 +121,9 @@ class BucketFolder(Folder):
         return self.path / LOGS / f"version_{max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1}"
 
     def _upload_logs(self) -> None:
-        for file in self._scratch.glob(f"{LOGS}/version_*/*"):
-            (self._logs / file.name).upload(file)
+        for version in self._scratch.glob(f"{LOGS}/version_*"):
+            for file in filter(Path.is_file, version.rglob("*")):
+                (self._logs / file.relative_to(version)).upload(file)
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 On a disk these are POSIX record locks: they hold across NFS, end with their process, and do not pass to its forked
 workers. A store cannot tell that a process has died, so there the lock is a file that its owner keeps renewing.
+So it is on a disk without locks, as Lustre may be.
 """
 
 import errno
-import fcntl
 import json
 import os
 import secrets
@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,23 +23,36 @@ from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
 from kmeans_lit.io.remote import Url
 from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, busy, removing_if_empty, require_writable, writing_to
 
+try:
+    import fcntl
+except ImportError:
+    raise UserError(
+        "The commands need POSIX file locks, permissions and signals, so on Windows run them under WSL. "
+        "From Python, KMeansModule and the estimators work without it."
+    ) from None
+
 _FOLDER, _JOBS = 0, 1  # the bytes of the lock file which stand for the folder itself, and for those of a sweep's jobs
 
 RENEW_SECONDS = 5
 STALE_SECONDS = 30  # measured by whoever waits, so that no clocks need agree
 
 
-def locking(out: Path, sweep: bool) -> AbstractContextManager:
-    return _lock_bucket(out, sweep) if isinstance(out, Url) else _lock_folder(out, sweep)
+def locking(out: Path, sweep: bool, in_sweep: bool = False) -> AbstractContextManager:
+    """A job that is `in_sweep` takes its own folder, although its sweep holds the one above."""
+    return _lock_bucket(out, sweep, in_sweep) if isinstance(out, Url) else _lock_folder(out, sweep, in_sweep)
 
 
 @contextmanager
-def _lock_folder(out: Path, sweep: bool) -> Iterator[None]:
+def _lock_folder(out: Path, sweep: bool, in_sweep: bool) -> Iterator[None]:
     require_writable(out)
-    with removing_if_empty(out / PRIVATE), _take(out, [_FOLDER, _JOBS] if sweep else [_FOLDER]):
+    with removing_if_empty(out / PRIVATE), ExitStack() as held:
+        try:
+            held.enter_context(_take(out, [_FOLDER, _JOBS] if sweep else [_FOLDER]))
+        except NotImplementedError:
+            held.enter_context(_lock_bucket(Url("file://", str(out.resolve())), sweep, in_sweep))
         try:
             # A sweep and a run in one of its jobs' folders each lock before they look, so one must see the other.
-            if out.resolve().match(JOB_FOLDERS):
+            if not in_sweep and out.resolve().match(JOB_FOLDERS):
                 _require_idle(out.resolve().parent, _JOBS)
             for job in out.glob(JOB_FOLDERS) if sweep else ():
                 _require_idle(job, _FOLDER)
@@ -60,7 +73,7 @@ def _take(out: Path, parts: list[int]) -> BinaryIO:
 
 
 def _require_idle(folder: Path, part: int) -> None:
-    with suppress(OSError), (folder / LOCK).open("rb") as file:
+    with suppress(OSError, NotImplementedError), (folder / LOCK).open("rb") as file:
         _lock(file, fcntl.LOCK_SH, part, folder)
 
 
@@ -68,15 +81,16 @@ def _lock(file: BinaryIO, kind: int, part: int, folder: Path) -> None:
     try:
         fcntl.lockf(file, kind | fcntl.LOCK_NB, 1, part)
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means that the file system has no locks
-            file.close()
+        file.close()
+        if error.errno in (errno.EACCES, errno.EAGAIN):
             raise busy(folder) from None
+        raise NotImplementedError("This file system has no locks") from None
 
 
 @contextmanager
-def _lock_bucket(out: Url, sweep: bool) -> Iterator[None]:
-    if out.is_web:
-        raise UserError(f"Cannot write to {out}: web addresses are only read. Give out a folder, or such as s3://.")
+def _lock_bucket(out: Url, sweep: bool, in_sweep: bool) -> Iterator[None]:
+    if out.is_web or out.head.startswith("hf:"):  # where each renewal of the lock would be a commit
+        raise UserError(f"Cannot write to {out}: the web and the Hub are only read. Give out a folder or a bucket.")
     lock, ended = out / LOCK, threading.Event()
     me = {"machine": _machine(), "process": os.getpid(), "token": secrets.token_hex(8), "sweep": sweep}
 
@@ -103,7 +117,7 @@ def _lock_bucket(out: Url, sweep: bool) -> Iterator[None]:
     try:
         # A sweep and a run in one of its jobs' folders each lock before they look, so one must see the other.
         with suppress(StoreRefusal):  # the folder above may be closed to this user
-            if fnmatchcase(out.name, JOB_FOLDERS) and _owner(out.parent / LOCK).get("sweep"):
+            if not in_sweep and fnmatchcase(out.name, JOB_FOLDERS) and _owner(out.parent / LOCK).get("sweep"):
                 _require_idle_bucket(out.parent)
         for job in out.glob(JOB_FOLDERS) if sweep else ():
             _require_idle_bucket(job)
