@@ -1,6 +1,7 @@
 """A fitted model in plain torch operations, for `torch.export` and for use inside another network."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,25 @@ from kmeans_lit.variants.codebooks import Codebooks, books_of
 FLOAT32_BLUR = 1e-5  # of the rows' spread: centers that float32 would move farther are decoded in float64
 
 
-class PlainModel(nn.Module):
-    """Maps ... x D rows to ... labels, or to ... x M codes. It has buffers and no parameters."""
+class _Buffers(nn.Module):
+    """Their precision depends on the data that was fitted, and on nothing else."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the moves of the network around it, but not its casts: `half()` would change the labels."""
+
+        def move(buffer: Tensor) -> Tensor:
+            return moved if (moved := fn(buffer)).dtype == buffer.dtype else buffer.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name, buffer in self.named_buffers(recurse=False):
+            setattr(self, name, buffer.to(stored.get(prefix + name, buffer).dtype))
+        super()._load_from_state_dict(stored, prefix, *args)
+
+
+class PlainModel(_Buffers):
+    """Maps ... x D rows to ... labels or ... x M codes, which are -1 for a row with NaN or an infinity."""
 
     fill: Tensor
 
@@ -37,19 +55,12 @@ class PlainModel(nn.Module):
             labels, residuals = book(parts[0 if self.residual else number])
             codes.append(labels)
             parts = (residuals,) if self.residual else parts
-        return torch.stack(codes, -1) if self.coded else codes[0]
+        found = torch.stack(codes, -1).where(rows.isfinite().all(-1, keepdim=True), -1)
+        return found if self.coded else found[..., 0]
 
     def decode(self, codes: Tensor) -> Tensor:
         """Return the rows that labels or codes stand for. To export this, export `decoder`."""
         return self.decoder(codes)
-
-
-class _Buffers(nn.Module):
-    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Take on the stored precision, which depends on the data that was fitted."""
-        for name, buffer in self.named_buffers(recurse=False):
-            setattr(self, name, buffer.to(stored.get(prefix + name, buffer).dtype))
-        super()._load_from_state_dict(stored, prefix, *args)
 
 
 class _Book(_Buffers):
@@ -93,7 +104,12 @@ class _Decoder(_Buffers):
         self.register_buffer("entries", entries.float() if keeps else entries)
 
     def forward(self, codes: Tensor) -> Tensor:
-        return decoded(self.entries, codes.long(), self.residual) if self.coded else self.entries[codes.long()]
+        codes, k = codes.long(), self.entries.shape[-2]
+        if torch.compiler.is_compiling():  # a graph cannot branch on values, but an index past the end fails in it
+            codes = codes.where(codes >= 0, k)
+        elif ((codes < 0) | (codes >= k)).any():
+            raise UserError(f"Labels and codes go from 0 to {k - 1}. A row without one has -1, and cannot be decoded.")
+        return decoded(self.entries, codes, self.residual) if self.coded else self.entries[codes]
 
 
 def decoded(codebooks: Any, codes: Any, residual: bool) -> Any:

@@ -154,3 +154,26 @@ def test_exported_files_give_the_runs_results_without_the_package(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE], cwd=tmp_path, check=True)
     for name, results in expected.items():
         np.testing.assert_array_equal(np.load(tmp_path / f"{name}.out.npy"), results, name)
+
+
+@pytest.mark.parametrize("kind", [{}, {"levels": 2}, {"parts": 2}])
+def test_an_exported_model_gives_no_label_to_nan_and_decodes_none(kind):
+    rows = torch.from_numpy(blobs(60, 4, 3)[0])
+    plain = (Quantizer if kind else KMeans)(3, **kind).fit(rows).export()
+    good, rows[0, 0], rows[1, 3] = plain(rows), torch.nan, torch.inf
+    codes = plain(rows)
+    assert (codes[:2] == -1).all() and torch.equal(codes[2:], good[2:])
+    for wrong in (codes, good + 1):
+        with pytest.raises(UserError, match="from 0 to 2"):
+            plain.decode(wrong)
+    with pytest.raises(IndexError):
+        torch.export.export(plain.decoder, (good,)).module()(codes)
+
+
+def test_an_exported_model_keeps_its_precision_in_a_network_that_is_cast():
+    rows = torch.from_numpy(blobs(300, 2, 5)[0]) + 5000
+    plain = (fitted := KMeans(5).fit(rows)).export()
+    nn.Sequential(nn.Linear(2, 2), plain).half()
+    assert (plain(rows).numpy() == brute_force(rows, fitted.cluster_centers_)[0]).all()
+    assert np.allclose(plain.decode(torch.arange(5)), fitted.cluster_centers_, rtol=1e-7)
+    assert {buffer.device.type for buffer in plain.to("meta", torch.bfloat16).buffers()} == {"meta"}
