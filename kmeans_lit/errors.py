@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from numbers import Integral
+from typing import Any
 
 # What precedes a URL's host. In abfs://container@account it is no secret. A pasted password may hold / or @.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:]*:(?!:|\d+/)(?:(?!://)\S)*@|(?<!abfs://)(?<!abfss://)[^/\s]*@)")
@@ -47,6 +48,13 @@ def require_whole(option: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UserError(f"{option} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def plain(option: Any) -> Any:
+    """Return NumPy's scalars as Python's, also in a list. A checkpoint that held one would not load weights-only."""
+    if isinstance(option, list | tuple):
+        return [plain(item) for item in option]
+    return option.item() if getattr(option, "ndim", None) == 0 else option
 
 
 class Interrupted(Exception):

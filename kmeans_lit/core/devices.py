@@ -1,10 +1,11 @@
 """Where work runs: copies between the host and a device, and the threads of the host.
 
-A plain `to`, `item` or mask makes the host wait for all queued work. Thread settings are left as they were found.
+A plain `to`, `item` or mask makes the host wait for all queued work. A call leaves thread settings as it found them.
 """
 
+import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -16,12 +17,15 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from kmeans_lit.kernels import TINY_WORK
+from kmeans_lit.parallel.host import limit_threads
 
 CPU = torch.device("cpu")
 MOST_PINNED_BYTES = 2**30  # torch never gives pinned memory back, so a user's whole array must not be pinned
 T = TypeVar("T")
 
-_blas_lock = threading.Lock()
+_blas_locks = defaultdict[int, threading.Lock](threading.Lock)  # by process, since one may be held at a fork
+
+limit_threads()
 
 
 def computing_device(device: torch.device) -> torch.device:
@@ -86,7 +90,7 @@ def threads_for(work: int) -> Iterator[None]:
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """The limit is the whole process's, so of two fits that overlapped, the second would restore the first's."""
-    with _blas_lock, _pools().select(user_api="blas").limit(limits=1):
+    with _blas_locks[os.getpid()], _pools().select(user_api="blas").limit(limits=1):
         yield
 
 

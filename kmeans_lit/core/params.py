@@ -1,7 +1,6 @@
 """The model's options, checked."""
 
 import math
-import os
 from dataclasses import dataclass
 from numbers import Real
 
@@ -10,11 +9,13 @@ from torch import Tensor
 from kmeans_lit.config import ModelConfig
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.schedule import DEFAULT_TOL
-from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.errors import UserError, plain, require_choice, require_whole
 from kmeans_lit.kernels import KERNELS
+from kmeans_lit.parallel.host import memory_bytes
 
 CODEBOOK_TOL = 1e-3  # a pass is paid for once per book
 MOST_CELLS = 2**30  # K x D
+MOST_LEVELS = 256  # each is a fit of its own, and quantizers have a few dozen at most
 BYTES_PER_CELL = 100  # the totals of the step, the pass and the recent batches, all in float64 and in halves
 
 
@@ -28,6 +29,7 @@ class Hyperparameters(ModelConfig):
     seed: int = 0
 
     def __post_init__(self) -> None:
+        vars(self).update({name: plain(value) for name, value in vars(self).items()})
         self.k, self.seed = require_whole("k", self.k, 1), require_whole("seed", self.seed, 0)
         require_choice("model.algorithm", self.algorithm, ("minibatch", "lloyd"))
         require_choice("model.distance", self.distance, ("euclidean", "cosine"))
@@ -71,6 +73,8 @@ class Hyperparameters(ModelConfig):
                 setattr(self, name, require_whole(f"model.{name}", value, least))
         if (self.min_size or 0) > (self.max_size or math.inf):
             raise UserError(f"model.min_size={self.min_size:,} is above model.max_size={self.max_size:,}.")
+        if (self.levels or 0) > MOST_LEVELS:
+            raise UserError(f"model.levels may be at most {MOST_LEVELS}, not {self.levels:,}.")
         if self.levels and self.parts:
             raise UserError("Codebooks are either residual or a product. Give model.levels or model.parts, not both.")
         if self.books and self.bounded:
@@ -90,6 +94,6 @@ class Hyperparameters(ModelConfig):
 
     def require_room(self, width: int, bytes_per_cell: int = BYTES_PER_CELL) -> None:
         """Refuse a model that would not fit in memory."""
-        most = min(MOST_CELLS, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // bytes_per_cell)
+        most = int(min(MOST_CELLS, memory_bytes() / bytes_per_cell))
         if self.k * width > most:
             raise UserError(f"k={self.k:,} times {width:,} columns is over the limit here, {most:,}. Lower either.")

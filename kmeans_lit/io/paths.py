@@ -104,7 +104,7 @@ def _matches(root: Path) -> tuple[Path, Path, list[Path]]:
     if isinstance(root, Url):
         base = next((parent for parent in root.parents if not glob.has_magic(parent.inside)), root)
         pattern = Path(root.relative_to(base))
-        return base, pattern, base.glob(str(pattern)) if glob.has_magic(root.inside) else []
+        return base, pattern, base.glob(pattern.as_posix()) if glob.has_magic(root.inside) else []
     base = next(parent for parent in root.parents if parent.is_dir())
     return base, root.relative_to(base), _glob(base, root.relative_to(base))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from kmeans_lit.parallel import ranks
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]  # Windows has two
 REQUEUE_SECONDS = 30  # the others wait so long for the first process, since `srun` kills it as soon as they fail
 WAKE_SECONDS = 0.2  # a signal that comes just before a wait, or to another thread, is seen only when the wait ends
 WAITER = "kmeans-lit-waiter"

@@ -1,19 +1,20 @@
 """The cache on the local disk, for decoded rows and copies of remote files: its locks, and what may be evicted.
 
-Whoever uses an entry holds a shared lock on its lease file, and nothing removes such an entry. The system frees the
-locks of a killed process.
+Whoever uses an entry holds the lock of one of its lease files, and nothing removes such an entry. The system frees
+the locks of a killed process.
 """
 
-import fcntl
+import itertools
 import json
 import os
 import shutil
-import time
 import weakref
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from kmeans_lit.config import DataConfig, is_url
 from kmeans_lit.errors import UserError
@@ -45,9 +46,11 @@ class Lease:
             if keep is not None and is_idle(self.folder):
                 for name in {file.name for file in self.folder.glob("*.bin")}.difference(keep):
                     (self.folder / name).unlink()
-            lease = open_private(self.folder / "lease")
-            weakref.finalize(self, os.close, lease)
-            fcntl.flock(lease, fcntl.LOCK_SH)
+            for number in itertools.count():
+                with suppress(Timeout):
+                    (lease := locked(self.folder / f"lease-{number}", wait=False)).acquire()
+                    weakref.finalize(self, lease.release)
+                    break
             with open(self.folder / ORIGIN, "w", encoding="ascii", opener=open_private) as file:
                 json.dump(origin, file)
             os.utime(self.folder)
@@ -102,7 +105,10 @@ def entries(root: Path) -> list[Path]:
 
 
 def is_idle(folder: Path) -> bool:
-    with suppress(OSError), locked(folder / "lease", wait=False):
+    with suppress(OSError):
+        for lease in folder.glob("lease*"):
+            with locked(lease, wait=False):
+                pass
         return True
     return False
 
@@ -111,21 +117,8 @@ def open_private(path: Path | str, flags: int = os.O_RDWR) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-@contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    descriptor = open_private(path)
-    try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if not wait:
-                    raise
-            time.sleep(0.05)  # a blocking call would miss a signal that comes just before it, or to another thread
-        yield
-    finally:
-        os.close(descriptor)
+def locked(path: Path, wait: bool = True) -> BaseFileLock:
+    return FileLock(path, mode=0o600, thread_local=False, blocking=wait)
 
 
 def _is_current(folder: Path, successor: InputRecord | None) -> bool:

@@ -70,17 +70,17 @@ def _download(files: list[Url], progress: bool) -> None:
             elif size:
                 target.seek(top)
                 target.write(content := file.read_range(top, end := min(size, top + PIECE_BYTES)))
-            target.flush()
-            with counting:
-                left[file] -= 1
-                whole = not left[file]
-                bar.update(end - top)
-            if whole:
-                # S3's ETag of a small file is its MD5, which spares a second request for each.
-                if len(content) != size or hashlib.md5(content, usedforsecurity=False).hexdigest() != file.version[1]:
-                    file.require_unchanged()
-                os.fsync(target.fileno())
-                partial.rename(file)
+        with counting:
+            left[file] -= 1
+            bar.update(end - top)
+            if left[file]:
+                return
+        # S3's ETag of a small file is its MD5, which spares a second request for each.
+        if len(content) != size or hashlib.md5(content, usedforsecurity=False).hexdigest() != file.version[1]:
+            file.require_unchanged()
+        with partial.open("r+b") as target:
+            os.fsync(target.fileno())
+        partial.rename(file)  # which Windows refuses while it is open
 
     with progress_bar("Fetching", sum(file.version[0] or 0 for file in files), progress, "bytes") as bar:
         several_at_a_time(fetch, pieces, files[0].at_once)
