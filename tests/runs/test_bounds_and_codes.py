@@ -91,7 +91,7 @@ def test_a_table_gets_codes_in_its_own_units(kind, capsys):
     np.testing.assert_allclose(np.load("fit/distances.npy"), np.linalg.norm(gaps, axis=1), atol=1e-5)
     table = pd.read_csv("fit/labels.csv")
     assert table.id.equals(frame.id) and table.code_1.isna().tolist() == [row == 7 for row in range(400)]
-    np.testing.assert_array_equal(table[["code_0", "code_1"]].fillna(0), codes)
+    np.testing.assert_array_equal(table[["code_0", "code_1"]].fillna(-1), codes)
 
 
 @pytest.mark.parametrize(

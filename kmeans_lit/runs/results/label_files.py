@@ -14,18 +14,19 @@ from kmeans_lit.variants.codebooks import Codebooks, code_type
 
 # Each file, with what it holds for a dropped row.
 LABELS = {"labels.npy": -1, "distances.npy": np.nan}
-CODES = {"codes.npy": 0, "distances.npy": np.nan}
+CODES = {"codes.npy": -1, "distances.npy": np.nan}
 NEAREST = {"nearest.npy": -1, "nearest_distances.npy": np.nan}
 PIECE_CELLS = 2**21
 
 
 def label_files(stage: Stage) -> "RowFiles":
     model = stage.model
+    codes = np.min_scalar_type(-model.k) if stage.dataset.config.missing == "drop" else code_type(model.k)
 
     def entries(labelled: Labelled, rows: slice) -> tuple[Tensor, Tensor]:
         labels = labelled.labels[rows]
         if isinstance(model, Codebooks):
-            labels = torch.from_numpy(labels.cpu().numpy().astype(code_type(model.k)))
+            labels = torch.from_numpy(labels.cpu().numpy().astype(codes))
         return labels, model.distances(labelled.squares[rows])
 
     return RowFiles(stage, _names(stage), entries)
@@ -91,7 +92,7 @@ class RowFiles:
             file.write(values.tobytes())
 
 
-def read_back(stage: Stage, rows: slice) -> list[np.ndarray]:
+def read_back(stage: Stage, rows: slice | np.ndarray) -> list[np.ndarray]:
     """Return some of the written labels and distances. The files are mapped afresh, so that memory stays flat."""
     return [np.array(np.load(stage.folder / name, mmap_mode="r")[rows]) for name in _names(stage)]
 
