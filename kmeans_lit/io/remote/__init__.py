@@ -203,7 +203,7 @@ class Url:
 
     def read_range(self, first: int, end: int) -> bytes:
         try:
-            found = self.ask(lambda system, path: system.cat_file(path, start=first, end=end, **self._exactly))
+            found = self.ask(lambda system, path: system.cat_file(path, start=first, end=end, **self._read_options))
             if len(found) == end - first:
                 return found
             raise StoreRefusal(f"{self} cannot be read in parts. Make room with data.cache_gb or data.cache_dir.")
@@ -212,14 +212,14 @@ class Url:
             raise
 
     @property
-    def _exactly(self) -> dict[str, Any]:
-        """The options of a read, lest the web's client unpack a .gz before we do, or the Hub's read 5 MB ahead."""
+    def _read_options(self) -> dict[str, Any]:
+        """Without them the web's client would unpack a .gz before we do, and the Hub's would read 5 MB ahead."""
         if self.is_web and self.suffix.lower() == ".gz":
             return {"auto_decompress": False}
         return {"cache_type": "none"} if self.head.startswith("hf:") else {}
 
     def read_bytes(self) -> bytes:
-        return self._pinned().ask(lambda system, path: system.cat_file(path, **self._exactly))
+        return self._pinned().ask(lambda system, path: system.cat_file(path, **self._read_options))
 
     def read_text(self) -> str:
         """On S3 a download takes one request and a read two. Elsewhere we read, as FTP's download hides absence."""
@@ -234,7 +234,7 @@ class Url:
             return file.read_bytes().decode()
 
     def download(self, file: Path) -> None:
-        self.ask(lambda system, path: system.get_file(path, str(file), **self._exactly))
+        self.ask(lambda system, path: system.get_file(path, str(file), **self._read_options))
 
     def upload(self, file: Path, new: bool = False) -> None:
         """With `new`, a store that can do so refuses to replace a file."""

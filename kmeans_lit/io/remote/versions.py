@@ -51,7 +51,7 @@ def first_of(info: Info, keys: tuple[str, ...]) -> Any:
 
 def version_of(info: Info) -> tuple[int, str]:
     """Return the size, and a checksum or a settled time. Without either it is random, so no earlier copy is trusted."""
-    if "version" not in info:
+    if "version" not in info:  # it is kept, so that one description has one version
         when = first_of(info, TIMES)
         age = time.time() - when if isinstance(when, float | int) and when % 1 == 0 else info.get("age", math.inf)
         info["version"] = first_of(info, CHECKSUMS) or (age >= SETTLED_SECONDS and when) or secrets.token_hex()
