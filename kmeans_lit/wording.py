@@ -1,12 +1,16 @@
 """Users' names and our numbers, made fit to show in a message, a terminal, a plot or a page."""
 
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from math import floor, isfinite, log10
 from statistics import median
 
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and Indic scripts
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_WORD = re.compile(r"[A-Za-z\d]+|.")  # other scripts may have no spaces
 
 Formatter = Callable[[float], str]
 
@@ -22,6 +26,17 @@ def printable(value: object, limit: int | None = None) -> str:
         for char in str(value)
     )
     return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def shortened(names: Sequence[str], limit: int) -> list[str]:
+    """Cut each name to `limit` characters. To those that would then read alike, add all from where they differ."""
+    cut = [printable(name, limit) for name in names]
+    for text in (text for text, uses in Counter(cut).items() if uses > 1 and text.endswith("…")):
+        alike = {at: _WORD.findall(printable(names[at])) for at in range(len(names)) if cut[at] == text}
+        start = sum(1 for _ in takewhile(lambda words: len(set(words)) == 1, zip(*alike.values(), strict=False)))
+        for at, words in alike.items():
+            cut[at] += "".join(words[start:])
+    return cut
 
 
 def number(value: int | None) -> str:

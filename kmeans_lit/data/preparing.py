@@ -22,6 +22,7 @@ from kmeans_lit.tabular.roles import assign_roles, check_width, column_name, col
 from kmeans_lit.wording import listing
 
 SAMPLE_ROWS = 2**16
+LEAST_DEVIATION = 0.3  # that of a flag set in a tenth of the rows. By its own, a rarer one would take a cluster.
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -49,9 +50,11 @@ def surveyed_for(dataset: Dataset, model: Model | None, world: World, progress: 
     dataset = surveyed(dataset, world, progress, **options)
     assert dataset.survey is not None
     deviation = dataset.survey.deviation.clone()
-    for span in dataset.preparation.spans if dataset.preparation else ():
-        if span.stop - span.start > 1:
-            deviation[span] = deviation[span].norm()
+    preparation = dataset.preparation or Preparation(())
+    for column, span in zip(preparation.columns, preparation.spans, strict=True):
+        if (column.categories or column.flag) and deviation[span].any():
+            gap = 2**0.5 if column.kind == Kind.CATEGORY else 1  # between two of its values
+            deviation[span] = deviation[span].norm().clamp(min=gap * LEAST_DEVIATION)
     return replace(dataset, survey=replace(dataset.survey, deviation=deviation))
 
 
@@ -83,7 +86,8 @@ def _with_learnt(dataset: Dataset, progress: bool) -> Dataset:
     if not preparation.columns:
         reasons = listing([f"{name!r} ({reason})" for name, reason in (source.left_out | left_out).items()])
         raise UserError(f"No column is left to cluster: {reasons}. Name the features in data.columns.")
-    if source.columns is None and not source.readings and all(one.kind == Kind.NUMBER for one in preparation.columns):
+    plain = all(one.kind == Kind.NUMBER and not one.flag for one in preparation.columns)
+    if source.columns is None and not source.readings and plain:
         return dataset
     dataset = replace(dataset, source=replace(source, left_out=source.left_out | left_out))
     return _prepared(dataset, preparation, [at for at, name in enumerate(names) if name not in left_out])

@@ -5,21 +5,23 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, font_manager
 from matplotlib.axes import Axes
-from matplotlib.colors import hsv_to_rgb, to_hex
+from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from kmeans_lit.report.profiles import RunView
 from kmeans_lit.report.ranking import INERTIAS, SCORES, Group, Ranking
 from kmeans_lit.report.snapshot import Snapshot
-from kmeans_lit.wording import counted, printable
+from kmeans_lit.wording import counted, printable, shortened
 
 _MAX_NUMBERED = 50
 _MAX_NAMED = 12
@@ -37,17 +39,24 @@ MAX_GROUPS = 8
 _PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.9  # inches
 _MAX_TICKS = 10
 _DASHES = ["-", "--", "-.", ":"]  # variants often reach the same optimum, and would hide each other
+_MARKERS = "●■▲◆▼★✚"  # tell variants apart, since colors stand for clusters
 
 _BASE_FONT = "DejaVu Sans"  # ships with matplotlib
+_NO_FONT = (
+    "clusters.png shows boxes for characters that no installed font has. Install a Noto font for their script, "
+    "such as Noto Sans CJK (fonts-noto-cjk) for Chinese, Japanese and Korean."
+)
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> dict[str, Any]:
-    """Write clusters.png, and the snapshot that a sweep's report is made from. Return the profiles' summary."""
+def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> str | None:
+    """Write clusters.png, and the snapshot for a sweep's page. Add the profiles to `summary`, and return any note."""
     snapshot = Snapshot.of(view, summary["sizes"])
     snapshot.save(out)
-    (out / "clusters.png").write_bytes(png(clusters_figure(snapshot, summary)))
-    return snapshot.profiles.entries(summary)
+    (out / "clusters.png").write_bytes(png(figure := clusters_figure(snapshot, summary)))
+    _, lacking = _fonts("".join(text.get_text() for text in figure.findobj(Text)))
+    summary |= snapshot.profiles.entries(summary)
+    return _NO_FONT if lacking else None
 
 
 def clusters_figure(snapshot: Snapshot, summary: dict[str, Any], legend: bool = True) -> Figure:
@@ -73,9 +82,9 @@ def clusters_figure(snapshot: Snapshot, summary: dict[str, Any], legend: bool = 
 def _add_legend(axes: Axes, snapshot: Snapshot, summary: dict[str, Any]) -> None:
     entries = {"center": Line2D([], [], markersize=8, **_CENTER), "representative": Line2D([], [], **_REPRESENTATIVE)}
     if summary.get("cluster_names") and summary["k"] <= _MAX_NAMED:
+        names = shortened(summary["cluster_names"], 16)
         for cluster, color in zip(snapshot.clusters, colors(snapshot.clusters), strict=True):
-            name = printable(summary["cluster_names"][cluster], 16)
-            entries[f"{cluster}: {name}"] = Line2D([], [], marker="o", color=color, linestyle="")
+            entries[f"{cluster}: {names[cluster]}"] = Line2D([], [], marker="o", color=color, linestyle="")
     legend = axes.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
     for text in legend.get_texts():
         text.set(**literal(entries))
@@ -119,7 +128,7 @@ def curves_figure(ranking: Ranking) -> Figure:
     groups = ranking.groups[:MAX_GROUPS]
     across = 2 if len(ranking.scores) == 4 else min(3, len(ranking.scores))
     down = -(-len(ranking.scores) // across)
-    heights = [_PANEL_HEIGHT * down + 0.4 + 0.2 * len(variant_colors(group)) for group in groups]
+    heights = [_PANEL_HEIGHT * down + 0.4 + 0.2 * len(variant_markers(group)) for group in groups]
     figure = Figure(figsize=(_PANEL_WIDTH * across, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(groups), squeeze=False, height_ratios=heights)
     for group, part in zip(groups, parts.flat, strict=True):
@@ -127,9 +136,9 @@ def curves_figure(ranking: Ranking) -> Figure:
             _draw_curve(part.add_subplot(down, across, position), group, score, ranking.score)
         title = printable(group.verdict(ranking.score), 45 * across)
         part.suptitle(title, **literal(title))
-        if len(variants := variant_colors(group)) > 1:
-            handles = [Line2D([], [], marker="o", color=color) for color in variants.values()]
-            names = [printable(variant, 50 * across) for variant in variants]
+        if len(variants := variant_markers(group)) > 1:
+            handles = [Line2D([], [], marker=f"${marker}$", color="0.2") for marker in variants.values()]
+            names = shortened(list(variants), 50 * across)
             for text in part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
                 text.set(**literal(names))
     return figure
@@ -142,19 +151,17 @@ def curve_figure(group: Group, score: str, ranked_by: str) -> Figure:
     return figure
 
 
-def variant_colors(group: Group) -> dict[str, str]:
-    variants = sorted({setting.variant for setting in group.settings})
-    return dict(zip(variants, map(to_hex, colors(np.arange(len(variants)))), strict=True))
+def variant_markers(group: Group) -> dict[str, str]:
+    return dict(zip(sorted({setting.variant for setting in group.settings}), cycle(_MARKERS)))
 
 
 def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
-    for position, (variant, color) in enumerate(variant_colors(group).items()):
+    for (variant, marker), dashes in zip(variant_markers(group).items(), cycle(_DASHES)):
         settings = [setting for setting in group.settings if setting.variant == variant]
         points = [(setting.k, *spread.values()) for setting in settings if (spread := setting.spread(score))]
         ks, low, middle, high = np.reshape(points, (-1, 4)).T
-        dashes = _DASHES[position % len(_DASHES)]
-        axes.plot(ks, middle, color=color, linestyle=dashes, marker="o", markersize=4 if len(ks) < 40 else 2)
-        axes.vlines(ks, low, high, color=color, alpha=0.4, linewidth=4)
+        axes.plot(ks, middle, color="0.2", linestyle=dashes, marker=f"${marker}$", markersize=5 if len(ks) < 40 else 2)
+        axes.vlines(ks, low, high, color="0.2", alpha=0.4, linewidth=4)
     if score not in INERTIAS and (favorite := group.best(score)) and (spread := favorite.spread(score)):
         axes.plot(favorite.k, spread["median"], "ko", markersize=10, markerfacecolor="none")
     if chosen := group.best(ranked_by):
@@ -188,13 +195,14 @@ def _mark_ks(axes: Axes, ks: list[int]) -> None:
 def colors(indices: np.ndarray) -> np.ndarray:
     """Return an RGB row per index: the ten familiar colors, then hues that step far apart."""
     familiar = colormaps["tab10"](indices % 10)[:, :3]
+    familiar[indices == 7] = 0.22, 0.23, 0.47  # in place of grey, which is for all that is no cluster
     hsv = np.column_stack([indices * _GOLDEN_RATIO % 1, 0.8 - 0.25 * (indices % 2), 0.92 - 0.14 * (indices % 3)])
     return np.where(indices[:, None] < 10, familiar, hsv_to_rgb(hsv))
 
 
 def literal(texts: Iterable[str]) -> dict[str, Any]:
     """Return the text properties that show `texts` as typed: `$a$` is no formula, and any script finds its font."""
-    return {"parse_math": False, "usetex": False, "fontfamily": _families("".join(texts))}
+    return {"parse_math": False, "usetex": False, "fontfamily": _fonts("".join(texts))[0]}
 
 
 def png(figure: Figure) -> bytes:
@@ -206,7 +214,8 @@ def png(figure: Figure) -> bytes:
 
 
 @cache
-def _families(text: str) -> list[str]:
+def _fonts(text: str) -> tuple[list[str], set[int]]:
+    """Return the font families that `text` needs, and the characters that none has."""
     families = [_BASE_FONT]
     missing = (
         set(map(ord, text.replace("\n", "")))
@@ -225,4 +234,4 @@ def _families(text: str) -> list[str]:
             continue
         if not missing:
             break
-    return families
+    return families, missing

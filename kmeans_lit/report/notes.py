@@ -9,14 +9,16 @@ import numpy as np
 
 from kmeans_lit.io.source import Source
 from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.personal import is_personal
 from kmeans_lit.tabular.preparation import Preparation, PreparedColumn
-from kmeans_lit.wording import column_format, counted, listed, listing, percent, printable
+from kmeans_lit.wording import column_format, counted, listed, listing, number, percent, printable, shortened
 
 MOST_NAMED, MOST_CATEGORIES_NAMED = 40, 8
 DOMINANT_SHARE, MOST_DOMINANT = 0.9, 5
 DOMINANT_RATIO = 25  # in variance, of the least of several such columns to the next
 DATE_ORDERS = {"dmy": " (day first)", "mdy": " (month first)"}
 
+_NOT_FITTED = {"rows_held_out": "held out", "rows_zero_weight": "of weight 0", "rows_dropped": "dropped"}
 _OF_THE_AVERAGE, _OF_ALL_ROWS, _HANDFUL = 0.1, 0.01, 3
 
 _listed = partial(listing, most=MOST_NAMED, hint=" (see summary.json)")
@@ -40,19 +42,20 @@ def _prepared(preparation: Preparation) -> list[str]:
     shown = preparation.columns
     if len(shown) > MOST_NAMED:
         shown = tuple(column for column in shown if column.kind != Kind.NUMBER)[:MOST_NAMED]
-    lines = [f"  {printable(column.name, 40)}: {_treatment(column)}" for column in shown]
+    names = shortened([column.name for column in shown], 40)
+    lines = [f"  {name}: {treatment(column)}" for name, column in zip(names, shown, strict=True)]
     if others := len(preparation.columns) - len(shown):
         lines.append(f"  and {others:,} more (see summary.json)")
     return ["Prepared:", *lines]
 
 
-def _treatment(column: PreparedColumn) -> str:
+def treatment(column: PreparedColumn) -> str:
     sign, knee = f" in {column.sign}" if column.sign else "", column_format([column.knee])(column.knee)
     if column.kind == Kind.CATEGORY:
-        names = [printable(name, 30) for name in column.categories[:-1]]
+        names = shortened(column.categories[:-1], 30)
         return f"categories {listing(names, MOST_CATEGORIES_NAMED)}; any rare or new one is (other)"
     return {
-        Kind.NUMBER: f"number{sign}",
+        Kind.NUMBER: "flag of 0 or 1" if column.flag else f"number{sign}",
         Kind.COMPRESSED: f"amount{sign}, compressed like a logarithm beyond {knee}",
         Kind.DATE: f"date{DATE_ORDERS.get(column.date_order, '')}, as days",
         Kind.TRUTH: "true/false, as 1 or 0",
@@ -83,6 +86,21 @@ def dominance_notes(deviation: np.ndarray, columns: list[str] | None) -> list[st
         f"{subject} {shares[count - 1]:.1%} of the variance, so {effect} the clusters. "
         "Set data.scale=auto, or data.scale=standard, to weigh the columns equally."
     ]
+
+
+def row_counts(summary: dict[str, Any]) -> list[str]:
+    """Return such as "90 held out" and "12 cells filled in", for all that was not fitted as it came."""
+    fates = [f"{summary[key]:,} {fate}" for key, fate in _NOT_FITTED.items() if summary.get(key)]
+    filled = sum(summary.get("cells_filled", {}).values())
+    return [*fates, f"{counted(filled, 'cell')} filled in"] if filled else fates
+
+
+def representative_names(summary: dict[str, Any]) -> tuple[str | None, list[str]]:
+    """Return the column that names the representatives, if any, and their names. An old summary's may be personal."""
+    column, ids = summary.get("id_column"), summary.get("representative_ids")
+    if column is None or ids is None or is_personal(column, ids):
+        return None, list(map(number, summary["representatives"]))
+    return column, shortened([name or "-" for name in ids], 36)
 
 
 def small_clusters(sizes: Sequence[int], weights: Sequence[float] | None = None) -> list[int]:

@@ -11,23 +11,23 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from kmeans_lit.report.figures import MAX_GROUPS, clusters_figure, colors, curve_figure, png, thumbnail, variant_colors
-from kmeans_lit.report.notes import change_table, outlier_notes
+from kmeans_lit.report.figures import MAX_GROUPS, clusters_figure, colors, curve_figure, png, thumbnail, variant_markers
+from kmeans_lit.report.notes import change_table, outlier_notes, representative_names, row_counts, treatment
 from kmeans_lit.report.profiles import (
     MAX_COLUMNS,
     MAX_SUMMARIZED,
-    MISSING_CATEGORY,
     NOTABLE,
     ColumnProfile,
     Profiles,
+    largest,
     value_format,
 )
 from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, scoreboard
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.tabular.columns import Kind
-from kmeans_lit.wording import counted, number, percent, printable
+from kmeans_lit.tabular.preparation import Preparation
+from kmeans_lit.wording import counted, listing, number, percent, printable, shortened
 
-SHADES = 6  # categories that have a color. The rarer ones and the missing share grey.
 _NAMED_SHARE, _MOST_NAMED = 0.05, 3  # of a mix, in words
 _LONGEST = 24
 
@@ -36,18 +36,11 @@ _FEATURED_CELLS, _OTHER_CELLS = 50_000, 20_000  # clusters x columns, which thos
 _FEWEST_CLUSTERS = 3
 
 
-class Share(NamedTuple):
-    name: str
-    share: float
-    shade: int
-
-
 class Cell(NamedTuple):
     text: str = ""
     below: str = ""
     tint: str = ""  # up1 to up3, or down1 to down3
-    bar: tuple[Share, ...] = ()
-    named: tuple[Share, ...] = ()
+    shares: tuple[tuple[str, float], ...] = ()  # of the commonest categories
 
 
 @dataclass(frozen=True)
@@ -67,10 +60,10 @@ class Segment:
 def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[list[Cell], list[Segment]]:
     """Return the cells of all rows together, and the `most` largest clusters, the largest first."""
     places = profiles.largest(summary["sizes"], most)
-    columns, clusters = [column.of(places) for column in profiles.columns], profiles.clusters[places]
+    columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
     overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
     values = list(zip(*map(_representatives, columns), strict=True))
-    names, ids, outliers = summary.get("cluster_names"), summary.get("representative_ids"), set(summary["outliers"])
+    names, ids, outliers = summary.get("cluster_names"), representative_names(summary)[1], set(summary["outliers"])
     return list(overall), [
         Segment(
             number=cluster,
@@ -80,7 +73,7 @@ def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[li
             share=percent(summary["sizes"][cluster] / summary["rows"], 1),
             outlier=cluster in outliers,
             description=profiles.descriptions[places[i]],
-            representative=printable(ids[cluster] or "-", 40) if ids else number(summary["representatives"][cluster]),
+            representative=ids[cluster],
             means=list(means[i]),
             values=list(values[i]),
         )
@@ -91,36 +84,30 @@ def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[li
 def _amounts(column: ColumnProfile) -> list[Cell]:
     typical = column.centers.tolist() if column.compressed else []
     write = value_format(column.kind, [], [float(column.overall), *column.means, *typical], column.deviation)
+    # An offset is measured after compression, so the plain mean may lie on the other side.
+    offsets = column.offsets * (column.offsets * (column.means - column.overall) > 0) if typical else column.offsets
     return [Cell(write(float(column.overall)))] + [
         Cell(write(mean), f"typical {write(center)}" if column.compressed else "", _tint(offset))
-        for mean, center, offset in zip(column.means, column.centers, column.offsets, strict=True)
+        for mean, center, offset in zip(column.means, column.centers, offsets, strict=True)
     ]
 
 
 def _mix(column: ColumnProfile) -> list[Cell]:
-    order = sorted(
-        enumerate(column.categories), key=lambda each: (each[1] == MISSING_CATEGORY, -column.overall[each[0]])
-    )
-    cells = []
-    for shares in np.nan_to_num([column.overall, *column.means]).tolist():
-        parts = [
-            Share(printable(name, _LONGEST), shares[at], SHADES if name == MISSING_CATEGORY else min(rank, SHADES))
-            for rank, (at, name) in enumerate(order)
-            if shares[at]
-        ]
-        bar, rest = [part for part in parts if part.shade < SHADES], [part for part in parts if part.shade == SHADES]
-        bar += [Share("the rest", sum(part.share for part in rest), SHADES)] if len(rest) > 1 else rest
-        named = sorted(parts, key=lambda part: -part.share)[:_MOST_NAMED]
-        named = named[:1] + [part for part in named[1:] if part.share >= _NAMED_SHARE]
-        cells.append(Cell(bar=tuple(bar), named=tuple(named)))
+    names, cells = shortened(column.categories, _LONGEST), []
+    for shares in np.nan_to_num([column.overall, *column.means]):
+        first, *others = largest(shares, _MOST_NAMED)
+        named = [first, *(at for at in others if shares[at] >= _NAMED_SHARE)]
+        cells.append(Cell(shares=tuple((names[at], shares[at]) for at in named)))
     return cells
 
 
 def _representatives(column: ColumnProfile) -> list[tuple[str, bool]]:
     """Filled-in means do not count when the number of decimals is chosen."""
     values = column.representatives
-    write = value_format(column.kind, column.categories, values[~column.filled], column.deviation, digits=5)
-    return [(printable(write(value), _LONGEST), filled) for value, filled in zip(values, column.filled, strict=True)]
+    write = value_format(
+        column.kind, shortened(column.categories, _LONGEST), values[~column.filled], column.deviation, 5
+    )
+    return [(write(value), filled) for value, filled in zip(values, column.filled, strict=True)]
 
 
 def _tint(offset: float) -> str:
@@ -133,7 +120,7 @@ def render_page(ranking: Ranking, snapshot_of: Callable[[JobResult], Snapshot | 
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters.update(number=number, counted=counted, printable=printable, percent=percent)
+    environment.filters.update(number=number, counted=counted, printable=printable, percent=percent, listing=listing)
     featured = ranking.featured[:MAX_GROUPS]
     others = _spaced([setting for setting in ranking.settings if setting not in featured], _MAX_PROFILES)
     pictured = featured + _spaced(others, _MAX_THUMBNAILS)
@@ -167,7 +154,7 @@ def _embedded(figure: Figure) -> str:
 
 def _curves(ranking: Ranking, group: Group) -> dict[str, Any]:
     panels = {SCORES[score].title: _embedded(curve_figure(group, score, ranking.score)) for score in ranking.scores}
-    return {"panels": panels, "legend": variant_colors(group)}
+    return {"panels": panels, "legend": variant_markers(group)}
 
 
 def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int, leading: bool) -> dict[str, Any]:
@@ -178,7 +165,10 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
         "setting": setting,
         "job": job,
         "picture": _embedded(clusters_figure(snapshot, summary, legend=False)) if leading else None,
-        "columns": profiles.columns,
+        "columns": profiles.by_separation,
+        "id_column": representative_names(summary)[0],
+        "counts": row_counts(summary),
+        "treatments": _treatments(summary),
         "separation": {column.name: column.separation for column in profiles.by_separation},
         "overall": overall,
         "clusters": clusters,
@@ -188,6 +178,16 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
         "notes": outlier_notes(summary),
         "changes": change_table(summary, min(most, MAX_SUMMARIZED)) if "changes" in summary else None,
     }
+
+
+def _treatments(summary: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the columns' names by what was done to them."""
+    if "preparation" not in summary:
+        return {"number": summary["columns"]} if summary["columns"] else {}
+    found: dict[str, list[str]] = {}
+    for column in Preparation.from_stored(summary["preparation"]).columns:
+        found.setdefault(treatment(column), []).append(column.name)
+    return found
 
 
 def _most_separating(profiles: list[dict[str, Any]]) -> list[str]:

@@ -1,7 +1,7 @@
 """What each cluster is like, in the input's own terms, for a bounded number of columns and clusters."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.preparation import OTHER
 from kmeans_lit.tabular.roles import column_name
-from kmeans_lit.wording import Formatter, column_format, printable
+from kmeans_lit.wording import Formatter, column_format, shortened
 
 MISSING_CATEGORY = "(missing)"
 _TIMED_WITHIN = 2  # days. Dates that deviate less are shown with their time.
@@ -108,9 +108,11 @@ class RunView:
         return len(self.mean if self.table is None else self.table)
 
     def name(self, column: int) -> str:
-        if self.table is not None:
-            return self.table[column].name
-        return column_name(self.columns, column)
+        return column_name(self.columns, column) if self.table is None else self.table[column].name
+
+    def short_names(self, limit: int) -> Callable[[int], str]:
+        names = self.columns if self.table is None else [column.name for column in self.table]
+        return shortened(names, limit).__getitem__ if names else self.name
 
     def by_column(self, values: np.ndarray) -> np.ndarray:
         """Add up a value per feature to one per column of the input."""
@@ -177,6 +179,8 @@ class Profiles:
             "mean": {column.name: _means(column) for column in columns},
             "representative": {column.name: column.plain(column.representatives) for column in columns},
         }
+        if summary.get("centers_only"):
+            del values["mean"]
         profiles = [
             {"cluster": int(self.clusters[place]), "description": self.descriptions[place]}
             | {entry: {name: each[i] for name, each in cells.items()} for entry, cells in values.items()}
@@ -217,8 +221,9 @@ def _of_numbers(
         for at in np.sort(largest(separation, MAX_COLUMNS))
     ]  # fmt: skip
     farthest = np.sort(np.argpartition(-abs(offsets), min(MOST_TRAITS, view.width) - 1)[:, :MOST_TRAITS])
+    name = view.short_names(_LONGEST_NAME)
     traits = [
-        [amount_trait(view.name(at), own[at], separation=separation[at]) for at in ats]
+        [amount_trait(name(at), own[at], separation=separation[at]) for at in ats]
         for own, ats in zip(offsets, farthest, strict=True)
     ]
     return columns, traits
@@ -247,18 +252,17 @@ def amount_trait(name: str, offset: float, kind: Kind = Kind.NUMBER, separation:
     degree = "slightly "
     if abs(offset) >= CLEAR:
         degree = "very " if abs(offset) >= EXTREME else ""
-    text = f"{degree}{_SIDES[kind][int(offset > 0)]} {printable(name, _LONGEST_NAME)}"
-    return Trait(abs(offset), kind, text, separation)
+    return Trait(abs(offset), kind, f"{degree}{_SIDES[kind][int(offset > 0)]} {name}", separation)
 
 
 def table_traits(columns: Sequence[ColumnProfile], count: int) -> list[list[Trait]]:
     """Return a trait in each column for each of `count` clusters."""
     uses = Counter(category.casefold() for column in columns for category in column.categories)
     traits = [
-        _category_traits(column, uses)
+        _category_traits(column, name, uses)
         if column.kind == Kind.CATEGORY
-        else [amount_trait(column.name, offset, column.kind, column.separation) for offset in column.offsets]
-        for column in columns
+        else [amount_trait(name, offset, column.kind, column.separation) for offset in column.offsets]
+        for column, name in zip(columns, shortened([column.name for column in columns], _LONGEST_NAME), strict=True)
     ]
     return [[each[cluster] for each in traits] for cluster in range(count)]
 
@@ -271,13 +275,13 @@ def _line(traits: Sequence[Trait], least: float, most: int) -> str:
     return ", ".join(trait.text for trait in chosen)
 
 
-def _category_traits(column: ColumnProfile, uses: Counter) -> list[Trait]:
+def _category_traits(column: ColumnProfile, title: str, uses: Counter) -> list[Trait]:
     """Name the category that a cluster has most in excess of all rows, or else the one that it lacks."""
     shares, overall = np.nan_to_num(column.means), column.overall
     excess = (shares - overall) / np.sqrt(overall * (1 - overall)).clip(1e-6)
     own_names = [name for name in column.categories if name not in (OTHER, MISSING_CATEGORY)]
     telling = all(uses[name.casefold()] == 1 and _speaks_for_itself(name) for name in own_names)
-    title, names = printable(column.name, _LONGEST_NAME), [printable(name, _LONGEST_NAME) for name in column.categories]
+    names = shortened(column.categories, _LONGEST_NAME)
     names = [name if telling and name not in (OTHER, MISSING_CATEGORY) else f"{title} {name}" for name in names]
     if truth := own_names == ["false", "true"]:
         names[:2] = f"not {title}", title

@@ -13,7 +13,7 @@ import numpy as np
 
 from kmeans_lit.report.profiles import ColumnProfile, Profiles, RunView, largest
 from kmeans_lit.tabular.columns import Kind
-from kmeans_lit.wording import listed, printable
+from kmeans_lit.wording import listed
 
 FILE_NAME = "snapshot.npz"
 MAX_CLUSTERS = 2_000
@@ -103,7 +103,7 @@ def flatten(
     if width > 2 or (width == 2 and not as_typed):
         return _separating(view, sizes, *map(view.as_measured, (sample, centers, representatives)))
     rows = [sample if isinstance(sample, np.ndarray) else sample.toarray(), centers, representatives]
-    names = [printable(view.name(column), 60) + ("" if as_typed else ", as prepared") for column in range(width)]
+    names = [name + ("" if as_typed else ", as prepared") for name in map(view.short_names(44), range(width))]
     if width == 2:
         return names, rows
     heights = np.random.default_rng(0).uniform(-1, 1, len(rows[0])), *np.zeros((2, len(centers)))
@@ -158,8 +158,8 @@ def _widest(sample: Any, taken: np.ndarray) -> np.ndarray:
 
 
 def _main_columns(view: RunView, direction: np.ndarray) -> str:
-    shares = view.by_column(np.square(direction))
-    main = [printable(view.name(column), 28) for column in largest(shares, 2) if shares[column] >= _NAMED_SHARE]
+    shares, name = view.by_column(np.square(direction)), view.short_names(24)
+    main = [name(column) for column in largest(shares, 2) if shares[column] >= _NAMED_SHARE]
     return f"led by {listed(main)}\n" if main else ""
 
 

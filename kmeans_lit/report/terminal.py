@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kmeans_lit.report.notes import change_table, outlier_notes
+from kmeans_lit.report.notes import change_table, outlier_notes, representative_names, row_counts
 from kmeans_lit.report.ranking import MOST_TIES, SCORES, Ranking, score_format, scoreboard
-from kmeans_lit.wording import counted, listed, number, percent, printable
+from kmeans_lit.wording import counted, listed, number, percent, printable, shortened
 
 _MAX_CLUSTERS = 20
 _MAX_COLUMNS = 12
 _MAX_SETTINGS = 120
 _MAX_CELL = 40
-_NOT_FITTED = {"rows_held_out": "held out", "rows_zero_weight": "of weight 0", "rows_dropped": "dropped"}
 
 
 def run_text(out: Path, summary: dict[str, Any]) -> str:
@@ -22,9 +21,7 @@ def run_text(out: Path, summary: dict[str, Any]) -> str:
     headline = f"{counted(summary['k'], 'cluster')} of {rows}"
     if coded:
         headline = f"{len(summary['errors'])} x {summary['k']:,} codes for {rows}"
-    for key, fate in _NOT_FITTED.items():
-        if summary.get(key):
-            headline += f", {summary[key]:,} {fate}"
+    headline = ", ".join([headline, *row_counts(summary)])
     if "stopped" in summary:
         headline += f"; stopped after {counted(summary['epochs'], 'epoch')}: {summary['stopped']}"
     if coded:
@@ -51,7 +48,7 @@ def sweep_text(out: Path, ranking: Ranking) -> str:
 
 
 def _clusters(summary: dict[str, Any]) -> str:
-    sizes, names, representatives = summary["sizes"], summary.get("cluster_names"), summary.get("representatives")
+    sizes, names = summary["sizes"], summary.get("cluster_names")
     profiles = {profile["cluster"]: profile for profile in summary.get("profiles", [])}
     largest = sorted(range(len(sizes)), key=lambda cluster: -sizes[cluster])
     shown, hidden = sorted(largest[:_MAX_CLUSTERS]), largest[_MAX_CLUSTERS:]
@@ -60,13 +57,13 @@ def _clusters(summary: dict[str, Any]) -> str:
         columns.append(["Name", *("-" if names[i] is None else str(names[i]) for i in shown)])
     columns.append(["Rows", *(number(sizes[i]) for i in shown)])
     columns.append(["Share", *(percent(sizes[i] / max(sum(sizes), 1), 1) for i in shown)])
-    if representatives:
-        ids, column = summary.get("representative_ids"), summary.get("id_column")
-        cells = [(ids[i] or "-") if ids else number(representatives[i]) for i in shown]
+    if summary.get("representatives"):
+        column, ids = representative_names(summary)
+        cells = [ids[i] for i in shown]
         if any(filled := [bool(profiles.get(i, {}).get("filled")) for i in shown]):
-            cells = [printable(cell, _MAX_CELL - 1) + " *"[mark] for cell, mark in zip(cells, filled, strict=True)]
+            cells = [cell + " *"[mark] for cell, mark in zip(cells, filled, strict=True)]
             notes.append("* has values that were filled in")
-        columns.append([f"Representative {column if ids else 'row'}", *cells])
+        columns.append([f"Representative {column or 'row'}", *cells])
     if profiles:
         columns.append(["Description", *(profiles[i]["description"] if i in profiles else "" for i in shown)])
     if hidden:
@@ -83,11 +80,11 @@ def _others(summary: dict[str, Any]) -> str:
 def _separation(summary: dict[str, Any]) -> str:
     if "separation" not in summary or summary["k"] == 1:
         return ""
-    shown = list(summary["separation"].items())[:_MAX_COLUMNS]
-    rows = [[percent(share), printable(name, _MAX_CELL)] for name, share in shown]
+    names, shares = shortened(list(summary["separation"]), _MAX_CELL), summary["separation"].values()
+    rows = [[percent(share), name] for name, share in zip(names, shares, strict=True)][:_MAX_COLUMNS]
     lines = ["Separation: the share of a column's variance that lies between the clusters"]
     lines += [f"  {line}" for line in _aligned(rows, words=True)]
-    if (more := summary.get("input_width", summary["width"]) - len(shown)) > 0:
+    if (more := summary.get("input_width", summary["width"]) - len(rows)) > 0:
         lines.append(f"... and {counted(more, 'column')} with no more than that")
     return "\n".join(lines)
 
@@ -124,8 +121,8 @@ def _scores(summary: dict[str, Any]) -> str:
 
 def _aligned(rows: Sequence[Sequence[str]], words: bool = False) -> list[str]:
     """Align cells to the right. A last column of `words` is aligned to the left, and never cut."""
-    cells = [[printable(cell, _MAX_CELL) for cell in row[: len(row) - words]] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    columns = [shortened(column, _MAX_CELL) for column in zip(*rows, strict=True)][: len(rows[0]) - words]
+    widths, cells = [max(map(_width, column)) for column in columns], zip(*columns, strict=True)
     lines = [[" " * (width - _width(cell)) + cell for cell, width in zip(row, widths, strict=True)] for row in cells]
     return ["  ".join([*line, printable(row[-1]) * words]).rstrip() for line, row in zip(lines, rows, strict=True)]
 

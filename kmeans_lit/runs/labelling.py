@@ -47,7 +47,7 @@ def label_and_score(fitter: Fitter, stage: Stage, results: Results) -> dict[str,
             else:
                 break
         summary, totals = scores.of_labelling(), ColumnTotals(model, world) if needs_totals(model, dataset) else None
-        if totals is not None and model.missing == "mean":  # the totals must see the gaps, which the model then fills
+        if model.missing == "mean":  # the summary must see the gaps, which the model then fills
             loader = Loader.in_order(replace(dataset, fill=None), world, model.device)
         entries, stage.measures = scores.of_clusters(
             labelling(model, tracked("Scoring", loader, progress), known), totals

@@ -16,7 +16,7 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.source import Source
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals
+from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals, preparation_of
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.variants.codebooks import Codebooks
 from kmeans_lit.variants.codebooks.errors import BookErrors
@@ -130,18 +130,25 @@ class Scores(_Counts):
         separation = _finite(self.separation.compute())
         overlap = DaviesBouldin(self.world, self.separation.sizes_and_means()[1])
         self.separation.discard()
+        gaps = np.zeros(len(self.model.scaler.mean), int)
         for labelled in batches:
+            if self.model.missing == "mean" and isinstance(labelled.batch.rows, Tensor):
+                gaps += labelled.batch.rows.isnan().sum(0).cpu().numpy()
             if totals is not None:
                 totals.update(labelled.batch, labelled.labels.cpu())
             overlap.update(labelled)
         weights, distances = (part.cpu() for part in self.world.all_reduce(overlap.weights, overlap.distances))
         measures = Measures(weights, overlap.centers.cpu(), distances / weights, totals.compute() if totals else None)
-        entries = {
+        entries: dict[str, Any] = {
             "representatives": [None if row < 0 else row for row in self.representatives.compute().tolist()],
             "calinski_harabasz": separation,
             "davies_bouldin": _finite(overlap.compute()),
         }
         overlap.discard()
+        if self.model.missing == "mean":
+            prepared, gaps = preparation_of(self.model), np.sum(self.world.all_gather(gaps.tolist()), axis=0)
+            counts = zip(prepared.names, (int(gaps[span.start]) for span in prepared.spans), strict=True)
+            entries["cells_filled"] = {name: count for name, count in counts if count}
         return entries, measures
 
     def name_clusters(self) -> list[str | None]:

@@ -42,6 +42,7 @@ class PreparedColumn:
     sign: str = ""  # a currency's, such as "$" or "EUR", or "%". 12% is the number 12.
     date_order: str = ""  # "dmy" or "mdy", where the input writes dates like 31/01/2024
     knee: float = 0.0  # an amount is compressed to asinh(amount / knee): linear below the knee, logarithmic above
+    flag: bool = False  # a number that was only ever 0 or 1, and so is scaled and described like true/false
 
     @property
     def shown_as(self) -> Kind:
@@ -118,7 +119,8 @@ class Preparation:
 
     def stored(self) -> list[dict[str, Any]]:
         """Return it in the types of JSON, which a weights-only checkpoint can hold too."""
-        return [asdict(one) | {"kind": one.kind.value, "categories": list(one.categories)} for one in self.columns]
+        stored = (asdict(one) | {"kind": one.kind.value, "categories": list(one.categories)} for one in self.columns)
+        return [{key: value for key, value in one.items() if key != "flag" or value} for one in stored]
 
     @classmethod
     def from_stored(cls, stored: list[dict[str, Any]]) -> "Preparation":
@@ -161,6 +163,8 @@ def _learn_column(
         return PreparedColumn(name, Kind.DATE, date_order=reading.form)
     if reading.kind == Kind.TRUTH:
         return PreparedColumn(name, Kind.TRUTH, ("false", "true"))
+    if auto and not reading.log and set(np.unique(values)) == {0, 1}:
+        return PreparedColumn(name, flag=True)
     knee = 0.0
     if reading.log:
         knee = _logarithm_knee(values, weights)

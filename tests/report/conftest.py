@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from kmeans_lit.report.notes import small_clusters
@@ -94,3 +95,40 @@ def page_of():
         return render_page(ranking, lambda job: Snapshot.load(Path(job.name)))
 
     return page
+
+
+@pytest.fixture
+def marketing():
+    return marketing_table()
+
+
+def marketing_table(rows=2240):
+    """25 columns of a shop's customers in four segments, the telling ones last. 21 have complained."""
+    rng = np.random.default_rng(0)
+    segment = rng.choice(4, rows, p=[0.4, 0.27, 0.21, 0.12])
+
+    def score(*means):
+        return np.take(means, segment) + rng.normal(size=rows)
+
+    table = {
+        "ID": rng.permutation(20_000)[:rows],
+        "Year_Birth": rng.integers(1945, 1997, rows),
+        "Education": rng.choice(["Graduation", "PhD", "Master", "Basic"], rows, p=[0.5, 0.22, 0.2, 0.08]),
+        "Marital_Status": rng.choice(["Married", "Together", "Single", "Divorced"], rows),
+        "Dt_Customer": np.datetime64("2022-08-01") + rng.integers(0, 700, rows),
+        "Recency": rng.integers(0, 100, rows),
+        "Complain": (rng.permutation(rows) < 21).astype(int),
+        **{f"AcceptedCmp{n}": (score(-1, -0.5, 0.3, 0) > 1.7).astype(int) for n in range(1, 6)},
+        "Kidhome": np.clip(score(2, -1, -2, 1) / 2, 0, 2).round(),
+        "Teenhome": np.clip(score(-1, 2, -1, 2) / 2, 0, 2).round(),
+        "Income": np.where(rng.permutation(rows) < 24, np.nan, (52_000 + 7_000 * score(-3, 1, 4, 0)).round()),
+        **{
+            f"Num{way}": (8 + score(*rng.permutation([-3, -1, 1, 3]))).round()
+            for way in ("Deals", "Web", "Store", "Visits")
+        },
+        **{
+            f"Mnt{goods}": np.exp(3.5 + 0.45 * score(*rng.permutation([-4, -1, 1, 4]))).round()
+            for goods in ("Fruits", "Fish", "Sweets", "Gold", "Meat", "Wines")
+        },
+    }
+    return pd.DataFrame(table)

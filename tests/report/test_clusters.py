@@ -27,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 )
 def test_any_shape_gives_a_picture_and_a_small_finite_snapshot(make_run, tmp_path, shape):
     view, summary = make_run(**shape)
-    json.dumps(write_clusters(tmp_path, view, summary), allow_nan=False)
+    write_clusters(tmp_path, view, summary)
+    json.dumps(summary, allow_nan=False)
     assert image.imread(tmp_path / "clusters.png").std() > 0
     assert (tmp_path / FILE_NAME).stat().st_size < 2_000_000
     assert all(np.isfinite(array).all() for array in np.load(tmp_path / FILE_NAME).values() if array.dtype == float)

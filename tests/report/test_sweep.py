@@ -94,7 +94,7 @@ def test_the_page_of_many_jobs_stays_small(finished, tmp_path, no_pictures):
     jobs = [JobResult(first.name, k, 0, {}, first.summary | {"silhouette": float(k == 9)}) for k in range(2, 102)]
     write_sweep(tmp_path, Ranking(jobs, "silhouette"), tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert page.count("<summary>") == 99 and page.count("<img") < 50 and len(page) < 2_000_000
+    assert page.count("<summary>K=") == 99 and page.count("<img") < 50 and len(page) < 2_000_000
 
 
 def test_a_job_of_format_1_is_reported_whole(tmp_path, no_pictures):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,20 +22,24 @@ MOST_PLAIN_COLUMNS = 256
 
 
 def preparation_of(model: Model) -> Preparation:
-    """Return the model's preparation or, for plain numbers, one that changes nothing."""
-    names = [column_name(model.columns, at) for at in range(len(model.scaler.mean))]
-    return model.preparation or Preparation(tuple(map(PreparedColumn, names)))
+    """Return the model's preparation, with flags as true/false, or for plain numbers one that changes nothing."""
+    if model.preparation is None:
+        return Preparation(
+            tuple(PreparedColumn(column_name(model.columns, at)) for at in range(len(model.scaler.mean)))
+        )
+    truth = partial(PreparedColumn, kind=Kind.TRUTH, categories=("false", "true"))
+    return Preparation(tuple(truth(one.name) if one.flag else one for one in model.preparation.columns))
 
 
 def needs_totals(model: Model, dataset: Dataset) -> bool:
     """Tell whether the scores' means and the scaler's deviations would misdescribe the input's columns."""
-    if model.preparation is not None and any(column.kind != Kind.NUMBER for column in model.preparation.columns):
+    if model.preparation is not None and any(one.kind != Kind.NUMBER or one.flag for one in model.preparation.columns):
         return True
     if dataset.nonzeros is not None or dataset.shape[1] > (MOST_PLAIN_COLUMNS if model.columns else MAX_COLUMNS):
         return False
     if model.origin is not None:  # the scaler then describes the earlier rows
         return True
-    return bool(model.columns) and (model.preparation is not None or model.missing == "mean" or model.scaler.cosine)
+    return model.preparation is not None or model.missing == "mean" or model.scaler.cosine
 
 
 @dataclass(frozen=True)

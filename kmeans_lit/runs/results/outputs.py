@@ -18,6 +18,7 @@ from kmeans_lit.progress import progress_bar
 from kmeans_lit.runs.summary import Measures
 from kmeans_lit.tabular.choice import EMPTY
 from kmeans_lit.tabular.identifiers import IDENTIFIER, SHARED_CODE, naming_rank
+from kmeans_lit.tabular.personal import is_personal
 from kmeans_lit.tabular.table import as_plain, as_typed
 
 SUMMARY = "summary.json"
@@ -35,6 +36,7 @@ class RowIds:
     def of(cls, source: Source, rows: Sequence[int | None]) -> "RowIds | None":
         reasons = {name: source.left_out.get(name, IDENTIFIER) for name in source.own.identifying} if source.own else {}
         names = [name for name, reason in reasons.items() if reason not in ("the label", EMPTY, SHARED_CODE)]
+        names = [name for name in names if not is_personal(name)]
         if source.own is None or not names:
             return None
         return cls(source.own, min(names, key=lambda name: naming_rank(name, reasons[name])), rows)

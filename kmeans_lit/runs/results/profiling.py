@@ -27,11 +27,12 @@ from kmeans_lit.report.snapshot import profiled
 from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
 from kmeans_lit.runs.results.outputs import Stage
 from kmeans_lit.tabular.columns import Kind
+from kmeans_lit.tabular.personal import is_personal
 from kmeans_lit.tabular.preparation import PreparedColumn
 from kmeans_lit.wording import percent, printable
 
 
-def write_picture(stage: Stage) -> None:
+def write_picture(stage: Stage) -> str | None:
     """Draw the sampled rows. Add their scores to the summary, and what the clusters are like."""
     assert stage.sample is not None and stage.measures is not None
     model, summary, measures, (sample, weights) = stage.model, stage.summary, stage.measures, stage.sample
@@ -55,10 +56,13 @@ def write_picture(stage: Stage) -> None:
     if model.preparation is not None:
         summary["input_width"] = view.width
     summary["outliers"] = small_clusters(summary["sizes"], measures.weights.tolist())
-    summary |= write_clusters(stage.folder, view, summary)
+    if measures.columns is None and (scaler.cosine or summary.get("cells_filled")):
+        summary["centers_only"] = True  # of wide rows, only the means of the filled-in or normalized ones are known
     if (ids := stage.ids) is not None:
         values = ids.values(lambda blocks: stage.tracked("Finding representatives", blocks))
-        summary |= {"id_column": ids.column, "representative_ids": values}
+        if not is_personal(ids.column, values):
+            summary |= {"id_column": ids.column, "representative_ids": values}
+    return write_clusters(stage.folder, view, summary)
 
 
 def _as_array(rows: torch.Tensor) -> Any:
@@ -110,7 +114,8 @@ def _column(
     """`readable` has the representatives' values, and `restored` the same with what stands in for a missing one."""
     filled, categories = np.isnan(readable), list(column.categories)
     if categories:
-        shares = np.nan_to_num(totals.means)
+        shares = np.nan_to_num(totals.means).clip(0, 1)
+        readable = readable.clip(0, len(categories) - 1)  # a flag may hold other numbers than it was learnt from
         counts = totals.present[:, None] * (np.c_[1 - shares, shares] if column.kind == Kind.TRUTH else shares)
         absent = weights.numpy() - totals.present
         counts = np.c_[counts, absent * (absent > 1e-9 * totals.present)]  # the rest is rounding
