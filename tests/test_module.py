@@ -61,6 +61,8 @@ def test_validate_test_and_predict():
         expected = {
             f"{stage}_inertia": squares.sum(),
             f"{stage}_calinski_harabasz": calinski_harabasz_score(ROWS, labels),
+            f"{stage}_accuracy": 1,
+            f"{stage}_adjusted_rand": 1,
         }
         assert run(module, loader, verbose=False) == [pytest.approx(expected, rel=1e-5)]
 

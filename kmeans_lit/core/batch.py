@@ -87,7 +87,8 @@ class Batch:
         else:
             rows = self.rows.index_select(0, send(chosen, self.rows.device))
         batch = Batch(rows, None if self.weights is None else picked(self.weights, chosen))
-        batch.classes = None if self.classes is None else picked(self.classes, chosen)
+        if self.classes is not None and chosen.is_cpu:  # they stay on the host, and only scores want them
+            batch.classes = self.classes[chosen]
         return batch
 
     def weights_or_ones(self) -> Tensor:

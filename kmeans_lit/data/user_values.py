@@ -42,6 +42,15 @@ def checkpoint_named(init: Any) -> Path | None:
     return locate(init) if named else None
 
 
+def classes_in(batch: Any, rows: int) -> Tensor | None:
+    """Return the y of an (x, y) batch, if it is a whole number for each row. None is negative, which means unknown."""
+    y = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    if not isinstance(y, Tensor | np.ndarray) or y.shape not in ((rows,), (rows, 1)):
+        return None
+    y = as_tensor(y).cpu().flatten()
+    return 2 * y.long().abs() + (y < 0) if (y == y.long()).all() else None
+
+
 def read_rows(rows: Any, model: Model) -> Batch:
     """Read a tensor, an array or a list, or a frame's columns by name, as the rows that `model` takes."""
     if hasattr(rows, "columns") or (model.preparation is not None and model.preparation.changes_rows):

@@ -8,6 +8,7 @@ import lightning
 import torch
 
 from kmeans_lit import checkpoint
+from kmeans_lit.config import DataConfig
 from kmeans_lit.core.devices import CPU, computing_device
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.model import Model
@@ -37,6 +38,7 @@ class KMeansDataModule(lightning.LightningDataModule):
 
     def __init__(self, data: Any = None, **options: Any) -> None:
         super().__init__()
+        DataConfig(**options)  # LightningCLI finds the options by this call
         self._data, self.config = read_options(data, options)
         self._opened: dict[tuple | None, Dataset] = {}  # by the columns and the preparation that were asked for
         self.default_model: Model | None = None  # for a command that knows what its fit will start from
@@ -49,7 +51,7 @@ class KMeansDataModule(lightning.LightningDataModule):
         """Return the input as `model` takes it, or else as it is. All processes must ask for it `checked` at once."""
         model, key, progress = model or self.default_model, None, shows_progress(self.trainer)
         if model is not None and not (None in self._opened and _suits(self._opened[None], model)):
-            key = tuple(model.columns or ()), model.preparation, model.origin is None
+            key = tuple(model.columns or ()), model.preparation, repr(model.reading), model.origin is None
         if key not in self._opened:
             self._opened[key] = open_dataset(self._data, self.config, model, progress)
         if checked and self._opened[key].survey is None:

@@ -18,11 +18,14 @@ class Encoder:
         if not callable(encode):
             raise UserError(f"encoder must be a function or a torch.nn.Module, not {type(encode).__name__}.")
         owner = getattr(encode, "__self__", encode)  # `net.embed` will do
+        self._takes_samples = isinstance(owner, torch.nn.Module)  # the x of (x, y). A function gets the whole batch.
         self.encode, self.network = encode, owner if isinstance(owner, torch.nn.Module) else torch.nn.Identity()
         self._home = next(self.network.parameters(), torch.empty(0)).device
 
     @torch.no_grad()
     def __call__(self, batch: Any, device: torch.device) -> Batch:
+        if self._takes_samples and isinstance(batch, tuple | list):
+            batch = batch[0]
         self.network.to(device)
         training = [part for part in self.network.modules() if part.training]
         self.network.eval()

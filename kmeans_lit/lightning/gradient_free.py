@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from kmeans_lit.core.batch import Batch
+from kmeans_lit.data.loader import Loader
+from kmeans_lit.lightning.gathering import gathering
 from kmeans_lit.lightning.processes import begin_voting_on_sigterm, end_voting_on_sigterm
+from kmeans_lit.lightning.shares import shared_out
 from kmeans_lit.lightning.trainer import check_trainer
-from kmeans_lit.parallel.distributed import object_group
+from kmeans_lit.parallel.distributed import World, object_group
 
-# Validation is optional here, and only whole passes are logged.
-NEEDLESS_WARNINGS = "You defined a `validation_step`|Total length of `list`|The number of training batches .* logging"
+# Validation is optional here, only whole passes are logged, and no sampler repeats a row.
+NEEDLESS_WARNINGS = (
+    "You defined a `validation_step`|Total length of `list`|The number of training batches .* logging"
+    "|Using `DistributedSampler`"
+)
 
 
 class GradientFreeModule(lightning.LightningModule):
@@ -30,6 +36,7 @@ class GradientFreeModule(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
+        vars(self.trainer.strategy)["process_dataloader"] = partial(_process_dataloader, self.trainer)
         if self.trainer.world_size > 1:
             object_group()  # now, while all processes are known to be here
             if stage == "fit":
@@ -41,18 +48,25 @@ class GradientFreeModule(lightning.LightningModule):
         if self.trainer.world_size > 1 and stage == "fit":
             end_voting_on_sigterm(self.trainer)
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Batch:
-        return Batch.of(batch).to(device)
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self._trainer and isinstance(wrapper := self.trainer.strategy.model, DistributedDataParallel):
             wrapper.require_backward_grad_sync = False  # as under `no_sync`, or it prepares and times every step
-        return _CountingOptimizer([self.anchor], {})
+        return _CountingOptimizer([self.anchor], {"lr": 0.0})  # which a LearningRateMonitor asks for
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """There are no gradients, but a GradScaler raises unless it finds one."""
         if self.trainer.precision == "16-mixed":
             self.anchor.grad = torch.zeros_like(self.anchor)
+
+
+def _process_dataloader(trainer: lightning.Trainer, loader: Any) -> Any:
+    """Lightning hands each loader to its strategy, once it has added its sampler. A module has no such hook."""
+    loader = type(trainer.strategy).process_dataloader(trainer.strategy, loader)
+    if isinstance(loader, Loader) or not isinstance(trainer.lightning_module, GradientFreeModule):
+        return loader
+    if trainer.world_size == 1 or trainer.predicting:
+        return gathering(loader)
+    return shared_out(gathering(loader), World.of(trainer))
 
 
 class _CountingOptimizer(torch.optim.Optimizer):

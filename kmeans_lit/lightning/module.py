@@ -11,7 +11,6 @@ from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
 from kmeans_lit import checkpoint
-from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.evaluate.labelling import labelling
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
@@ -20,12 +19,14 @@ from kmeans_lit.data.user_values import checkpoint_named, read_init, read_rows
 from kmeans_lit.errors import UserError
 from kmeans_lit.export import PlainModel
 from kmeans_lit.lightning.datamodule import KMeansDataModule
-from kmeans_lit.lightning.encoder import Encoded, Encoder
+from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.origin import options_from, starting_model
+from kmeans_lit.lightning.shares import Share
 from kmeans_lit.lightning.trainer import budget_of
 from kmeans_lit.lightning.validation import ValidatingModule
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants import fitter_for
+from kmeans_lit.variants.codebooks import books_of
 
 
 class KMeansModule(ValidatingModule):
@@ -47,7 +48,7 @@ class KMeansModule(ValidatingModule):
     fills_empty_clusters = True  # after a fit from a sized loader, which may take part of another pass
 
     def __init__(
-        self, k: int | None = None, algorithm: str = "minibatch", init: Any = "k-means++", distance: str = "euclidean",
+        self, k: int | None = None, algorithm: str = "minibatch", init: Any = "k-means++", distance: str | None = None,
         tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
         relocate: str | bool = "auto", routing: str = "auto", min_size: int | None = None,
         max_size: int | None = None, levels: int | None = None, parts: int | None = None,
@@ -55,21 +56,31 @@ class KMeansModule(ValidatingModule):
     ) -> None:  # fmt: skip
         super().__init__()
         shape: dict[str, Any] = {"k": k, "distance": distance, "levels": levels, "parts": parts}
-        if (origin := self._model_named(init)) is None:
-            shape |= {"k": Hyperparameters.k if k is None else k, "init": read_init(init)}
+        if (earlier := self._module_named(init)) is None:
+            shape = {name: value for name, value in shape.items() if value is not None} | {"init": read_init(init)}
         else:
-            shape = options_from(origin, shape)
+            shape = options_from(earlier.model, shape)
+            min_size = earlier.fitter.params.min_size if min_size is None else min_size
+            max_size = earlier.fitter.params.max_size if max_size is None else max_size
         params = Hyperparameters(
             algorithm=algorithm, tol=tol, kernel=kernel, sample_size=sample_size, relocate=relocate, routing=routing,
             min_size=min_size, max_size=max_size, seed=seed, **shape,
         )  # fmt: skip
         self.fitter = fitter_for(params)
-        self.fitter.model = self._before = origin and starting_model(origin)
+        self.fitter.model = self._before = None if earlier is None else starting_model(earlier.model)
         self.encode = None if encoder is None else Encoder(encoder)
         self.hparams.update(checkpoint.save_hyperparameters(self.fitter.params))
+        self._log_hyperparams = True
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get. Lightning refuses a name that the DataModule has too, as it often has `seed`."""
+        taken = getattr(self._datamodule, "hparams", ())
+        shown = {name: "given" if isinstance(value, Tensor) else value for name, value in self.hparams.items()}
+        return {f"model.{name}" if name in taken else name: value for name, value in shown.items()}
 
     @staticmethod
-    def _model_named(init: Any) -> Model | None:
+    def _module_named(init: Any) -> "KMeansModule | None":
         if (path := checkpoint_named(init)) is not None:
             try:
                 init = KMeansModule.load_from_checkpoint(io.BytesIO(path.read_bytes()), "cpu", weights_only=True)
@@ -77,13 +88,13 @@ class KMeansModule(ValidatingModule):
                 raise
             except Exception as error:  # damage can surface as nearly anything
                 raise UserError(f"init: {path} is missing or damaged, or is not a kmeans_lit checkpoint.") from error
-        return init.model if isinstance(init, KMeansModule) else None
+        return init if isinstance(init, KMeansModule) else None
 
     @property
     def model(self) -> Model:
-        if self.fitter.model is None:
+        if (model := self._model_so_far()) is None or model.k < self.fitter.params.k:
             raise UserError("This KMeansModule has no centers yet. Fit it, or load a checkpoint.")
-        return self.fitter.model.to(self.anchor.device)
+        return model.to(self.anchor.device)
 
     @property
     def centers(self) -> Tensor:
@@ -92,13 +103,6 @@ class KMeansModule(ValidatingModule):
 
     def forward(self, rows: Any) -> Tensor:
         return self.model.predict(read_rows(rows, self.model).to(self.device).rows)
-
-    def rows_of(self, batch: Any) -> Batch:
-        """Our own loaders have prepared their rows, and a user's has not."""
-        taken, model = super().rows_of(batch), self.fitter.model
-        if isinstance(batch, Batch) or model is None or model.preparation is None:
-            return taken
-        return Batch(read_rows(taken.rows, model).rows, taken.weights).to(taken.rows.device)
 
     def fitted_labels(self, data: KMeansDataModule) -> Tensor:
         """Return a label for each row of the `data` that was fitted, within the size bounds if there are any.
@@ -119,20 +123,13 @@ class KMeansModule(ValidatingModule):
         return PlainModel(self.model)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        batch = self.rows_of(batch)
+        batch = self.rows_of(batch).to(self.device)
         return batch.spread(self.model.predict(batch.rows), -1)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if self.encode is not None:  # the step encodes it
-            return batch
-        if self._trainer is not None and self.trainer.training and not self.fitter.started:
-            return self.rows_of(batch)  # it is held back for the sample, on the host
-        return super().transfer_batch_to_device(self.rows_of(batch), device, dataloader_idx)
 
     def on_fit_start(self) -> None:
         self.fitter.begin(World.of(self.trainer), self.device, resume=self.trainer.ckpt_path is not None)
-        self._before = self.fitter.model
-        if isinstance(data := getattr(self.trainer, "datamodule", None), KMeansDataModule):
+        self._before, self._draft = self.fitter.model, None
+        if isinstance(data := self._datamodule, KMeansDataModule):
             if self.encode is not None:
                 raise UserError("A KMeansDataModule gives rows as they are. With an encoder, fit from your own loader.")
             data.start(self.fitter)
@@ -141,26 +138,42 @@ class KMeansModule(ValidatingModule):
 
     def on_train_start(self) -> None:
         # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
+        # One without a length, or a `Share`, has been read ahead of the checkpoint.
         loader = self.trainer.train_dataloader
-        self._pass_is_whole = not self.fitter.mid_pass or hasattr(loader, "load_state_dict")
+        resumes = hasattr(loader, "load_state_dict") and sized_len(loader) and not isinstance(loader, Share)
+        self._pass_is_whole = bool(resumes) or not self.fitter.mid_pass
+        self._validation_period = self.trainer.check_val_every_n_epoch
         self._epoch_was_resumed = self.trainer.ckpt_path is not None  # it may have no step left
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch, trainer, last = self.rows_of(batch), self.trainer, self.trainer.is_last_batch
+        if self.fitter.started:  # or else it is held back for the sample, on the host
+            batch.to(self.device)
         if batch.last is not None:  # our own loader knows best, but `limit_train_batches` shortens its pass
             last = batch.last or (self.fitter.started and self.model.state.steps + 1 >= trainer.num_training_batches)
         self.fitter.step(batch, last, replace(budget_of(trainer), pass_is_whole=self._pass_is_whole))
-        self._pass_is_whole |= last
+        self._pass_is_whole, self._draft = self._pass_is_whole or last, None
         self._hand_down()
         trainer.should_stop |= self.fitter.stopped
         return self.anchor.detach()
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Have the last model validated. Lightning does that when it is told to stop, if the epoch is due."""
+        trainer = self.trainer
+        trainer.should_stop |= trainer.global_step == trainer.max_steps
+        trainer.should_stop |= trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.should_stop and trainer.fit_loop._can_stop_early and self._validation_period != 1:
+            trainer.check_val_every_n_epoch = None
+
     def on_train_epoch_end(self) -> None:
         if self.fitter.pass_inertia is not None:
-            # Every process has the same inertia already, so there is nothing to synchronize.
-            self.log("inertia", self.fitter.pass_inertia, prog_bar=True, rank_zero_only=True)
-            self.log("seconds", time.perf_counter() - self._epoch_began, rank_zero_only=True)
+            self.log("inertia", self.fitter.pass_inertia, prog_bar=True, sync_dist=True)
+            self.log("seconds", time.perf_counter() - self._epoch_began, sync_dist=True)
+        elif any(getattr(callback, "monitor", None) == "inertia" for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            # Without a whole pass, an estimate must do, or EarlyStopping would raise.
+            errors = [book.in_input_units(book.state.inertia) for book in books_of(self.model)]
+            self.log("inertia", errors[-1] if self.fitter.params.levels else sum(errors), logger=False, sync_dist=True)
         if self.global_step == self._epoch_first_step and not self._epoch_was_resumed:
             self.trainer.should_stop = True  # the loader was a generator, and is used up
         self._epoch_was_resumed = False
@@ -168,17 +181,19 @@ class KMeansModule(ValidatingModule):
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
     def on_train_end(self) -> None:
+        self.trainer.check_val_every_n_epoch = self._validation_period
         loader: Any = self.trainer.train_dataloader
         if isinstance(loader, Loader):  # in order, which is quicker
             loader = Loader.in_order(loader.batches.dataset, self.fitter.world, self.device)
         again = self.fills_empty_clusters and sized_len(loader)
-        self.fitter.finish(Encoded(loader, self.rows_of) if again else None)
+        self.fitter.finish(self.rows_in(loader) if again else None)
         self._hand_down()
 
     def _hand_down(self) -> None:
         """Once a fit has made its model, that takes over what the one before it says of the input."""
         if (before := self._before) is not None and (model := self.fitter.model) is not None and model is not before:
-            model.preparation, model.origin, self._before = before.preparation, before.origin, None
+            model.preparation, model.reading, model.origin = before.preparation, before.reading, before.origin
+            self._before = None
 
     def cpu(self) -> Self:
         """Lightning calls this however a fit ends. The module may live on, but its device's memory is free."""
@@ -193,6 +208,7 @@ class KMeansModule(ValidatingModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """A device gets the module only once it is loaded, since some of it stays on the CPU."""
+        kwargs["_instantiator"] = None  # or Lightning would call what the checkpoint names
         if not isinstance(map_location, str | torch.device):
             return super().load_from_checkpoint(checkpoint_path, map_location, *args, **kwargs)
         return super().load_from_checkpoint(checkpoint_path, "cpu", *args, **kwargs).to(map_location)
@@ -201,8 +217,12 @@ class KMeansModule(ValidatingModule):
         return checkpoint.save_fitter(self.fitter)
 
     def set_extra_state(self, state: dict[str, Any] | None) -> None:
-        params = self.fitter.params
+        params, self._draft = self.fitter.params, None
         self.fitter = fitter_for(params) if state is None else checkpoint.load_fitter(state, params)
 
     def on_save_checkpoint(self, stored: dict[str, Any]) -> None:
         stored["format_version"] = checkpoint.FORMAT_VERSION
+        stored["encoded"] = self._needs_encoder or self.encode is not None
+
+    def on_load_checkpoint(self, stored: dict[str, Any]) -> None:
+        self._needs_encoder = stored.get("encoded", False)

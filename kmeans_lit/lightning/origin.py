@@ -11,7 +11,7 @@ from kmeans_lit.variants.codebooks import Codebooks, books_of
 
 
 def options_from(origin: Model, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the module's options that the origin settles. Refuse others, unless they are the defaults."""
+    """Return the module's options that the origin settles. Refuse others."""
     books = books_of(origin)
     settled: dict[str, Any] = {"k": origin.k, "distance": "cosine" if origin.scaler.cosine else "euclidean"}
     kind = {("levels" if origin.residual else "parts"): len(books)} if isinstance(origin, Codebooks) else {}

@@ -3,6 +3,7 @@
 A whole weight counts as that many rows.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cache
@@ -24,6 +25,7 @@ from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 MOST_COMPARED = 4096  # clusters that Davies-Bouldin sets against all others, so that its cost is linear in K
+MOST_CELLS = 2**27  # of clusters by classes. With more, the classes are rather the rows' identifiers.
 HARMLESS_ROUNDING = 1e-12  # of a squared distance
 
 
@@ -200,6 +202,34 @@ class Contingency(Summed):
 
     def compute(self) -> Tensor:
         return self.weights * _rows_per_weight(self.rows, self.weights.sum((1, 2)))[:, None, None]
+
+
+class Agreement:
+    """Scores against classes that are not known beforehand. A cluster stands for its most common class."""
+
+    def __init__(self, world: World, k: int) -> None:
+        self.world, self.k, self.rows = world, k, 0
+        self.cells: Counter = Counter()  # weights, by class * K + cluster
+
+    def update(self, labelled: Labelled) -> None:
+        if (classes := labelled.batch.classes) is None or labelled.labels.ndim > 1:
+            return
+        counted = (classes >= 0) & ((weights := labelled.weights.cpu()) > 0)
+        cells, places = (classes * self.k + labelled.labels.cpu())[counted].unique(return_inverse=True)
+        self.cells.update(dict(zip(cells.tolist(), places.bincount(weights[counted]).tolist(), strict=True)))
+        self.rows += len(places)
+
+    def compute(self) -> dict[str, float]:
+        shares, rows = zip(*self.world.all_gather((self.cells, self.rows)), strict=True)
+        weights: Counter = sum(shares, Counter())
+        cells = torch.tensor(list(weights), dtype=torch.int64)
+        classes, columns = (cells // self.k).unique(return_inverse=True)
+        if not 0 < self.k * len(classes) <= MOST_CELLS:
+            return {}
+        counts = torch.zeros(self.k, len(classes), dtype=torch.float64)
+        counts[cells % self.k, columns] = counts.new_tensor(list(weights.values()))
+        counts *= _rows_per_weight(torch.tensor(sum(rows)), counts.sum())
+        return {"accuracy": float(counts.amax(1).sum() / counts.sum()), "adjusted_rand": adjusted_rand(counts)}
 
 
 def count_labels(labels: Tensor, k: int) -> Tensor:
