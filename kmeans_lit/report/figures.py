@@ -39,7 +39,7 @@ MAX_GROUPS = 8
 _PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.9  # inches
 _MAX_TICKS = 10
 _DASHES = ["-", "--", "-.", ":"]  # variants often reach the same optimum, and would hide each other
-_MARKERS = "●■▲◆▼★✚"  # tell variants apart, since colors stand for clusters
+_MARKERS = dict(zip("●■▲◆▼★✚", "os^Dv*P", strict=True))  # tell variants apart, as colors stand for clusters
 
 _BASE_FONT = "DejaVu Sans"  # ships with matplotlib
 _NO_FONT = (
@@ -137,7 +137,7 @@ def curves_figure(ranking: Ranking) -> Figure:
         title = printable(group.verdict(ranking.score), 45 * across)
         part.suptitle(title, **literal(title))
         if len(variants := variant_markers(group)) > 1:
-            handles = [Line2D([], [], marker=f"${marker}$", color="0.2") for marker in variants.values()]
+            handles = [Line2D([], [], marker=_MARKERS[marker], color="0.2") for marker in variants.values()]
             names = shortened(list(variants), 50 * across)
             for text in part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
                 text.set(**literal(names))
@@ -160,7 +160,7 @@ def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
         settings = [setting for setting in group.settings if setting.variant == variant]
         points = [(setting.k, *spread.values()) for setting in settings if (spread := setting.spread(score))]
         ks, low, middle, high = np.reshape(points, (-1, 4)).T
-        axes.plot(ks, middle, color="0.2", linestyle=dashes, marker=f"${marker}$", markersize=5 if len(ks) < 40 else 2)
+        axes.plot(ks, middle, color="0.2", ls=dashes, marker=_MARKERS[marker], markersize=4 if len(ks) < 40 else 2)
         axes.vlines(ks, low, high, color="0.2", alpha=0.4, linewidth=4)
     if score not in INERTIAS and (favorite := group.best(score)) and (spread := favorite.spread(score)):
         axes.plot(favorite.k, spread["median"], "ko", markersize=10, markerfacecolor="none")

@@ -97,6 +97,8 @@ def _mix(column: ColumnProfile) -> list[Cell]:
     for shares in np.nan_to_num([column.overall, *column.means]):
         first, *others = largest(shares, _MOST_NAMED)
         named = [first, *(at for at in others if shares[at] >= _NAMED_SHARE)]
+        if names[:2] == ["false", "true"]:  # a flag is read by how often it is set
+            named = [1, *(at for at in named if at > 1)]
         cells.append(Cell(shares=tuple((names[at], shares[at]) for at in named)))
     return cells
 

@@ -34,6 +34,7 @@ _TIE_GAP, MOST_TIES = 0.01, 3
 _FAINT_ELBOW, _CLEAR_ELBOW = 2, 3  # a mere outline, such as a square's at K=4, gives elbows in between
 _TIGHTNESS_NEEDED = {_FAINT_ELBOW: 1.15, _CLEAR_ELBOW: 1}  # for such an elbow to show clusters
 _HEXAGONS = 1.04  # are this much tighter than the boxes that `tightness` compares with
+_NEARLY = 0.8  # as tight as the tightest
 _FEWEST_ROWS = 10  # per cluster, for tightness alone to show them
 
 
@@ -109,8 +110,10 @@ class Group:
         best = max(scored, key=lambda setting: SCORES[score].sign * setting.median(score), default=None)
         if best is None or score != "elbow":
             return best
-        if best.median(score) < _FAINT_ELBOW:  # the true K was not tried, but tightness rises toward it
-            best = self.tightest or best
+        if best.median(score) < _FAINT_ELBOW and (tightest := self.tightest):  # tightness rises toward an untried K
+            least = _NEARLY * tightest.beyond_chance
+            close = (setting for setting in scored if setting.k <= tightest.k and setting.beyond_chance >= least)
+            best = max(close, key=lambda setting: setting.median(score))
         return Group([setting for setting in scored if setting.k == best.k]).best("inertia")
 
     @property
@@ -169,7 +172,7 @@ class Group:
             if best.median(score) < _CLEAR_ELBOW and (tightest := self.tightest):
                 doubts.append(
                     f"No K that was tried has a clear elbow, of {_CLEAR_ELBOW} or more. "
-                    f"The clusters are tightest at K={tightest.k}, so try any K around it that was left out."
+                    f"The clusters are tightest at K={tightest.k}: try any K around it that was left out."
                 )
         elif best.k == tried[-1]:
             doubts.append(f"K={best.k} is at the upper edge of the range: a larger K may score better.")

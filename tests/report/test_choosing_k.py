@@ -75,6 +75,12 @@ def test_a_list_that_misses_the_true_k_gives_a_neighbor_and_says_so(suite):
     assert ranking.verdict == "Best K by Elbow: 16" and "try any K around it" in ranking.notes[0]
 
 
+def test_without_any_elbow_the_best_among_the_tightest_is_chosen(make_job):
+    found = {2: (1.9, 1.1), 4: (0.8, 1.4), 6: (1.7, 2.0), 8: (0.8, 2.2)}
+    jobs = [make_job(k, elbow=elbow, tightness=tightness) for k, (elbow, tightness) in found.items()]
+    assert Ranking(jobs, "elbow").best.k == 6
+
+
 def test_the_elbow_is_that_of_separate_fits_with_weights_or_sparse_rows_too():
     rows, labels = np.random.default_rng(0).normal(size=(900, 2)) * [1, 0.7], np.arange(900) % 3
     rows += np.array([[0, 0], [9, 0], [0, 14]])[labels]

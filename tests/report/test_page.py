@@ -38,6 +38,7 @@ def test_the_page_says_what_was_clustered_and_leads_with_what_separates(marketin
     said = re.findall("<dt>(.*?)</dt><dd>(.{8})", top)
     assert {("Income", "24 missi"), ("ID", "left out"), ("Dt_Customer", "date, as")} <= set(said)
     assert all(name in top for name in marketing) and "standardized" in top and "logarithm" in top
+    assert ">1% true<" in page and "% false" not in page
 
     strongest = list(summary["separation"])
     assert re.findall("<strong>(.*?)<", re.search('class="lead">.*?</p>', page, re.S)[0]) == strongest[:3]
