@@ -43,7 +43,7 @@ def checkpoint_named(init: Any) -> Path | None:
 
 
 def classes_in(batch: Any, rows: int) -> Tensor | None:
-    """Return the y of an (x, y) batch, if it is a whole number for each row. None is negative, which means unknown."""
+    """Return the y of an (x, y) batch, if it is a whole number for each row, as codes from 0 up: -1 may be a class."""
     y = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
     if not isinstance(y, Tensor | np.ndarray) or y.shape not in ((rows,), (rows, 1)):
         return None

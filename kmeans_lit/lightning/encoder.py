@@ -1,8 +1,7 @@
 """The user's way from a batch to rows, such as a network."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -18,13 +17,13 @@ class Encoder:
         if not callable(encode):
             raise UserError(f"encoder must be a function or a torch.nn.Module, not {type(encode).__name__}.")
         owner = getattr(encode, "__self__", encode)  # `net.embed` will do
-        self._takes_samples = isinstance(owner, torch.nn.Module)  # the x of (x, y). A function gets the whole batch.
-        self.encode, self.network = encode, owner if isinstance(owner, torch.nn.Module) else torch.nn.Identity()
+        self._is_network = isinstance(owner, torch.nn.Module)
+        self.encode, self.network = encode, cast(torch.nn.Module, owner) if self._is_network else torch.nn.Identity()
         self._home = next(self.network.parameters(), torch.empty(0)).device
 
     @torch.no_grad()
     def __call__(self, batch: Any, device: torch.device) -> Batch:
-        if self._takes_samples and isinstance(batch, tuple | list):
+        if self._is_network and isinstance(batch, tuple | list):  # (x, y), of which a function gets both
             batch = batch[0]
         self.network.to(device)
         training = [part for part in self.network.modules() if part.training]
@@ -46,14 +45,3 @@ class Encoder:
 
     def go_home(self) -> None:
         self.network.to(self._home)
-
-
-@dataclass
-class Encoded:
-    """A loader's batches as rows, any number of times."""
-
-    loader: Iterable
-    rows_of: Callable[[Any], Batch]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.rows_of, self.loader)

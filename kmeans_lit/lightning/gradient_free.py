@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import lightning
@@ -10,12 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from kmeans_lit.data.loader import Loader
-from kmeans_lit.lightning.gathering import gathering
 from kmeans_lit.lightning.processes import begin_voting_on_sigterm, end_voting_on_sigterm
-from kmeans_lit.lightning.shares import shared_out
 from kmeans_lit.lightning.trainer import check_trainer
-from kmeans_lit.parallel.distributed import World, object_group
+from kmeans_lit.parallel.distributed import object_group
 
 # Validation is optional here, only whole passes are logged, and no sampler repeats a row.
 NEEDLESS_WARNINGS = (
@@ -36,7 +32,6 @@ class GradientFreeModule(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
-        vars(self.trainer.strategy)["process_dataloader"] = partial(_process_dataloader, self.trainer)
         if self.trainer.world_size > 1:
             object_group()  # now, while all processes are known to be here
             if stage == "fit":
@@ -57,16 +52,6 @@ class GradientFreeModule(lightning.LightningModule):
         """There are no gradients, but a GradScaler raises unless it finds one."""
         if self.trainer.precision == "16-mixed":
             self.anchor.grad = torch.zeros_like(self.anchor)
-
-
-def _process_dataloader(trainer: lightning.Trainer, loader: Any) -> Any:
-    """Lightning hands each loader to its strategy, once it has added its sampler. A module has no such hook."""
-    loader = type(trainer.strategy).process_dataloader(trainer.strategy, loader)
-    if isinstance(loader, Loader) or not isinstance(trainer.lightning_module, GradientFreeModule):
-        return loader
-    if trainer.world_size == 1 or trainer.predicting:
-        return gathering(loader)
-    return shared_out(gathering(loader), World.of(trainer))
 
 
 class _CountingOptimizer(torch.optim.Optimizer):

@@ -1,10 +1,11 @@
 """The LightningModule: it hands Lightning's batches to a `Fitter`, or to an evaluation."""
 
 import io
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from lightning.fabric.utilities.data import sized_len
@@ -45,7 +46,7 @@ class KMeansModule(ValidatingModule):
     """
 
     _pass_is_whole = True
-    fills_empty_clusters = True  # after a fit from a sized loader, which may take part of another pass
+    fills_empty_clusters = True  # after a fit, which may take part of another pass
 
     def __init__(
         self, k: int | None = None, algorithm: str = "minibatch", init: Any = "k-means++", distance: str | None = None,
@@ -137,14 +138,22 @@ class KMeansModule(ValidatingModule):
         self.trainer.should_stop |= self.fitter.stopped
 
     def on_train_start(self) -> None:
-        # A loader that cannot resume starts the epoch over but ends it early: some rows come twice, some never.
-        # One without a length, or a `Share`, has been read ahead of the checkpoint.
-        loader = self.trainer.train_dataloader
-        resumes = hasattr(loader, "load_state_dict") and sized_len(loader) and not isinstance(loader, Share)
-        self._pass_is_whole = bool(resumes) or not self.fitter.mid_pass
+        self._pass_is_whole = not self.fitter.mid_pass or self._resume_loader()
         self._validation_period = self.trainer.check_val_every_n_epoch
         self._epoch_was_resumed = self.trainer.ckpt_path is not None  # it may have no step left
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
+
+    def _resume_loader(self) -> bool:
+        """Have the loader go on in the middle of a pass. Tell whether it is sure to give just the rows left."""
+        loader, loop = self.trainer.train_dataloader, cast(Any, self.trainer.fit_loop)
+        if not sized_len(loader):  # it starts over, or was saved a batch ahead of the model
+            return False
+        if hasattr(loader, "load_state_dict"):
+            return not isinstance(loader, Share) or self.trainer.world_size == 1  # a share may have run out
+        # Lightning would start it over and end it early, so that the last rows never came.
+        for _ in range(loop.epoch_loop.batch_progress.current.processed):
+            next(loop._data_fetcher.iterator, None)
+        return False
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch, trainer, last = self.rows_of(batch), self.trainer, self.trainer.is_last_batch
@@ -185,7 +194,9 @@ class KMeansModule(ValidatingModule):
         loader: Any = self.trainer.train_dataloader
         if isinstance(loader, Loader):  # in order, which is quicker
             loader = Loader.in_order(loader.batches.dataset, self.fitter.world, self.device)
-        again = self.fills_empty_clusters and sized_len(loader)
+        # A stream may never end, or come only once, unless it has ended twice already.
+        repeats = self.trainer.num_training_batches == math.inf and self.fitter.started and self.model.state.passes > 1
+        again = self.fills_empty_clusters and (sized_len(loader) or repeats)
         self.fitter.finish(self.rows_in(loader) if again else None)
         self._hand_down()
 

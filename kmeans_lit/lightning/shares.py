@@ -14,7 +14,7 @@ from lightning.fabric.utilities.data import _auto_add_worker_init_fn, has_iterab
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from kmeans_lit.core.batch import as_tensor
+from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.parallel.distributed import World
@@ -35,16 +35,19 @@ class Padding:
 
 def shared_out(loader: Any, world: World) -> Any:
     """Return a loader that is as long in every process, and repeats no other's rows."""
+    length = sized_len(loader)
+    if length is not None and has_iterable_dataset(loader):
+        # Its length is only a claim, and each worker may end on a short batch of its own.
+        length += max(0, getattr(loader, "num_workers", 0) - 1)
+    elif world.size == 1:
+        return loader
     holders = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
     if dealt := any(isinstance(getattr(holder, "sampler", None), DistributedSampler) for holder in holders):
-        loader = _unpadded(loader)
-    length = sized_len(loader)
-    if length is not None and has_iterable_dataset(loader):  # each worker may end on a short batch of its own
-        length += max(0, getattr(loader, "num_workers", 0) - 1)
-    lengths = world.all_gather(length)
+        length = sized_len(loader := _unpadded(loader))
+    lengths: list[Any] = world.all_gather(length)
     if dealt and len(set(lengths)) == 1:
         return loader
-    return Share(loader, world, None if None in lengths else max(filter(None, lengths), default=0), dealt)
+    return Share(loader, world, None if None in lengths else max(lengths), distinct=dealt or world.size == 1)
 
 
 class Share:
@@ -52,7 +55,7 @@ class Share:
 
     def __init__(self, loader: Any, world: World, length: int | None, distinct: bool) -> None:
         self.loader, self.world, self.length = loader, world, length
-        self._distinct = distinct  # whether the processes are known to have different rows
+        self._distinct = distinct  # whether the processes are known to have different rows, which spares the checksums
         _auto_add_worker_init_fn(loader, world.rank)
         if hasattr(loader, "load_state_dict"):  # Lightning would give all processes the first one's state
             self.state_dict = lambda: loader.state_dict() | {"shares": world.all_gather(loader.state_dict())}
@@ -69,27 +72,40 @@ class Share:
         return self.length
 
     def __iter__(self) -> Iterator:
-        self._checksum, world = 0, self.world
-        batches = map(self._noted, self.loader)
+        self._checksum = 0
+        batches: Iterator = map(self._noted, self.loader)
+        first, copies = self._compare_first(batches)
+        if (padding := self._padding(first)) is None:
+            return
+        batches = chain(first, batches)
+        for step in count(1):
+            batch = next(batches, padding)
+            is_last = step == self.length
+            is_over = self.length is None and all(self.world.all_gather(batch is padding))
+            if (is_last or is_over or any(copies)) and self._copies() != copies:
+                raise UserError(REPEATED)
+            self._distinct |= (is_last or is_over) and not any(copies)
+            if not is_over:
+                yield padding if copies[self.world.rank] else batch
+            if is_last or is_over:
+                return
+
+    def _compare_first(self, batches: Iterator) -> tuple[list, list[bool]]:
+        """Read until the processes differ. Return those batches, and which processes are copies."""
         first = list(islice(batches, 1))
         for _ in range(COMPARED):
             if not any(copies := self._copies()):
                 break
             first[-1:] = [*deepcopy(first[-1:]), *islice(batches, 1)]  # the loader may fill the same memory again
-        if not any(filled := world.all_gather(bool(first))):
-            return
-        lent = [] if all(filled) else world.all_gather(first[:1] if world.rank == filled.index(True) else [])
-        spare, mine = next(chain(first, *lent)), chain(first, batches)
-        for step in count(1):
-            batch = next(mine, None)
-            ended = all(world.all_gather(batch is None)) if self.length is None else step >= self.length
-            if (ended or any(copies)) and self._copies() != copies:
-                raise UserError(REPEATED)
-            self._distinct |= ended and not any(copies)
-            if not ended or step == self.length:
-                yield Padding(spare) if batch is None or copies[world.rank] else batch
-            if ended:
-                return
+        return first, copies
+
+    def _padding(self, first: list) -> Padding | None:
+        """A process that has no batch borrows one. None tells that no process has any."""
+        filled = self.world.all_gather(bool(first))
+        if any(filled) and not all(filled):
+            lender = filled.index(True)
+            first = self.world.all_gather(first[:1] if self.world.rank == lender else [])[lender]
+        return Padding(first[0]) if first else None
 
     def _noted(self, batch: Any) -> Any:
         self._checksum += 0 if self._distinct else checksum(batch)
@@ -127,7 +143,7 @@ def checksum(part: Any) -> int:
         part = as_tensor(part).csr  # type: ignore[attr-defined]
     elif isinstance(part, torch.Tensor):
         part = part.detach().cpu().unsqueeze(-1).contiguous().view(torch.uint8).numpy()
-    elif is_dataclass(part):
+    elif is_dataclass(part) or isinstance(part, Batch):
         part = vars(part)
     if isinstance(part, Mapping | list | tuple):
         return sum(map(checksum, part.values() if isinstance(part, Mapping) else part))

@@ -95,6 +95,7 @@ CASES = {
     "short stream read whole": (FIVE, lambda: DataLoader(Stream(FIVE), 2), True),
     "long stream read whole": (ROWS, lambda: DataLoader(Sized(ROWS), 10), True),
     "sparse read whole": (ROWS, lambda: DataLoader(Stream([ROWS.to_sparse()]), None), True),
+    "ours, made alone": (ROWS, lambda: KMeansDataModule(ROWS, batch_size=50).predict_dataloader(), True),
     "five shards": (ROWS, lambda: DataLoader(Stream(ROWS, 5), 16), True),
     "one shard": (ROWS, lambda: DataLoader(Stream(ROWS, 1), 64), True),
     "the length of all shards": (ROWS, lambda: DataLoader(Sized(ROWS, 5), 32), True),

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 from torch import nn
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.errors import UserError
@@ -93,6 +93,45 @@ def test_the_last_model_is_validated(period, limit, tmp_path):
     assert float(saver.best_model_score) == pytest.approx(inertia(ROWS, module.centers), rel=1e-5)
     assert inertia(ROWS, best.centers) == pytest.approx(inertia(ROWS, module.centers), rel=1e-5)
     assert trainer.check_val_every_n_epoch == period
+
+
+def test_a_plain_loader_goes_on_in_the_middle_of_its_only_epoch(tmp_path):
+    saver, (whole, resumed) = ModelCheckpoint(tmp_path, every_n_train_steps=15), (KMeansModule(5) for _ in range(2))
+    stock_trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True).fit(whole, LOADER)
+    stock_trainer(max_epochs=1).fit(resumed, LOADER, ckpt_path=saver.best_model_path)
+    assert inertia(ROWS, resumed.centers) == pytest.approx(inertia(ROWS, whole.centers), rel=1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+def test_a_stream_that_is_shorter_than_it_says_still_ends_its_passes(algorithm):
+    class Overstated(IterableDataset):
+        def __len__(self):
+            return 3000
+
+        def __iter__(self):
+            return iter(ROWS)
+
+    module, trainer = KMeansModule(5, algorithm, sample_size=200, tol=0), stock_trainer(max_epochs=200)
+    trainer.fit(module, DataLoader(Overstated(), 200))
+    means = torch.stack([ROWS[module(ROWS) == cluster].mean(0) for cluster in range(5)])
+    assert trainer.current_epoch < 200 and torch.allclose(module.centers.float(), means, atol=1e-4)
+
+
+def test_a_limit_leaves_no_cluster_of_a_repeatable_stream_empty():
+    rng = np.random.default_rng(2)
+    rows, module = rng.lognormal(0, 2, (300, 2)), KMeansModule(40, "lloyd", init=30 * rng.normal(size=(40, 2)))
+
+    class Unsized:
+        def __iter__(self):
+            return iter(np.split(rows, 3))
+
+    stock_trainer(max_epochs=2).fit(module, Unsized())
+    assert len(module(rows).unique()) == 40
+
+
+def test_a_batch_cannot_be_none():
+    with pytest.raises(UserError, match="cannot be None"):
+        stock_trainer().fit(KMeansModule(), iter([ROWS, None]))
 
 
 def test_early_stopping_on_the_inertia_needs_no_whole_pass(tmp_path):
