@@ -30,7 +30,7 @@ class DataConfig:
     missing_values: list[str] = field(default_factory=list)  # more cells that mean missing
     batch_size: int | None = None
     workers: int = 0
-    encoding: str = "utf-8"
+    encoding: str | None = None  # UTF-8, or the model's
     delimiter: str | None = None
     decimal: str | None = None
     date_order: str | None = None  # dmy or mdy, for dates like 01/02/2024
@@ -39,7 +39,7 @@ class DataConfig:
     header: bool | None = None
     skip_rows: int | None = None
     sheet: Any = None  # a name or a position
-    summary_rows: str = "ask"  # what becomes of a row that may be a total
+    summary_rows: str | None = None  # what becomes of a row that may be a total: ask, or as for the model
     cache_dir: str | None = None
     cache_gb: float = 50.0
 

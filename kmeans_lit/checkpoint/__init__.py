@@ -103,13 +103,15 @@ def _save_optional(model: Model) -> dict[str, Any]:
     stored: dict[str, Any] = {} if model.sizes is None else {"sizes": list(model.sizes)}
     if model.preparation is not None:
         stored["preparation"] = model.preparation.stored()
+    if model.reading:
+        stored["reading"] = dict(model.reading)
     if (origin := model.origin) is not None:
         stored["origin"] = _save_model(origin) | {"sizes": origin.sizes}
     return stored
 
 
 def _load_optional(stored: dict[str, Any], model: Model, params: Hyperparameters) -> None:
-    model.sizes = stored.get("sizes")
+    model.sizes, model.reading = stored.get("sizes"), stored.get("reading", {})
     if "preparation" in stored:
         model.preparation = Preparation.from_stored(stored["preparation"])
     if (before := stored.get("origin")) is not None:  # it may have had another algorithm, and other bounds

@@ -15,7 +15,7 @@ from kmeans_lit.core.devices import CPU, picked, send
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.data.batch_plan import permute
-from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.errors import UserError, plain, require_choice, require_whole
 from kmeans_lit.io import open_builtin, open_files, open_memory
 from kmeans_lit.io.changes import reporting_os_errors, stamp
 from kmeans_lit.io.matrix import ArrayMatrix, DerivedMatrix, FileMatrix, Matrix, StackedMatrix, nonzeros_of, positions
@@ -46,16 +46,18 @@ class Dataset:
     unprepared: Matrix | None = None  # and these are the rows that they are made from
 
     @classmethod
-    def open(cls, data: Any, config: DataConfig, columns: Expected = None, progress: bool = False) -> "Dataset":
-        """Open rows in memory or, without them, what `config` names. `columns` are those that a model expects."""
+    def open(
+        cls, data: Any, config: DataConfig, columns: Expected = None, progress: bool = False, fitted: dict | None = None
+    ) -> "Dataset":
+        """Open rows in memory or, without them, what `config` names. A model gives `columns` and `fitted`."""
         if isinstance(data, Source):
             return cls(data, config)
         if data is not None:
             data = as_csr(data) if is_sparse(data) else data
-            return cls(open_memory(data, config, expected=columns), config)
+            return cls(open_memory(data, config, expected=columns, fitted=fitted), config)
         if config.path is None:
             return cls(open_builtin(config), config)
-        source = open_files(config, expected=columns, progress=progress)
+        source = open_files(config, expected=columns, progress=progress, fitted=fitted)
         if not all(isinstance(given, str | int | os.PathLike | None) for given in (config.label, config.weight)):
             return cls(source, config)
         with reporting_os_errors():
@@ -158,8 +160,9 @@ class Dataset:
             self._refuse(~rows.isfinite() if missing == "error" else rows.isinf(), rows, starts, stops)
             if missing == "drop":
                 kept = ~gaps.any(1).numpy()
-            elif self.fill is not None:
-                rows = torch.where(gaps, self.fill.to(rows.dtype), rows)
+            else:  # a row with no value at all, such as a heading, would only be a copy of the mean
+                kept = ~gaps.all(1).numpy() if gaps.all(1).any() else None
+                rows = rows if self.fill is None else torch.where(gaps, self.fill.to(rows.dtype), rows)
         batch = Batch(rows, self._weights(starts, stops, kept))
         if fitted_only and batch.weights is not None and not batch.weights.all():
             kept = (batch.weights != 0).numpy() & (True if kept is None else kept)
@@ -282,7 +285,7 @@ def read_options(data: Any, options: dict[str, Any]) -> tuple[Any, DataConfig]:
     """Return the rows, unless `data` is their path, and the checked `data.*` options."""
     if isinstance(data, str | os.PathLike):
         data, options = None, options | {"path": os.fspath(data)}
-    config = DataConfig(**options)
+    config = DataConfig(**{name: plain(value) for name, value in options.items()})
     require_choice("data.scale", config.scale, ("none", "standard", "auto"))
     require_choice("data.missing", config.missing, ("error", "drop", "mean"))
     require_choice("data.date_order", config.date_order or "dmy", ("dmy", "mdy"))

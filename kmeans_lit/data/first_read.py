@@ -27,6 +27,7 @@ from kmeans_lit.progress import progress_bar, tracked
 
 CHUNK_CELLS = 2**23  # stored digests rely on it
 REMEMBERED_ROWS, PICTURE_ROWS = 2**18, 10_000  # as many as a sample for K=1,024 and the picture's sample have
+LEAST_STEPS = 1e4  # of float64, in the deviation of whole numbers that it has rounded
 SPARE = 1.05  # draws for each that should be enough
 RESIDENT_CHUNKS = 16  # that are checked at once if they are on a GPU already
 
@@ -201,6 +202,13 @@ def _refuse_unusable(dataset: Dataset, count: int, moments: Moments) -> None:
         raise UserError(f"Column {name(moments.weight == 0)} has no values. Leave it out with data.columns.")
     if not np.isfinite(moments.squares).all():
         raise UserError(f"Column {name(~np.isfinite(moments.squares))} has values too large to square. Rescale it.")
+    size, deviation = abs(moments.mean), np.sqrt(moments.squares / moments.weight)
+    blurred = (size > 2.0**53) & (size <= 2.0**64) & (deviation < LEAST_STEPS * np.spacing(size))
+    if blurred.any() and (source.own is not None or dataset.readable.dtype.kind in "iu"):
+        raise UserError(
+            f"Column {name(blurred)} holds whole numbers beyond 2^53, whose differences float64 would blur. "
+            "Subtract the least of them from all."
+        )
 
 
 def _arrays(stored: Any) -> tuple[np.ndarray, ...]:

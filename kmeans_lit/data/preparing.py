@@ -35,7 +35,7 @@ def open_dataset(data: Any, config: DataConfig, model: Model | None = None, prog
         return _with_learnt(dataset, progress) if asked else dataset
     preparation, plain = model.preparation, replace(config, scale="none", categories=None, log=None)
     expected = model.columns if preparation is None else _fitted_readings(preparation)
-    dataset = replace(Dataset.open(data, plain, expected, progress), config=config)
+    dataset = replace(Dataset.open(data, plain, expected, progress, model.reading), config=config)
     if preparation is None:
         return dataset
     if (width := len(preparation.columns)) != dataset.shape[1]:

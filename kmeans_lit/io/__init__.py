@@ -5,6 +5,7 @@ or cells, which `tables` decodes. Arrow and the other table libraries load only 
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from kmeans_lit.io.arrays import array_source, memory_array, stacked_files, with
 from kmeans_lit.io.cache import prepare_cache
 from kmeans_lit.io.cache.fetching import fetched
 from kmeans_lit.io.changes import FileStamps, reporting_os_errors
+from kmeans_lit.io.fitted import Reading, as_fitted, with_reading
 from kmeans_lit.io.formats import FileFormat, format_of
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.paths import find_shards, side_files
@@ -33,8 +35,10 @@ GAUSSIANS: dict[str, tuple[list[tuple[float, float]], int, float]] = {
 
 
 @reporting_os_errors()
-def open_files(config: DataConfig, *, expected: Expected = None, progress: bool = False) -> Source:
-    """Open `config.path`. `expected` are a model's features, which pick and order a table's columns."""
+def open_files(
+    config: DataConfig, *, expected: Expected = None, progress: bool = False, fitted: Reading | None = None
+) -> Source:
+    """Open `config.path`. `expected` are a model's features, and `fitted` is how its own input was read."""
     if not config.path:
         raise UserError("Set data.path to a file, a folder of shards or a glob.")
     prepare_cache(config)
@@ -42,6 +46,7 @@ def open_files(config: DataConfig, *, expected: Expected = None, progress: bool 
     files, unfetched = fetched(root := locate(config.path), files, config, progress)
     config = _with_side_copies(replace(config, path=str(root)), progress)  # from here on it holds no credentials
     with FileStamps(*files, *side_files(config)).reading():
+        config, kept = as_fitted(config, fitted, expected, partial(_open_shard, files[0]), files)
         file_format = _common_format(files, config)
         if file_format.is_table:
             from kmeans_lit.io.tables import open_table_files
@@ -51,19 +56,29 @@ def open_files(config: DataConfig, *, expected: Expected = None, progress: bool 
             shards = for_each(files, lambda file: file_format.open(file, config))
             source = array_source(str(root), stacked_files(files, shards, config, progress), config, progress)
         source = replace(source, notes=source.notes + notes + unfetched, files=[file.absolute() for file in files])
-        return with_side_arrays(source, config, progress)
+        return with_side_arrays(with_reading(source, config, kept), config, progress)
 
 
-def open_memory(data: Any, config: DataConfig, *, expected: Expected = None) -> Source:
-    """Open an array, a tensor, a list of rows or a pandas, polars or Arrow table. See `open_files` for `expected`."""
+def open_memory(data: Any, config: DataConfig, *, expected: Expected = None, fitted: Reading | None = None) -> Source:
+    """Open an array, a tensor, a list of rows or a pandas, polars or Arrow table. See `open_files` for the rest."""
     with reporting_os_errors():
         config = _with_side_copies(config)
     if hasattr(data, "columns") and (hasattr(data, "iloc") or hasattr(data, "__arrow_c_stream__")):
         from kmeans_lit.io.formats.arrow import FrameTable
         from kmeans_lit.io.tables import open_frame
 
-        return with_side_arrays(open_frame(FrameTable(data), config, expected), config)
-    return with_side_arrays(array_source("The input", memory_array("The input", data), config), config)
+        table = FrameTable(data)
+        config, kept = as_fitted(config, fitted, expected, lambda _: table)
+        source = open_frame(table, config, expected)
+    else:
+        whole = memory_array("The input", data)
+        config, kept = as_fitted(config, fitted, expected, lambda _: whole)
+        source = array_source("The input", whole, config)
+    return with_side_arrays(with_reading(source, config, kept), config)
+
+
+def _open_shard(file: Path, config: DataConfig) -> Any:
+    return format_of(file, config).open(file, config)
 
 
 def _with_side_copies(config: DataConfig, progress: bool = False) -> DataConfig:

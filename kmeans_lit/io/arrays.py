@@ -1,6 +1,7 @@
 """Make a `Source` of arrays, and add the labels, weights and ids that come as arrays of their own."""
 
 import os
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,8 @@ import numpy as np
 from kmeans_lit.config import DataConfig, is_side_file, names_a_column
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps, reporting_os_errors
+from kmeans_lit.io.formats import SparseArchive
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, open_npy
-from kmeans_lit.io.formats.npz import SparseArchive
 from kmeans_lit.io.matrix import (
     ArrayMatrix,
     DerivedMatrix,
@@ -34,22 +35,23 @@ CELLS_PER_READ = 1 << 20
 
 def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, progress: bool) -> Source:
     """Join the shards, each of which is a `Source` or a `SparseArchive`, into one source."""
-    sparse = isinstance(shards[0], SparseArchive)
-    widths = [(shard if isinstance(shard, SparseArchive) else shard.features).shape[1] for shard in shards]
-    for file, shard, width in zip(files, shards, widths, strict=True):
-        if sparse != isinstance(shard, SparseArchive):
-            raise UserError(f"Of {files[0]} and {file}, only one is sparse. Give data.path only shards of one kind.")
-        if not sparse:
-            check_real(str(file), shard.features.dtype)
-        if width != widths[0]:
-            raise UserError(
-                f"{file} has {width} columns, but {files[0]} has {widths[0]}. Give data.path only shards of one width."
-            )
-    if sparse:
-        from kmeans_lit.io.formats.sparse import StackedSparseMatrix, open_sparse
+    if all(isinstance(shard, SparseArchive) for shard in shards):
+        from kmeans_lit.io.formats.sparse import open_sparse
 
         shards = open_sparse(shards, config, progress)
-    matrices = [shard.features for shard in shards]
+    by_kind = {
+        isinstance(shard, SparseArchive) or nonzeros_of(shard.features) is not None: file
+        for file, shard in zip(files, shards, strict=True)
+    }
+    if len(by_kind) > 1:
+        raise UserError(f"Of {by_kind[False]} and {by_kind[True]}, only one is sparse. Give only shards of one kind.")
+    matrices, sparse = [shard.features for shard in shards], True in by_kind
+    for file, matrix in zip(files, matrices, strict=True):
+        check_real(str(file), matrix.dtype)
+        if (width := matrix.shape[1]) != (first := matrices[0].shape[1]):
+            raise UserError(f"{file} has {width} columns, but {files[0]} has {first}. Give only shards of one width.")
+    if sparse:
+        from kmeans_lit.io.formats.sparse import StackedSparseMatrix
     stacked = StackedSparseMatrix(matrices) if sparse else StackedMatrix(matrices, is_streamed(files[0]))
     whole = stacked if len(shards) > 1 else matrices[0]
     features = whole if sparse else loaded_if_small(whole)
@@ -59,6 +61,7 @@ def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, prog
         locate=partial(_locate_in_shards, files, stacked.edges),
         seekable=isinstance(features, ArrayMatrix) or all(shard.seekable for shard in shards),
         files=files,
+        reading=shards[0].reading,
     )
 
 
@@ -113,6 +116,7 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
         weights=None if roles.weight is None else _columns(matrix, [roles.weight]),
         left_out={column_name(None, column): reason for column, reason in reasons.items()},
         locate=partial(locate_among, whole.locate, features),
+        reading={"positions": features, "stored_width": width},
     )
 
 
@@ -120,6 +124,8 @@ def array_source(name: str, whole: Source, config: DataConfig, progress: bool = 
 def with_side_arrays(source: Source, config: DataConfig, progress: bool = False) -> Source:
     """Add the labels, weights and ids that are given as a file or an array."""
     rows = source.features.shape[0]
+    if config.missing_values and (source.own is None or source.embedded):  # a table's cells are emptied as text
+        source = replace(source, features=_with_gaps(source.features, config.missing_values))
     if config.label is not None and not names_a_column(config.label):
         labels, classes = encode_labels(_open_vector("data.label", config.label, rows), 1, progress)
         source = replace(source, labels=labels, classes=classes)
@@ -130,6 +136,19 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
     if config.ids is not None:
         source = replace(source, own=_with_ids(source, config))
     return replace(source, files=source.files + [file.absolute() for file in side_files(config)])
+
+
+def _with_gaps(matrix: Matrix, missing_values: list[str]) -> Matrix:
+    if not (numbers := [float(value) for value in missing_values if re.fullmatch(r"-?\d+\.?\d*", str(value))]):
+        return matrix
+    if nonzeros_of(matrix) is not None:
+        raise UserError("data.missing_values is for dense rows, and these are sparse. Leave it out.")
+    gaps = np.array(numbers, np.promote_types(matrix.dtype, np.float32))
+    return DerivedMatrix(matrix, partial(_as_nan, gaps), matrix.shape, gaps.dtype)
+
+
+def _as_nan(gaps: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.where(np.isin(rows, gaps), np.nan, rows.astype(gaps.dtype))
 
 
 def _with_ids(source: Source, config: DataConfig) -> OwnColumns:

@@ -34,7 +34,7 @@ def array_ids(vector: Matrix) -> Ids:
     return partial(_array_blocks, vector, pa.string())
 
 
-def text_ids(path: Path, encoding: str, rows: int) -> Ids:
+def text_ids(path: Path, encoding: str | None, rows: int) -> Ids:
     file, stamps, lines, filled = TextFile(path, encoding), FileStamps(path), 0, 0
     with stamps.reading(), file.text() as text:
         for lines, line in enumerate(text, 1):

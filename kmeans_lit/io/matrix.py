@@ -1,6 +1,5 @@
 """Rows of numbers that can be read by position, wherever they are stored."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,10 +86,11 @@ class FileMatrix:
             return rows
         with self.stamps.reading(), self.path.open("rb", buffering=0) as file:
             for first, length in zip(firsts, lengths, strict=True):
+                file.seek(first)
                 while length:  # one call moves at most 2 GB
-                    if not (got := os.preadv(file.fileno(), [unfilled[:length]], first)):
+                    if not (got := file.readinto(unfilled[:length])):
                         raise UserError(f"{self.path} became shorter while it was being read.")
-                    first, length, unfilled = first + got, length - got, unfilled[got:]
+                    length, unfilled = length - got, unfilled[got:]
         return rows
 
 

@@ -144,7 +144,7 @@ class DecodingMatrix:
                 top, table, block = next(cursor.blocks)
                 if wanted[done] < top + len(block):
                     decoder = Decoder(scan.choice, scan.classes if self.part == "labels" else ())
-                    cursor.top, cursor.rows = top, decoder.decode(self.part, table, block.plain(self.columns))
+                    cursor.top, cursor.rows = top, decoder.decode(self.part, table, table.readable(block, self.columns))
             stop = int(np.searchsorted(wanted, cursor.top + len(cursor.rows)))
             cursor.rows.take(wanted[done:stop] - cursor.top, axis=0, out=rows[done:stop], mode="clip")
             done = stop

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kmeans_lit.io.matrix import Matrix
 from kmeans_lit.tabular.columns import ColumnReading
@@ -55,6 +55,8 @@ class Source:
     readings: list[ColumnReading] = field(default_factory=list)
     # Whether the features are one column of vectors.
     embedded: bool = False
+    # How it was read, in plain values that a model keeps: see `fitted`.
+    reading: dict[str, Any] = field(default_factory=dict)
     # What else the reader decided and the user should hear, such as a skipped title.
     notes: list[str] = field(default_factory=list)
     # The stored columns, which only tables and arrays with `data.ids` have.

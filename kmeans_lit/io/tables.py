@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -19,9 +20,8 @@ from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, Matrix, StackedMatrix
 from kmeans_lit.io.remote import for_each, is_streamed
 from kmeans_lit.io.shards import DecodingMatrix, Shards
 from kmeans_lit.io.source import OwnColumns, Source
-from kmeans_lit.tabular.cells import stated_notation
-from kmeans_lit.tabular.choice import ColumnChoice
-from kmeans_lit.tabular.columns import Expected
+from kmeans_lit.tabular.choice import NESTED, ColumnChoice
+from kmeans_lit.tabular.columns import Expected, Kind
 from kmeans_lit.tabular.scan import RowStore, Scan, scan
 from kmeans_lit.tabular.summary_rows import ANSWERS
 from kmeans_lit.tabular.table import CellBlock, Table
@@ -37,7 +37,7 @@ REASON = "from the folders' names"
 
 
 def open_frame(table: Table, config: DataConfig, expected: Expected) -> Source:
-    memory, table.notation = MemoryStore(), stated_notation(config.decimal) or table.notation
+    memory = MemoryStore()
     return table_source([table], scan([table], config, expected, memory, progress=False), memory.matrices())
 
 
@@ -46,7 +46,7 @@ def open_table_files(
 ) -> Source:
     if (config.skip_rows or 0) < 0:
         raise UserError(f"data.skip_rows must be 0 or more, not {config.skip_rows}.")
-    require_choice("data.summary_rows", config.summary_rows, ANSWERS)
+    require_choice("data.summary_rows", config.summary_rows or "ask", ANSWERS)
     stamps = FileStamps(*files)
     tables, partitions = _open_shards(files, reader, config)
     if sum(file.stat().st_size for file in files) <= SMALL_FILE_BYTES:
@@ -66,7 +66,9 @@ def open_table_files(
     roles = [option if names_a_column(option) else None for option in (config.label, config.weight)]
     dialect = config.encoding, config.delimiter, config.decimal, config.header, config.skip_rows, config.sheet
     chosen = config.columns, roles, expected, config.scale == "auto", config.categories, config.log, config.date_order
-    entry = cache_entry(stamps, config, chosen, dialect, config.summary_rows, partitions)
+    entry = cache_entry(
+        stamps, config, chosen, dialect, config.summary_rows, config.missing_values, config.last_year, partitions
+    )
     result, kept = entry.fill(scan_into)
     source = table_source(tables, result, kept)
     if not source.seekable:
@@ -104,12 +106,28 @@ def table_source(
         preparable=choice.preparable,
         readings=choice.readings,
         embedded=bool(choice.embedding),
+        reading=_reading(first, choice, named),
         notes=list(scan.notes),
         own=OwnColumns(names, [names[column] for column in choice.identifying], first.typed, shards.read_own),
         locate=shards.locate,
         seekable=kept is not None,
         groups=tuple(map(int, sizes[sizes > 0])) if mixes and sizes.sum() ** 2 >= LEAST_GROUPS * sizes @ sizes else (),
     )
+
+
+def _reading(table: Table, choice: ColumnChoice, named: bool) -> dict[str, Any]:
+    """Return what was found out about the table, and a model is to keep."""
+    reading: dict[str, Any] = {}
+    if choice.embedding and table.names:
+        others = [name for name, reason in choice.left_out.items() if reason == NESTED]
+        reading["vectors"] = [table.column_name(choice.features[0]), *others]
+    elif not named:
+        reading |= {"positions": choice.features, "stored_width": len(table.types) - table.added}
+    # A point goes without saying, except between semicolons. Amounts may each have a mark of their own.
+    marks = {choice.decimal, *(one.form for one in choice.readings if one.kind == Kind.AMOUNT)}
+    if marks == {","} or (marks == {"."} and table.delimiter == ";"):
+        reading["decimal"] = "comma" if choice.decimal == "," else "point"
+    return reading
 
 
 class MemoryStore(RowStore):
@@ -184,8 +202,8 @@ class _Partition(Table):
     """A shard with a further column for each of its `key=value` folders."""
 
     def __init__(self, table: Table, values: dict[str, pa.Scalar]) -> None:
-        shared = ("name", "path", "unchanged", "notes", "notation", "rows", "groups", "saved_index", "place")
-        for name in (*shared, "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
+        shared = ("name", "path", "unchanged", "notes", "delimiter", "rows", "groups", "saved_index", "place")
+        for name in (*shared, "weight", "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
             setattr(self, name, getattr(table, name, None))
         self.table, self.width, self.added = table, len(table.types), len(values)
         self.values = dict(enumerate(values.values(), self.width))

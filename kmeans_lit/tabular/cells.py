@@ -1,7 +1,6 @@
 """Numbers in cells of text: plain ones, and amounts such as $1,200.50, (300), 1.200,50 € and 12%."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,11 +26,7 @@ QUANTITY = (
 )
 MISSING_NUMBER = (*MISSING, "none", "-nan")
 DECIMAL_MARKS = {".": ".", "point": ".", "dot": ".", ",": ",", "comma": ","}
-# Where no plain number shows the decimal mark, millions and sums of money may.
-HINTS = {
-    mark: re.compile(rf"-?\d{{1,3}}([{other}]\d{{3}}){{2}}|-?(?=.*[$€£])\D?[\d{other}]+[{mark}]\d\d\s?\D?")
-    for mark, other in (".,", ",.")
-}
+EITHER_MARK = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # 1.234 may have decimals, or be in the thousands
 
 _number_like = re.compile(NUMBER_LIKE, re.IGNORECASE)
 
@@ -123,32 +118,29 @@ def stated_notation(decimal: str | None) -> Notation | None:
     return None if decimal is None else Notation(DECIMAL_MARKS[decimal], grouped=True)
 
 
-def infer_notation(name: str, cells: Iterable[tuple[int, str]], semicolons: bool) -> Notation:
-    """Tell the decimal mark from a sample of cells, each with its line."""
-    certain = {".": 0, ",": 0}
-    doubtful, hinted = None, set()
-    for line, cell in cells:
-        cell = cell.strip()
-        if re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell):
-            # Semicolons suggest a country where the point may separate thousands.
-            if not doubtful and ("," in cell or semicolons):
-                doubtful = f"{name}, line {line}: '{cell}'"
-        elif number := re.fullmatch(r"[-+]?(?:\d*|\d{1,3}(?:[.,]\d{3}))([.,])\d+(?:[eE][-+]?\d+)?", cell):
-            certain[number[1]] += cell.count(number[1]) == 1
-        if len(cell) < 24:
-            hinted |= {mark for mark, pattern in HINTS.items() if pattern.fullmatch(cell)}
-    if doubtful and not any(certain.values()) and len(hinted) == 1:
-        certain[hinted.pop()] = 1
-    if doubtful and not any(certain.values()):
-        raise unclear_decimal_mark(doubtful)
-    return Notation("," if certain[","] > certain["."] else ".", shown=any(certain.values()), semicolons=semicolons)
+def infer_notation(cells: pa.Array, semicolons: bool) -> Notation | None:
+    """Tell the decimal mark from cells of all columns. Return None if it matters, and none of them shows it."""
+    either, votes = matching(cells, EITHER_MARK), {}
+    for mark, other in (".,", ",."):
+        bare = matching(cells, rf"^\s*[-+]?(\d*|\d{{1,3}}[{other}]\d{{3}})[{mark}]\d+([eE][-+]?\d+)?\s*$")
+        votes[mark] = int((bare & ~either).sum())
+    # Semicolons suggest a country where the point may separate thousands.
+    if not any(votes.values()) and matching(cells.filter(either), "[.,]" if semicolons else ",").any():
+        if len(shown := marks_shown(cells)) != 1:
+            return None
+        votes[shown.pop()] = 1
+    return Notation("," if votes[","] > votes["."] else ".", shown=any(votes.values()), semicolons=semicolons)
 
 
-def unclear_decimal_mark(example: str) -> UserError:
-    return UserError(
-        f"{example} may have decimals or be in the thousands. "
-        "Name the decimal mark: data.decimal=point or data.decimal=comma."
-    )
+def marks_shown(cells: pa.Array) -> set[str]:
+    """Return the decimal marks that some number shows, be it in the millions or a sum of money."""
+    numbers = cells.filter(_matches(pc.utf8_trim_whitespace(cells), NUMBER_LIKE))
+    return {mark for mark in ".," if matching(numbers, SHOWS[mark]).any()}
+
+
+def holds(cells: pa.Array, character: bytes) -> bool:
+    """Search all cells of text at once, many times faster than cell by cell."""
+    return character in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
 
 def present(cells: pa.Array) -> pa.Array:

@@ -1,10 +1,9 @@
 """Decide which columns of a table are the features, and point out those that may have been misjudged."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import count_numbers_and_words, quantity_among
+from kmeans_lit.tabular.cells import Notation, quantity_among, stated_notation
+from kmeans_lit.tabular.census import Census, Sample, tally
 from kmeans_lit.tabular.columns import ColumnReading, Expected, Kind
 from kmeans_lit.tabular.dates import is_date
 from kmeans_lit.tabular.identifiers import (
@@ -23,18 +23,16 @@ from kmeans_lit.tabular.identifiers import (
     counts_rows,
     identifier_reason,
     key_reason,
+    may_identify,
     names_rows,
 )
-from kmeans_lit.tabular.kinds import ReadingChoice, by_position
+from kmeans_lit.tabular.kinds import ReadingChoice, by_position, notation_of
 from kmeans_lit.tabular.roles import Roles, assign_roles, check_width
 from kmeans_lit.tabular.table import CellBlock, Table, is_embedding, is_number
 from kmeans_lit.tabular.vectors import are_printed_vectors, is_text_list, lengths
 from kmeans_lit.wording import listing
 
-SAMPLE_ROWS = 10_000
 EMPTY, NESTED = "empty", "not a single value"
-
-Tallies = dict[int, np.ndarray]  # the counts of numbers and of words, by column
 
 FEW_VALUES = 10  # such as 1st, 2nd and 3rd make good categories
 
@@ -55,12 +53,12 @@ class ColumnChoice:
     label: int | None
     weight: int | None
     identifying: list[int]  # the identifiers and the label
-    # The columns whose first rows are text or empty. They become features if most of their rows hold numbers.
-    watched: list[int]
+    watched: list[int]  # the columns that later rows may show to be of another kind, though every cell decodes
     left_out: dict[str, str]
     notes: list[str]
     preparable: list[str] = field(default_factory=list)  # left out, but of use to data.scale=auto
     readings: list[ColumnReading] = field(default_factory=list)  # by feature; none if all are plain numbers
+    decimal: str = ""  # the mark, if it was given or some number shows it
     by_model: bool = False  # no option can then change the features, or how they are read
 
     @cached_property
@@ -72,10 +70,9 @@ class ColumnChoice:
         return replace(self, features=[self.features[at] for at in kept], readings=[self.readings[at] for at in kept])
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether only a read of all rows settles how the features are read."""
-        growing = any(one.kind == Kind.CATEGORY and not one.closed for one in self.readings)
-        return growing or any(one.kind == Kind.TRUTH and not one.asked for one in self.readings)
+    def decoding(self) -> tuple:
+        """All that decides what the rows decode to."""
+        return self.features, self.embedding, self.readings, self.decimal or "."
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -85,43 +82,32 @@ class ColumnChoice:
         return features | {key: Part([at], 1, np.dtype(kind)) for key, at, kind in others if at is not None}
 
 
-def tally(cells: pa.Array) -> np.ndarray:
-    """Count a column's numbers and its words. Missing cells are neither."""
-    if cells.type == pa.string():
-        return np.array(count_numbers_and_words(cells))
-    if not is_number(cells.type):
-        return np.array([0, len(cells) - cells.null_count])
-    return np.array([len(cells) - pc.sum(cells.is_null(nan_is_null=True)).as_py(), 0])
-
-
-def is_numeric(numbers: int, words: int) -> bool:
-    return numbers >= max(1, words)
-
-
 def choose_columns(
-    tables: list[Table], sample: CellBlock, config: DataConfig, expected: Expected, tallies: Tallies,
-    misjudged: Collection[tuple[int, str]] = (),
-) -> ColumnChoice:  # fmt: skip
-    """Choose by the first rows, and by `tallies` for the columns that have been counted to the end.
-
-    `misjudged` pairs columns with the kinds that later rows have shown them not to be.
-    """
+    tables: list[Table], first: CellBlock, config: DataConfig, expected: Expected, censuses: dict[int, Census]
+) -> ColumnChoice:
+    """Judge each column by its census, or else by the `first` rows. Tell the tables how they write their numbers."""
+    sample = first.columns | {column: census.sample() for column, census in censuses.items()}
+    notation = stated_notation(config.decimal) or (notation_of(tables, sample) if tables[0].delimiter else Notation())
+    for table in tables:
+        table.notation = notation
     table, fitted = tables[0], expected if isinstance(expected, dict) else {}
     lists = [
         column
         for column, kind in enumerate(table.types)
-        if is_embedding(kind) or (column not in table.excluded and are_printed_vectors(sample.columns[column]))
+        if is_embedding(kind) or (column not in table.excluded and are_printed_vectors(sample[column]))
     ]
     unnamed = not any((table.names or [])[: len(table.types) - table.added])
     strangers = not set(expected or []) & set(table.column_names)
     if unnamed or (strangers and (lists or by_position(fitted))):
         expected = None  # the numbers of an embedding go by position
     roles = assign_roles(config, table.names, len(table.types) - table.added, expected)
+    if config.weight is None and table.weight is not None:
+        roles = replace(roles, weight=table.weight)
     lists = [column for column in lists if column not in roles.reserved]
     if len(lists) > 1 and not roles.features:
         names = listing([table.column_name(column) for column in lists])
         raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
-    kinds = ReadingChoice(tables, sample, config, replace(roles, features=roles.features or lists), fitted, misjudged)
+    kinds = ReadingChoice(tables, sample, config, replace(roles, features=roles.features or lists), fitted)
     chosen = roles.features or lists or kinds.placed_as_fitted()
     for column, kind in enumerate([] if chosen else table.types):
         if column not in roles.reserved and re.search(r"list<\w+: (halffloat|float|double)", str(kind)):
@@ -129,8 +115,8 @@ def choose_columns(
                 f"Column '{table.column_name(column)}' of {table.name} holds vectors inside other values ({kind}). "
                 "Save them as a column of flat lists or, to cluster other columns, name those in data.columns."
             )
-    judged = sorted(set(sample.columns) - set(chosen))
-    faults = {column: _fault(table, column, sample.columns[column], tallies.get(column)) for column in judged}
+    judged = sorted(set(sample) - set(chosen))
+    faults = {column: _fault(table, column, sample[column], censuses.get(column)) for column in judged}
     faults |= {at: kinds.fault(at, faults[at]) for at in judged if at not in roles.reserved and not chosen}
     features = chosen or [column for column in judged if not faults[column] and column not in roles.reserved]
     unchosen = "not in data.columns" if config.columns is not None else "not a feature of the model"
@@ -146,31 +132,42 @@ def choose_columns(
             return False
         if faults[column] in IDENTIFIERS or (name := table.column_name(column)) in table.saved_index:
             return True
-        return column < len(table.types) - table.added and names_rows(name, sample.columns[column])
+        return column < len(table.types) - table.added and names_rows(name, sample[column])
 
     identifying = [column for column in judged if column == roles.label or identifies(column)]
     numbers = [at for at, one in zip_longest(features, readings) if one is None or one.is_numeric]
     categories = [
         at for at, one in zip(features, readings, strict=False) if one.kind == Kind.CATEGORY and not one.asked
     ]
-    told = reasons | {at: key_reason(table.column_name(at), sample.columns[at], reasons[at]) for at in identifying}
+    told = reasons | {at: key_reason(table.column_name(at), sample[at], reasons[at]) for at in identifying}
+    watched = {at for at, one in zip(features, readings, strict=False) if _rests_on_sample(one)}
+    if not chosen or (lists and not roles.features and not table.typed):  # text may hold printed vectors further down
+        watched |= {at for at in reasons if at not in roles.reserved and at not in table.excluded}
+    watched |= {at for at in numbers if not chosen and may_identify(table, at, sample[at])}
     return ColumnChoice(
         features=features,
-        embedding=_embedding_length(table, sample, features[0]) if embedded else 0,
+        embedding=_embedding_length(tables, first, features[0]) if embedded else 0,
         dtype=_common_dtype(tables, features),
         label=roles.label,
         weight=roles.weight,
         identifying=identifying,
-        watched=[] if chosen else [at for at in reasons if reasons[at] in (TEXT, EMPTY) and at not in table.excluded],
+        watched=sorted(watched),
         left_out={table.column_name(column): reason for column, reason in told.items()},
-        notes=[] if chosen else counter_notes(table, sample, numbers) + quantity_notes(table, sample, told, categories),
+        notes=[] if chosen else _notes(table, first.columns, numbers, told, categories),
         preparable=[] if chosen else [table.column_name(at) for at in reasons if kinds.auto_reads(at, reasons[at])],
         readings=readings,
+        decimal=notation.decimal if notation.shown or notation.grouped else "",
         by_model=bool(expected or fitted),
     )
 
 
-def _fault(table: Table, column: int, cells: pa.Array, counted: np.ndarray | None) -> str | None:
+def _rests_on_sample(reading: ColumnReading) -> bool:
+    is_open = reading.kind == Kind.CATEGORY and not reading.closed
+    guessed_truth = reading.kind == Kind.TRUTH and not reading.asked  # later rows may hold yes and no
+    return is_open or guessed_truth or reading.kind == Kind.DATE or bool(reading.sign)
+
+
+def _fault(table: Table, column: int, cells: pa.Array, census: Census | None) -> str | None:
     """Return why a column is no feature, or None if it is one."""
     if column in table.excluded:
         return table.excluded[column]
@@ -178,8 +175,8 @@ def _fault(table: Table, column: int, cells: pa.Array, counted: np.ndarray | Non
         return NESTED
     if pa.types.is_temporal(cells.type):
         return DATES
-    numbers, words = tally(cells) if counted is None else counted
-    if not is_numeric(numbers, words):
+    numbers, words = tally(cells) if census is None else census.tally
+    if numbers < max(1, words):
         return TEXT if words else EMPTY
     return identifier_reason(table, column, cells, table.notation.parse_leniently(cells))
 
@@ -204,14 +201,14 @@ def _check_types(
             raise UserError(f"data.label must have one value per row, not {table.types[roles.label]}.")
 
 
-def _embedding_length(table: Table, sample: CellBlock, column: int) -> int:
-    counts = lengths(table, sample, column)
-    if not (counts > 0).any():
-        place = table.locate(sample.places[0], column)
-        raise UserError(f"{place} and the rows after it hold no numbers. Remove them.")
-    length: int = pc.mode(counts[counts > 0])[0]["mode"].as_py()
-    check_width(table.name, length)
-    return length
+def _embedding_length(tables: list[Table], first: CellBlock, column: int) -> int:
+    """Later rows are read only if the first have no vector."""
+    later = ((table, table.readable(block, [column])) for table in tables for block in table.blocks([column]))
+    for table, block in chain([(tables[0], first)], later):
+        if (counts := lengths(table, block, column)).any():
+            check_width(table.name, length := pc.mode(counts[counts > 0])[0]["mode"].as_py())
+            return length
+    raise UserError(f"Column '{table.column_name(column)}' of {table.name} holds no numbers. Choose with data.columns.")
 
 
 def _common_dtype(tables: list[Table], features: list[int]) -> str:
@@ -221,21 +218,17 @@ def _common_dtype(tables: list[Table], features: list[int]) -> str:
     return "float32" if narrow else "float64"
 
 
-def counter_notes(table: Table, sample: CellBlock, features: list[int]) -> list[str]:
-    # A counter is at either end of a table, which spares looking at thousands of columns.
-    return [
-        f"'{table.column_name(column)}' rises by one from row to row. If it is an identifier, omit it by data.columns."
-        for column in sorted({*features[:1], *features[-1:]})
-        if counts_rows(table.notation.parse_leniently(sample.columns[column]))
+def _notes(table: Table, sample: Sample, numbers: list[int], left_out: dict[int, str], categories: list[int]) -> list:
+    counters = [
+        f"'{table.column_name(column)}' counts the rows. If it is an identifier, omit it by data.columns."
+        for column in sorted({*numbers[:1], *numbers[-1:]})  # which spares looking at thousands of columns
+        if counts_rows(table.notation.parse_leniently(sample[column]))
     ]
-
-
-def quantity_notes(table: Table, sample: CellBlock, left_out: dict[int, str], categories: list[int]) -> list[str]:
     fates = {column: "left out as text" for column, reason in left_out.items() if reason == TEXT}
-    fates |= {at: "taken for categories" for at in categories if len(sample.columns[at].unique()) > FEW_VALUES}
-    return [
+    fates |= {at: "taken for categories" for at in categories if len(sample[at].unique()) > FEW_VALUES}
+    return counters + [
         f"'{table.column_name(column)}' is {fate}, but holds values such as {example[:40]!r}. "
         "If it is a measurement, save it as plain numbers, with empty cells for missing ones."
         for column, fate in fates.items()
-        if table.types[column] == pa.string() and (example := quantity_among(sample.columns[column]))
+        if table.types[column] == pa.string() and (example := quantity_among(sample[column]))
     ]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -40,6 +41,7 @@ class ColumnReading(NamedTuple):
     asked: bool = False  # whether the user or a model chose this column, so that it may not be left out
     log: bool = False  # whether data.log names it
     name: str = ""
+    last_year: int | None = None  # that a date's year of two digits may stand for
 
     @property
     def is_numeric(self) -> bool:
@@ -62,7 +64,7 @@ def category_key(name: str) -> str:
 
 
 class CategoryCoder:
-    """Numbers the categories in the order it meets them, regardless of case. Each keeps its first spelling."""
+    """Numbers the categories in the order it meets them, regardless of case. Each has its first spelling."""
 
     def __init__(self, values: Sequence[str], closed: bool) -> None:
         self.values, self.closed = list(values), closed
@@ -80,6 +82,13 @@ class CategoryCoder:
             self.codes[key] = len(self.values)
             self.values.append(name)
         return self.codes[key]
+
+
+def commonest_spellings(names: Sequence[str], cells: Iterable[object]) -> list[str]:
+    counts = Counter(map(category_name, cells))
+    ranked = sorted(counts, key=lambda name: (-counts[name], len(name), name))
+    spellings = {category_key(name): name for name in reversed(ranked)}
+    return [spellings.get(category_key(name), name) for name in names]
 
 
 def class_name(value: object) -> str:

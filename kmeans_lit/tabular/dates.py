@@ -1,6 +1,7 @@
 """Dates as days since 1970, with the time of day as the fraction. A time with a zone is taken in UTC."""
 
 from contextlib import suppress
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ PATTERN = (
     rf"(?P<b>\d{{1,4}}|[a-z]{{3,9}})(?:{GAP}(?P<c>\d{{1,4}})[日.]?)?(?:{TIME})?$"
 )
 YEAR_LAST = r"^\s*([a-zA-Z]+\.?,? +)?\d\d?[-/. ]+\d\d?[-/. ]+\d\d"
-LAST_SHORT_YEAR = 40  # 40 is 2040, and 41 is 1941
+LAST_YEAR = 2040  # that two digits stand for: 41 is 1941
 MONTH_YEARS = 1800, 2199  # of a date without a day, since 4711-02 is a code
 # What databases write for "none" or "no end". Either would outweigh all the real dates.
 NO_DATE = r"^0000[-/.]?00[-/.]?00|^00[-/.]00[-/.]0000|^0001-01-01|^0?1[-/.]0?1[-/.]0001"
@@ -33,15 +34,15 @@ def is_date(kind: pa.DataType) -> bool:
     return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
 
 
-def read_dates(cells: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
+def read_dates(cells: pa.Array, order: str, last_year: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the days, and which cells are neither a date nor missing. Without an `order`, 31/01/2024 is no date."""
-    days, bad = _read_dates(cells, order)
+    days, bad = _read_dates(cells, order, last_year or LAST_YEAR)
     if bad.any():
         bad &= ~matching(present(cells.cast(pa.string())), NO_DATE)
     return np.where((days > FIRST_DAY) & (days < LAST_DAY), days, np.nan), bad
 
 
-def _read_dates(cells: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
+def _read_dates(cells: pa.Array, order: str, last_year: int) -> tuple[np.ndarray, np.ndarray]:
     if not is_date(cells.type):
         cells = present(cells.cast(pa.string()))
         with suppress(pa.ArrowInvalid):
@@ -51,7 +52,7 @@ def _read_dates(cells: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
         cells = cells.cast(pa.timestamp("ms")) if pa.types.is_date(cells.type) else cells
         return to_floats(cells.cast(pa.int64())) / PER_DAY[cells.type.unit], np.zeros(len(cells), bool)
     coded = cells.dictionary_encode(null_encoding="encode")  # days repeat
-    days = _parse(coded.dictionary, order)[coded.indices.to_numpy()]
+    days = _parse(coded.dictionary, order, last_year)[coded.indices.to_numpy()]
     return days, np.isnan(days) & cells.is_valid().to_numpy(zero_copy_only=False)
 
 
@@ -59,6 +60,12 @@ def orders_shown(cells: pa.Array) -> dict[str, int]:
     """Count the cells that are dates in only one of the orders."""
     day_first, month_first = (~np.isnan(read_dates(cells, order)[0]) for order in ORDERS)
     return {"dmy": int((day_first & ~month_first).sum()), "mdy": int((month_first & ~day_first).sum())}
+
+
+def leaping_a_century(cells: pa.Array, order: str) -> np.ndarray:
+    """Return which years of two digits would lie in the future, in a column that also has some of the last century."""
+    days, bygone = (read_dates(cells, order, last_year)[0] for last_year in (LAST_YEAR, date.today().year))
+    return (days > bygone) & (days < np.datetime64("2000-01-01").astype(float)).any()
 
 
 def may_start_with_year(cells: pa.Array) -> bool:
@@ -70,7 +77,7 @@ def may_start_with_year(cells: pa.Array) -> bool:
     return bool(last.min() >= 1 and last.max() <= 31 and np.ptp(first) < np.ptp(last))
 
 
-def _parse(cells: pa.Array, order: str) -> np.ndarray:
+def _parse(cells: pa.Array, order: str, last_year: int) -> np.ndarray:
     cells = pc.replace_substring_regex(pc.utf8_lower(cells), r"^(\d{4})(\d\d)(\d\d)(?:\.0)?$", r"\1-\2-\3")
     found = pc.extract_regex(cells, PATTERN)
     texts = {part.name: pc.fill_null(pc.struct_field(found, part.name), "") for part in found.type}
@@ -84,7 +91,7 @@ def _parse(cells: pa.Array, order: str) -> np.ndarray:
 
     (a, b, c), month_a, month_b = map(number, "abc"), month("a"), month("b")
     digits_a, digits_c = (pc.binary_length(texts[name]).to_numpy() for name in "ac")
-    year = np.select([digits_c == 4, digits_c == 2], [c, c + np.where(c > LAST_SHORT_YEAR, 1900, 2000)], np.nan)
+    year = np.select([digits_c == 4, digits_c == 2], [c, last_year - (last_year - c) % 100], np.nan)
     forms: list[tuple[np.ndarray, tuple]] = [
         ((digits_a == 4) & (digits_c > 0) & (a > 0), (a, np.fmin(b, month_b), c)),
         ((digits_c == 0) & (a == a.clip(*MONTH_YEARS)), (a, np.fmin(b, month_b), 1)),

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import BadCell, is_number_like, present, read_amounts, sign_among, to_floats
+from kmeans_lit.tabular.census import Doubt
 from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.columns import MOST_CATEGORIES, CategoryCoder, ClassCoder, ColumnReading, Kind
 from kmeans_lit.tabular.dates import ORDERS, read_dates
@@ -17,11 +17,8 @@ from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.tabular.vectors import vectors
 
 MOST_VALUES = 1 << 23
-MEND, LEAVE_OUT = "Correct the cell or empty it", ", or leave the column out with data.columns"
-
-
-class Misjudged(Exception):
-    """A column is not of the kind that was guessed from its first rows. The arguments are the column and that kind."""
+MEND = "If it means no value, list it in data.missing_values. Otherwise correct the cell or empty it"
+LEAVE_OUT = ", or leave the column out with data.columns"
 
 
 def in_pieces(blocks: Iterable[CellBlock], choice: ColumnChoice) -> Iterator[CellBlock]:
@@ -91,22 +88,22 @@ class Decoder:
             codes = _encoded(cells, self.coders[column])
             if len(self.coders[column].values) <= MOST_CATEGORIES:
                 return codes
-            if not reading.asked:
-                raise Misjudged(column, Kind.CATEGORY)
-            raise UserError(
+            raise Doubt(
                 f"Column '{table.column_name(column)}' of {table.name} has over {MOST_CATEGORIES:,} different values, "
-                "too many for categories. Group them, or take it out of data.categories and data.columns."
+                "too many for categories. Group them, or take it out of data.categories and data.columns.",
+                [column],
             )
         if reading.kind == Kind.AMOUNT:
             values, bad = read_amounts(cells, reading.sign, reading.form)
+        elif reading.kind == Kind.DATE:
+            values, bad = read_dates(cells, reading.form, reading.last_year)
         else:
-            values, bad = read_dates(cells, reading.form) if reading.kind == Kind.DATE else read_truths(cells)
+            values, bad = read_truths(cells)
         if not bad.any():
             return values
-        if reading.kind == Kind.TRUTH and not reading.asked:
-            raise Misjudged(column, Kind.TRUTH)
         row = int(bad.argmax())
-        raise _misread(table.locate(block.places[row], column), str(cells[row].as_py()), reading, self.choice.by_model)
+        place = table.locate(block.places[row], column)
+        raise Doubt(_misread(place, str(cells[row].as_py()), reading, self.choice.by_model), [column])
 
 
 def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -132,10 +129,10 @@ def _plain_numbers(table: Table, block: CellBlock, columns: list[int], by_model:
     except BadCell as bad:
         index, row = divmod(bad.index, len(block))
         place = table.locate(block.places[row], columns[index])
-        raise _not_a_number(place, cells[bad.index].as_py(), by_model) from None
+        raise Doubt(_not_a_number(place, cells[bad.index].as_py(), by_model), [columns[index]]) from None
 
 
-def _not_a_number(place: str, cell: str, by_model: bool) -> UserError:
+def _not_a_number(place: str, cell: str, by_model: bool) -> str:
     mend, options = MEND, LEAVE_OUT
     if is_number_like(cell) and re.fullmatch(r"[-+\d.,'\s]+", cell):
         mend = "Correct it, or name the decimal mark with data.decimal=point or comma, which also allows thousands"
@@ -143,14 +140,14 @@ def _not_a_number(place: str, cell: str, by_model: bool) -> UserError:
     elif is_number_like(cell):
         mend = "Save the column as plain numbers"
         options = ", fit with data.scale=auto, or leave it out with data.columns"
-    return UserError(f"{place}: {cell[:40]!r} is not a number. {mend}{'' if by_model else options}.")
+    return f"{place}: {cell[:40]!r} is not a number. {mend}{'' if by_model else options}."
 
 
-def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> UserError:
+def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> str:
     fault, mend, options = "is neither true nor false", MEND, LEAVE_OUT
     if reading.kind == Kind.DATE:
         fault = f"is not a date{f' in the order {ORDERS[reading.form]}' if reading.form else ''}"
-        mend = "Write it as 2024-01-31 or empty it"
+        mend = "Write it as 2024-01-31, list it in data.missing_values, or empty it"
         options = ", or name the column in data.categories, or omit it by data.columns"
     elif reading.kind == Kind.AMOUNT:
         sign = sign_among(pa.array([cell]))
@@ -160,4 +157,4 @@ def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> U
         elif sign != reading.sign and (sign or reading.sign == "%"):
             fault = f"is not in {reading.sign} like the others" if reading.sign else "has a sign that the others lack"
             mend, options = "Write the whole column in one unit", ""
-    return UserError(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if by_model else options}.")
+    return f"{place}: {cell[:40]!r} {fault}. {mend}{'' if by_model else options}."

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.tabular.cells import present
+from kmeans_lit.tabular.cells import matching, present
 from kmeans_lit.tabular.table import Table, is_number
 
 SAVED_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1|row[._ ]?names?", re.IGNORECASE)
@@ -24,6 +24,12 @@ THINGS = (
 CONTACT = "zip(code)?|post(al)?code|plz|postleitzahl|(tele)?phone(no|number)"
 CODE_NAME = re.compile(rf"{THINGS}(id|key)|{CONTACT}|ssn|sku|isbn")
 NUMBERED_THING = re.compile(rf"{THINGS}(no|nr|num|number|nummer|code)|(tele)?phone")
+# These may also name an amount or a count, so the numbers must be long.
+LONG_CODE_NAME = re.compile(
+    r"(\b(mobile?|cell|tel|(tele)?(phone|fon)|fax|card|account|acct|ean|upc|gtin|barcode|imei)|手机|电话|卡号|账号)"
+    r" ?(no|nr|num|number|nummer|code|号码?|\d+)?$"
+)
+LEAST_LONG_CODE = 1e7
 DATE_NAME = re.compile(r"date|datum|fecha|day|日期|日付", re.IGNORECASE)
 MIN_ROWS_TO_TRUST_A_COUNT = 10
 MOSTLY = 0.9  # of the values of an identifier are distinct, where a few rows were entered twice
@@ -36,7 +42,7 @@ LONGEST_KEY = 1024
 
 
 def identifier_reason(table: Table, column: int, cells: pa.Array, values: np.ndarray) -> str | None:
-    """Return why the column is plainly an identifier, going by its name and its first rows, or else None."""
+    """Return why the column is plainly an identifier, going by its name and a sample in any order, or else None."""
     name = table.names[column] if table.names else None
     if name is not None and (name in table.saved_index or SAVED_INDEX.fullmatch(name)):
         return SAVED
@@ -48,13 +54,24 @@ def identifier_reason(table: Table, column: int, cells: pa.Array, values: np.nda
     if holds_date_numbers(table, column, cells):
         return DATES
     distinct = len(np.unique(values)) >= MOSTLY * len(values)
-    if name and _is_named_as_identifier(name, values, distinct):
+    if (name and _is_named_as_identifier(name, values, distinct)) or (distinct and _is_zero_padded(cells)):
         return IDENTIFIER
-    if distinct and _is_zero_padded(cells):
-        return IDENTIFIER
-    # R calls its row names X once they have been saved and read back.
-    unnamed = not name or (name == "X" and "Y" not in (table.names or []))
-    return ROW_NUMBER if unnamed and column == 0 and counts_rows(values) and values[0] in (0, 1) else None
+    return ROW_NUMBER if _is_unnamed_first(table, column) and counts_rows(values) and values.min() in (0, 1) else None
+
+
+def may_identify(table: Table, column: int, cells: pa.Array) -> bool:
+    """Whether later rows could still show a column of numbers to be an identifier."""
+    long_counter = LEAST_LONG_CODE + np.arange(MIN_ROWS_TO_TRUST_A_COUNT)
+    if _is_unnamed_first(table, column) or _is_named_as_identifier(table.column_name(column), long_counter, True):
+        return True
+    digits = cells.type == pa.string() and re.fullmatch(r"\s*\d{4,}\s*", cells[0].as_py() or "")  # padded, further on?
+    return bool(digits) and len(pc.unique(cells)) >= max(MIN_ROWS_TO_TRUST_A_COUNT, MOSTLY * len(cells))
+
+
+def _is_unnamed_first(table: Table, column: int) -> bool:
+    """R calls its row names X once they have been saved and read back."""
+    names = table.names or [""]
+    return column == 0 and (not names[0] or (names[0] == "X" and "Y" not in names))
 
 
 def names_rows(name: str, cells: pa.Array) -> bool:
@@ -84,14 +101,16 @@ def key_reason(name: str, cells: pa.Array, reason: str) -> str:
 
 def naming_rank(name: str, reason: str) -> int:
     """Rank a column as a name for rows: an identifier, then distinct values, a zip code or phone, and a row number."""
-    if re.fullmatch(f"{CONTACT}|(tele)?phone", "".join(_words(name))):
+    if re.fullmatch(CONTACT, "".join(_words(name))) or LONG_CODE_NAME.search(" ".join(_words(name))):
         return 2
     return {IDENTIFIER: 0, SAVED: 3, ROW_NUMBER: 3}.get(reason, 1)
 
 
 def counts_rows(values: np.ndarray) -> bool:
-    """Whether the values rise by one, with room for a few deleted rows or a total."""
-    return len(values) >= MIN_ROWS_TO_TRUST_A_COUNT and bool(np.mean(np.diff(values) == 1) >= 0.9)
+    """Whether the values, once sorted, rise by one, with room for a few deleted rows. Each shard may count anew."""
+    found, counts = np.unique(values, return_counts=True)
+    steady = (np.diff(found) == 1) & (np.diff(counts) == 0)
+    return bool(len(found) >= MIN_ROWS_TO_TRUST_A_COUNT * counts.max(initial=1) and steady.mean() >= MOSTLY)
 
 
 def _words(name: str) -> list[str]:
@@ -110,12 +129,14 @@ def _is_named_as_identifier(name: str, values: np.ndarray, distinct: bool) -> bo
         return True
     if distinct and (words[0] in ID_WORDS or (words[-1] == "key" and len(words) > 1)):
         return True
+    if values.min() >= LEAST_LONG_CODE and LONG_CODE_NAME.search(" ".join(words)):
+        return True
     letters = "".join(words)
     numbered = NUMBERED_THING.fullmatch(letters) or (name.endswith("#") and re.fullmatch(THINGS, letters))
     if CODE_NAME.fullmatch(letters) or (distinct and numbered):
         return True
     name = name.lower()
-    consecutive = counts_rows(values) or (len(values) > 2 and bool((np.diff(values) == 1).all()))
+    consecutive = counts_rows(values) or (len(values) > 2 and bool((np.diff(np.sort(values)) == 1).all()))
     if COUNTER_NAME.fullmatch(name) and name != "s":
         return consecutive or (distinct and name in ("#", "index", "idx", "level_0", "row"))
     return consecutive and name.endswith(COUNTER_ENDINGS)
@@ -131,6 +152,4 @@ def holds_date_numbers(table: Table, column: int, cells: pa.Array) -> bool:
 
 
 def _is_zero_padded(cells: pa.Array) -> bool:
-    if cells.type != pa.string() or len(cells) < MIN_ROWS_TO_TRUST_A_COUNT:
-        return False
-    return bool(pc.all(pc.match_substring_regex(cells[:MIN_ROWS_TO_TRUST_A_COUNT], r"^\s*0\d{3,}\s*$")).as_py())
+    return cells.type == pa.string() and matching(cells, r"^\s*0\d{3,}\s*$").sum() >= MIN_ROWS_TO_TRUST_A_COUNT

@@ -1,10 +1,9 @@
-"""Decide what kind of column each feature is read as: by a model, by the options, or by what its first rows hold."""
+"""Decide what kind of column each feature is read as: by a model, by the options, or by what a sample of it holds."""
 
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +12,31 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import (
+    EITHER_MARK,
+    Notation,
     count_numbers_and_words,
     decimal_mark,
+    infer_notation,
     matching,
     present,
     read_amounts,
     sign_among,
     to_floats,
-    unclear_decimal_mark,
 )
+from kmeans_lit.tabular.census import Doubt, Sample
 from kmeans_lit.tabular.columns import MOST_CATEGORIES, TOO_MANY, ColumnReading, Kind
-from kmeans_lit.tabular.dates import ORDERS, YEAR_LAST, is_date, may_start_with_year, orders_shown, read_dates
-from kmeans_lit.tabular.identifiers import DATES, TEXT, holds_date_numbers, identifier_reason, names_rows
+from kmeans_lit.tabular.dates import (
+    ORDERS,
+    YEAR_LAST,
+    is_date,
+    leaping_a_century,
+    may_start_with_year,
+    orders_shown,
+    read_dates,
+)
+from kmeans_lit.tabular.identifiers import DATES, MOSTLY, TEXT, holds_date_numbers, identifier_reason, names_rows
 from kmeans_lit.tabular.roles import Roles, columns_to_prepare
-from kmeans_lit.tabular.table import CellBlock, Table, is_number
+from kmeans_lit.tabular.table import Table, is_number
 
 YEAR = "a calendar year, which says when a row was recorded"
 
@@ -49,11 +59,10 @@ def by_position(fitted: dict[str, ColumnReading]) -> list[int]:
 @dataclass
 class ReadingChoice:
     tables: list[Table]
-    sample: CellBlock
+    sample: Sample
     config: DataConfig
     roles: Roles
     fitted: dict[str, ColumnReading]  # of a model with a preparation
-    misjudged: Collection[tuple[int, str]]
 
     def __post_init__(self) -> None:
         self.table, self.auto = self.tables[0], self.config.scale == "auto"
@@ -74,18 +83,19 @@ class ReadingChoice:
 
     def fault(self, column: int, plain_fault: str | None) -> str | None:
         """Return why a column is no feature, given why it would be none if only plain numbers were."""
-        cells = self.sample.columns[column]
-        if column in self.categories | self.logs or (plain_fault == TEXT and self._is_truth(column)):
+        name, cells = self.table.column_name(column), self.sample[column]
+        if column in self.categories | self.logs or (plain_fault == TEXT and is_true_or_false(cells)):
             return None
         if not self.auto or column in self.table.excluded:
             return plain_fault
-        if (column, Kind.CATEGORY) in self.misjudged:
-            return TOO_MANY
         if plain_fault is None and is_calendar_year(self.table, column, cells):
             return YEAR
         if plain_fault is None and cells.type == pa.string():  # such as the phone number 555 123 456
             return identifier_reason(self.table, column, cells, read_amounts(cells, "", self.table.notation.decimal)[0])
-        return None if self._can_prepare(column, plain_fault) else plain_fault
+        if self._can_prepare(column, plain_fault):
+            return None
+        repeats = plain_fault == TEXT and cells.type == pa.string() and not names_rows(name, cells)
+        return TOO_MANY if repeats and MOST_CATEGORIES < len(pc.unique(cells)) < MOSTLY * len(cells) else plain_fault
 
     def auto_reads(self, column: int, reason: str) -> bool:
         return not self.auto and column not in self.table.excluded and self._can_prepare(column, reason)
@@ -103,29 +113,40 @@ class ReadingChoice:
         if self.config.date_order:
             wanted = [one._replace(form=self.config.date_order) if one.kind == Kind.DATE else one for one in wanted]
         return [
-            reading_of(self.tables, self.sample, column, reading._replace(name=self.table.column_name(column)))
+            self._as_written(column, reading._replace(name=self.table.column_name(column)))
             for column, reading in zip(features, wanted, strict=True)
         ]
 
+    def _as_written(self, column: int, wanted: ColumnReading) -> ColumnReading:
+        """Add to `wanted`, which may be a model's, how this input writes the column."""
+        cells = self.sample[column]
+        if wanted.kind == Kind.AMOUNT:
+            return _as_amount(self.tables, self.sample, column, wanted)
+        if cells.type != pa.string():
+            return wanted
+        if wanted.kind == Kind.DATE:
+            return _as_date(self.tables, cells, column, wanted._replace(last_year=self.config.last_year))
+        is_open = wanted.kind == Kind.CATEGORY and not wanted.closed
+        if is_open and matching(cells, r"^\s*NA\s*$").any() and matching(pc.unique(cells), REGION_CODE).sum() > 1:
+            return wanted._replace(values=["NA"])
+        return wanted
+
     def _wanted(self, column: int, asked: bool) -> ColumnReading:
-        cells = self.sample.columns[column]
+        cells = self.sample[column]
         if column in self.categories or column in self.logs:
             return ColumnReading(
                 Kind.AMOUNT if column in self.logs else Kind.CATEGORY, asked=True, log=column in self.logs
             )
-        if self._is_truth(column) and (cells.type == pa.string() or self.auto or self.categories or self.logs):
+        if is_true_or_false(cells) and (cells.type == pa.string() or self.auto or self.categories or self.logs):
             return ColumnReading(Kind.TRUTH, asked=asked)
         if not self.auto:
             return ColumnReading()
         kind = guess_kind(self.table, column, cells)
         return ColumnReading(Kind.CATEGORY if kind is None or kind == Kind.TRUTH else kind, asked=asked)
 
-    def _is_truth(self, column: int) -> bool:
-        return (column, Kind.TRUTH) not in self.misjudged and is_true_or_false(self.sample.columns[column])
-
     def _can_prepare(self, column: int, fault: str | None) -> bool:
         """Whether data.scale=auto can use a column that was left out as text or as dates."""
-        cells = self.sample.columns[column]
+        cells = self.sample[column]
         kind = guess_kind(self.table, column, cells) if fault in (TEXT, DATES) else None
         if kind == Kind.CATEGORY:
             return not names_rows(self.table.column_name(column), cells)
@@ -172,34 +193,35 @@ def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
     return Kind.CATEGORY if 2 * distinct <= len(texts) and distinct <= MOST_CATEGORIES else None
 
 
-def reading_of(tables: list[Table], sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
-    """Add to `wanted`, which may be a model's, how this input writes the column."""
-    table, cells = tables[0], sample.columns[column]
-    if wanted.kind == Kind.AMOUNT:
-        return _as_amount(table, sample, column, wanted)
-    if wanted.kind == Kind.DATE and not wanted.form and cells.type == pa.string():
-        return wanted._replace(form=_date_order(tables, sample, column, by_model=wanted.closed))
-    if wanted.kind == Kind.CATEGORY and not wanted.closed and cells.type == pa.string():
-        values = pc.unique(cells)
-        if matching(values, r"^\s*NA\s*$").any() and matching(values, REGION_CODE).sum() > 1:
-            return wanted._replace(values=["NA"])
-    return wanted
+def notation_of(tables: list[Table], sample: Sample) -> Notation:
+    """Return how delimited text writes its numbers."""
+    texts = {column: cells for column, cells in sample.items() if column not in tables[0].excluded}
+    if notation := infer_notation(pa.concat_arrays(list(texts.values())), tables[0].delimiter == ";"):
+        return notation
+    column = next(column for column, cells in texts.items() if matching(cells, EITHER_MARK).any())
+    raise _unclear_decimal_mark(_example(tables, column, EITHER_MARK), sample)
 
 
-def _as_amount(table: Table, sample: CellBlock, column: int, wanted: ColumnReading) -> ColumnReading:
-    cells, sign, decimal = sample.columns[column], "", "."
+def _unclear_decimal_mark(example: str, sample: Sample) -> Doubt:
+    mend = "Name the decimal mark: data.decimal=point or data.decimal=comma."
+    return Doubt(f"{example} may have decimals or be in the thousands. {mend}", sample)
+
+
+def _as_amount(tables: list[Table], sample: Sample, column: int, wanted: ColumnReading) -> ColumnReading:
+    table, cells, sign, decimal = tables[0], sample[column], "", "."
     abroad = table.notation.semicolons or table.notation.decimal != "."
     if cells.type == pa.string() and (abroad or not _is_plain(cells)):
         sign = sign_among(cells)
         if (found := decimal_mark(cells, sign, table.notation)) is None:
-            raise unclear_decimal_mark(_example(table, sample, column, "[.,][0-9]{3}"))
+            raise _unclear_decimal_mark(_example(tables, column, r"\d[.,]\d"), sample)
         decimal, cells = found, present(cells)
     clash = sign != wanted.sign and ("%" in (sign, wanted.sign) or (sign and wanted.sign))
     if wanted.closed and clash and matching(cells.cast(pa.string()), "[1-9]").any():
-        example = _example(table, sample, column, rf"\Q{sign}\E" if sign else "[1-9]")
-        raise UserError(
+        example = _example(tables, column, rf"\Q{sign}\E" if sign else "[1-9]")
+        raise Doubt(
             f"{example} has {f'the sign {sign}' if sign else 'no sign'}, but the "
-            f"model was fitted on amounts {f'in {wanted.sign}' if wanted.sign else 'without one'}. Write them alike."
+            f"model was fitted on amounts {f'in {wanted.sign}' if wanted.sign else 'without one'}. Write them alike.",
+            [column],
         )
     return wanted._replace(sign=sign, form=decimal)
 
@@ -212,27 +234,33 @@ def _is_plain(cells: pa.Array) -> bool:
     return False
 
 
-def _date_order(tables: list[Table], sample: CellBlock, column: int, by_model: bool) -> str:
-    """Return "dmy" or "mdy" for dates like 01/02/2024. Later rows are read only if the first leave it open."""
-    cells, table = sample.columns[column], tables[0]
-    if not matching(cells, YEAR_LAST).any():
-        return ""
-    if may_start_with_year(cells):
-        mend = f"Write the dates as 2024-01-31{'' if by_model else ', or leave the column out with data.columns'}."
-        raise UserError(f"{_example(table, sample, column, YEAR_LAST)} may start or end with the year. {mend}")
-    everything = (block for shard in tables for block in shard.blocks([column]))
-    for block in chain([sample], everything):
-        if any((shown := orders_shown(block.plain([column]).columns[column])).values()):
-            return max(shown, key=shown.__getitem__)
-        if matching(cells, r"^\s*\d\d?\. ?\d\d?\.").any():  # nobody puts the month first between points
-            return "dmy"
-    raise UserError(
-        f"{_example(table, sample, column, YEAR_LAST)} may have the day or the month first, and no date in the "
-        "column tells which. Say so with data.date_order=dmy or data.date_order=mdy, or write them as 2024-01-31."
-    )
+def _as_date(tables: list[Table], cells: pa.Array, column: int, wanted: ColumnReading) -> ColumnReading:
+    """Find the order of dates like 01/02/2024, and refuse years of two digits whose century is unclear."""
+
+    def doubt(pattern: str, fault: str) -> Doubt:
+        return Doubt(f"{_example(tables, column, pattern)} {fault} the dates as 2024-01-31.", [column])
+
+    if not wanted.form and matching(cells, YEAR_LAST).any():
+        if may_start_with_year(cells):
+            raise doubt(YEAR_LAST, "may start or end with the year. Write")
+        shown = orders_shown(cells)  # where none shows it: nobody puts the month first between points
+        if not any(shown.values()) and not matching(cells, r"^\s*\d\d?\. ?\d\d?\.").any():
+            fault = "may have the day or the month first, and no date in the column tells which"
+            raise doubt(YEAR_LAST, f"{fault}. Say so with data.date_order=dmy or data.date_order=mdy, or write")
+        wanted = wanted._replace(form="mdy" if shown["mdy"] > shown["dmy"] else "dmy")
+    if wanted.last_year is None and len(leaping := cells.filter(leaping_a_century(cells, wanted.form))):
+        mend = f"Give the latest year that two digits may stand for, such as data.last_year={date.today().year}"
+        raise doubt(
+            rf"\Q{leaping[0]}\E", f"may be in this century or, like other dates there, in the last. {mend}, or write"
+        )
+    return wanted
 
 
-def _example(table: Table, sample: CellBlock, column: int, pattern: str) -> str:
-    cells = sample.columns[column].cast(pa.string())
-    row = int(matching(cells, pattern).argmax())
-    return f"{table.locate(sample.places[row], column)}: {cells[row].as_py()[:40]!r}"
+def _example(tables: list[Table], column: int, pattern: str) -> str:
+    """Return the first cell that matches, after its place."""
+    for table in tables:
+        for block in table.blocks([column]):
+            cells = table.readable(block, [column]).columns[column].cast(pa.string())
+            if len(rows := np.flatnonzero(matching(cells, pattern))):
+                return f"{table.locate(block.places[rows[0]], column)}: {cells[rows[0]].as_py()[:40]!r}"
+    return f"Column '{tables[0].column_name(column)}'"

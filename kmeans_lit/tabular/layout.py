@@ -15,6 +15,7 @@ from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import Table, distinct_names
 
 HEAD_ROWS, HEAD_CHARACTERS = 200, 200_000
+LAST_HEADER = 20  # rows. Further down, a row of words is only a row of bad cells.
 UNIT = re.compile(
     r"[(\[].*[)\]]|[%°$€£].{0,2}|[kcmµn]?[mgsl]|k\$|km/h|m/s|usd|eur|years?|days?|hours?|min|points?|units?",
     re.IGNORECASE,
@@ -56,7 +57,8 @@ class LaidOutTable(Table):
 
     def read_header(self, rows: list[TextRow], config: DataConfig) -> None:
         """Find the names and the first line of data among `rows`, none of which is blank."""
-        head = _Head(self.name, rows)
+        head = _Head(self.name, rows := [_without(config.missing_values, row) for row in rows])
+        head.refuse_header_below(next((at for at, row in enumerate(rows) if head.is_mostly_numbers(row)), len(rows)))
         header = None if config.header is False else head.find_header(config)
         if header is not None:
             above, below = rows[:header], rows[header + 1 :]
@@ -77,10 +79,15 @@ class LaidOutTable(Table):
         if header is not None and len(below) > 1 and head.is_units(below[0]):
             self.notes.append(f"Skipped {below[0]} of {self.name}, which holds units or a second header.")
             below = below[1:]
+        head.refuse_header_below(len(rows) - len(below))
         self.names = None if header is None else distinct_names(head.names_in(rows[header]) or [])
         self.stored_types = [pa.string()] * head.width
         last = rows[-len(below) - 1] if header is not None else None
         self.first_place = last.line + last.height if last else below[0].line
+
+
+def _without(missing_values: list[str], row: TextRow) -> TextRow:
+    return row._replace(cells=["NA" if cell.strip() in missing_values else cell for cell in row.cells])
 
 
 class _Head:
@@ -98,7 +105,7 @@ class _Head:
 
     def find_header(self, config: DataConfig) -> int | None:
         rows = self.rows if config.skip_rows is None else self.rows[:1]
-        data = next((index for index, row in enumerate(rows) if self._is_mostly_numbers(row)), len(rows))
+        data = next((index for index, row in enumerate(rows) if self.is_mostly_numbers(row)), len(rows))
         if not self.numeric:
             data = 1
         candidates = [index for index in range(data) if self._may_be_header(rows[index])]
@@ -138,6 +145,16 @@ class _Head:
                 "If it is the header, mend it; if it is a title, set data.header=false."
             )
 
+    def refuse_header_below(self, first: int) -> None:
+        """Only a header has a different word in every cell. Below what seems to be the `first` data, it is unclear."""
+        for row in reversed(self.rows[first : min(LAST_HEADER, 1 + len(self.rows) // 2)]):
+            words = {cell for cell in row.cells if is_word(cell) and re.search(r"\w", cell)}
+            if self.numeric and 1 < self.width == len(row.cells) == len(words):
+                raise UserError(
+                    f"{self.name}, {row}: {row.cells[self.numeric[0]][:40]!r} is not a number. If that line is the "
+                    f"header, set data.skip_rows={row.line - 1}. If not, correct it, or see data.missing_values."
+                )
+
     def names_in(self, row: TextRow) -> list[str] | None:
         """Return one name per column, or None if the row's cells do not line up with the columns."""
         names = [re.sub(r'^"([^"]*)"$', r"\1", cell.strip()) for cell in row.cells]  # quoted after a space
@@ -169,7 +186,7 @@ class _Head:
         cells = [cells[column] for column in self.numeric]
         return sum(map(is_number_like, cells)), sum(map(is_word, cells))
 
-    def _is_mostly_numbers(self, row: TextRow) -> bool:
+    def is_mostly_numbers(self, row: TextRow) -> bool:
         return len(row.cells) == self.width and 2 * self._count(row.cells)[0] > len(self.numeric)
 
     def _is_title(self, row: TextRow) -> bool:

@@ -1,8 +1,9 @@
 """The one pass that decodes a table's shards, checks every cell and hands the rows to a store."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, pairwise
 
@@ -13,11 +14,13 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.progress import progress_bar
-from kmeans_lit.tabular.choice import EMPTY, SAMPLE_ROWS, ColumnChoice, Tallies, choose_columns, is_numeric, tally
-from kmeans_lit.tabular.columns import Expected, unlabelled_note
-from kmeans_lit.tabular.decode import Decoder, Misjudged, in_pieces
+from kmeans_lit.tabular.cells import holds
+from kmeans_lit.tabular.census import SAMPLE_CELLS, Census, Doubt, tally
+from kmeans_lit.tabular.choice import ColumnChoice, choose_columns
+from kmeans_lit.tabular.columns import Expected, Kind, commonest_spellings, unlabelled_note
+from kmeans_lit.tabular.decode import Decoder, in_pieces
 from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
-from kmeans_lit.tabular.table import CellBlock, Table
+from kmeans_lit.tabular.table import CellBlock, Table, common_type, is_number
 from kmeans_lit.wording import counted, listing
 
 
@@ -50,43 +53,67 @@ class RowStore:
 
 
 def scan(tables: list[Table], config: DataConfig, expected: Expected, store: RowStore, progress: bool) -> Scan:
-    """Choose the columns by the first rows, and decode all rows. Start again if later rows overturn the choice."""
+    """Choose the columns by the first rows, and decode all rows. Start again if later rows overturn the choice.
+
+    A column that a guess is made about, or whose cells contradict one, gets a census and is then judged by that.
+    """
     for table in tables:
+        table.missing_values = config.missing_values
         if (table.names, len(table.types)) != (tables[0].names, len(tables[0].types)):
             raise UserError(f"{_describe(table)}, but {_describe(tables[0])}. All shards must have the same columns.")
     leader, head, blocks = _first_blocks(tables)
-    leader_first = [leader, *(table for table in tables if table is not leader)]
-    choose = partial(choose_columns, leader_first, config=config, expected=expected)
-    sample = _sample(leader, head, choose, config.summary_rows)
-    misjudged: set[tuple[int, str]] = set()
-
-    def decode_all(begun: dict[Table, Iterator[CellBlock]], tallies: Tallies) -> tuple[Scan, Tallies]:
-        while True:
-            choice = choose(sample, tallies=tallies, misjudged=misjudged)
-            try:
-                return _decode_all(tables, begun, choice, config.summary_rows, store, progress)
-            except Misjudged as error:
-                misjudged.add(error.args)
-                begun = {}
-
+    leader_first, censuses = [leader, *(table for table in tables if table is not leader)], dict[int, Census]()
+    choose = partial(choose_columns, leader_first, config=config, expected=expected, censuses=censuses)
+    first = _first_rows(leader, head, choose, answer := config.summary_rows or "ask")
     # Large Parquet starts again, which spares it the columns that are not needed.
     begun = {leader: blocks} if leader.may_hold_summaries or store.cells is not None else {}
-    result, tallies = decode_all(begun, {})
-
-    def was_empty(column: int) -> bool:
-        return result.choice.left_out[leader.column_name(column)] == EMPTY
-
-    # Further down, a column may turn out to hold numbers, or text where it began empty.
-    if any(is_numeric(*seen) or (seen[1] and was_empty(column)) for column, seen in tallies.items()):
-        result, _ = decode_all({}, tallies)
-    if not (choice := result.choice).features:
+    while True:
+        try:
+            choice = choose(first)
+            counting = _new_censuses(tables, choice.watched, censuses)
+            result = _decode_all(tables, begun, choice, {*censuses}, counting, answer, store, progress)
+            censuses |= counting
+            if (final := choose(first) if counting else choice).decoding == choice.decoding:
+                break
+        except Doubt as doubt:
+            unknown = {column for column, cells in first.columns.items() if not tally(cells).any()}
+            if not (counting := _new_censuses(tables, doubt.columns | unknown, censuses)):
+                raise
+            _count_all(tables, counting, progress)
+            censuses |= counting
+        begun = {}
+    if not (choice := _with_categories(final, result.choice, censuses)).features:
         categories = "set data.scale=auto to use categories and dates, " if choice.preparable else ""
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
         raise UserError(
             f"{leader.name} has no numeric column to cluster. Left out: {left_out}. "
             f"Check data.delimiter and data.encoding, {categories}or name the features in data.columns."
         )
-    return result
+    return replace(result, choice=choice, notes=result.notes + choice.notes)
+
+
+def _new_censuses(tables: list[Table], columns: Iterable[int], known: dict[int, Census]) -> dict[int, Census]:
+    """The type of any other column than one of text or numbers says what it is."""
+    kinds = {at: common_type([table.types[at] for table in tables]) for at in columns if at not in known}
+    return {at: Census(kind) for at, kind in kinds.items() if kind == pa.string() or is_number(kind)}
+
+
+def _count_all(tables: list[Table], counting: dict[int, Census], progress: bool) -> None:
+    blocks = (table.readable(block, counting) for table in tables for block in table.blocks(sorted(counting)))
+    with progress_bar("Looking at all rows", None, progress) as bar:
+        for block in blocks:
+            for column, census in counting.items():
+                census.add(block.columns[column])
+            bar.update(len(block))
+
+
+def _with_categories(choice: ColumnChoice, decoded: ColumnChoice, censuses: dict[int, Census]) -> ColumnChoice:
+    """Return the choice with the categories that were met in decoding."""
+    readings = list(decoded.readings)
+    for at, (column, one) in enumerate(zip(choice.features, readings, strict=False)):
+        if one.kind == Kind.CATEGORY and column in censuses and not choice.readings[at].closed:
+            readings[at] = one._replace(values=commonest_spellings(one.values, censuses[column].sample().to_pylist()))
+    return replace(choice, readings=readings)
 
 
 def _describe(table: Table) -> str:
@@ -102,36 +129,34 @@ def _first_blocks(tables: list[Table]) -> tuple[Table, list[CellBlock], Iterator
     raise UserError(f"{tables[0].name} has no rows of data.")
 
 
-def _sample(table: Table, head: list[CellBlock], choose: Callable[..., ColumnChoice], answer: str) -> CellBlock:
+def _first_rows(table: Table, head: list[CellBlock], choose: Callable[..., ColumnChoice], answer: str) -> CellBlock:
     """Return the first rows without their summaries, which would blur what each column holds."""
-    block = head[0].part(0, SAMPLE_ROWS).plain()
+    block = table.readable(head[0].part(0, SAMPLE_CELLS))
     labelled = list(find_labels(block, table.excluded, {})) if table.may_hold_summaries else []
-    if not 0 < len(labelled) < len(block):
-        return block
-    # Summaries are known by their features, so the rows without a label choose those for now.
-    summaries = SummaryFilter(choose(block.where(~np.isin(np.arange(len(block)), labelled)), tallies={}), answer)
-    return block.where(summaries.data(table, block, len(head) == 1 and len(block) == len(head[0]))[0])
+    if 0 < len(labelled) < len(block):
+        with suppress(Doubt):
+            # Summaries are known by their features, so the rows without a label choose those for now.
+            summaries = SummaryFilter(choose(block.where(~np.isin(np.arange(len(block)), labelled))), answer)
+            return block.where(summaries.data(table, block, len(head) == 1 and len(block) == len(head[0]))[0])
+    return block
 
 
 def _decode_all(
-    tables: list[Table],
-    begun: dict[Table, Iterator[CellBlock]],
-    choice: ColumnChoice,
-    answer: str,
-    store: RowStore,
-    progress: bool,
-) -> tuple[Scan, Tallies]:
+    tables: list[Table], begun: dict[Table, Iterator[CellBlock]], choice: ColumnChoice,
+    known: set[int], counting: dict[int, Census], answer: str, store: RowStore, progress: bool,
+) -> Scan:  # fmt: skip
     known_rows = sum(table.rows or 0 for table in tables)
     store.start(choice, known_rows)
     decoder, unlabelled = Decoder(choice), Counter[str]()
+    collects = any(not coder.closed for coder in decoder.coders.values())
     # Parquet knows its rows, so only the classes, the categories and the columns in doubt must be read now.
-    skims = not store.keeps_rows and all(table.groups for table in tables) and not choice.in_doubt
+    skims = not store.keeps_rows and all(table.groups for table in tables) and not collects
     decoded = [part for part in choice.parts if part == "labels" or not skims]
-    needed = sorted(set(choice.watched).union(*(choice.parts[part].columns for part in decoded)))
-    if not (choice.features or choice.watched):  # the caller explains
+    needed = sorted(set(counting).union(*(choice.parts[part].columns for part in decoded)))
+    if not (choice.features or counting):  # the caller explains
         needed = []
     columns = needed if store.cells is None else range(len(tables[0].types))
-    tallies = {column: np.zeros(2, np.int64) for column in choice.watched}
+    unproven = set() if choice.decimal or choice.embedding else set(choice.features) - known - set(counting)
     counts, skipped = [0 if needed else table.rows or 0 for table in tables], [list[int]() for _ in tables]
     summaries, blanks = SummaryFilter(choice, answer), BlankRows()
     with progress_bar("Reading", known_rows or None, progress) as bar:
@@ -139,29 +164,39 @@ def _decode_all(
             blocks = in_pieces(begun.get(table) or table.blocks(columns), choice)
             for stored, following in pairwise(chain(blocks, [None])):
                 assert stored is not None
-                block, numbers = stored.plain(needed) if table.typed else stored, None
+                block, numbers = table.readable(stored, needed if table.typed else None), None
                 if table.may_hold_summaries:
                     blanks.add(table, block)
                     keep, numbers = summaries.data(table, block, last=following is None)
                     skipped[shard] += block.places[~keep].tolist()
-                    if not len(block := block.where(keep)):
+                    stored, block = stored.where(keep), block.where(keep)
+                    if not len(block):
                         continue
                 parts = {at: decoder.decode(at, table, block, numbers if at == "features" else None) for at in decoded}
                 if choice.label is not None and (absent := parts["labels"][:, 0] < 0).any():
                     unlabelled += _spellings(block.columns[choice.label].filter(absent))
-                store.write(shard, parts, stored if table.typed else block)
-                for column in choice.watched:
-                    tallies[column] += tally(block.columns[column])
+                store.write(shard, parts, stored)
+                for column, census in counting.items():
+                    census.add(block.columns[column])
+                _doubt_decimal_marks(table, block, unproven)
                 counts[shard] += len(block)
                 bar.update(len(block))
     notes = [note for table in tables for note in table.notes]
     if len(notes) > 8:
         notes[6:] = [f"{len(notes) - 6:,} more such notes."]
-    notes += summaries.notes() + blanks.notes() + choice.notes + unlabelled_note(unlabelled)
+    notes += summaries.notes() + blanks.notes() + unlabelled_note(unlabelled)
     if needed and not sum(counts):
         raise UserError(f"{tables[0].name} has no rows of data.")
     classes = list(decoder.classes.codes)
-    return Scan(decoder.concluded(), counts, skipped, classes, notes), tallies
+    return Scan(decoder.concluded(), counts, skipped, classes, notes)
+
+
+def _doubt_decimal_marks(table: Table, block: CellBlock, columns: set[int]) -> None:
+    """Where the first rows show no decimal mark, a later 1.500 must not pass for 1.5, nor 1,500 for 1500."""
+    marks = (b",", b".") if table.notation.semicolons else (b",",)
+    for column in columns & block.columns.keys():
+        if (cells := block.columns[column]).type == pa.string() and any(holds(cells, mark) for mark in marks):
+            raise Doubt(f"The decimal mark of {table.name} is unclear. Give data.decimal.", [column])
 
 
 def _spellings(cells: pa.Array) -> Counter[str]:

@@ -37,11 +37,6 @@ class CellBlock:
         columns = {column: cells[start:stop] for column, cells in self.columns.items()}
         return CellBlock(columns, self.places[start:stop], None if self.ends is None else self.ends[start:stop])
 
-    def plain(self, columns: Iterable[int] | None = None) -> "CellBlock":
-        """Return the columns, or all, with the types that `plain_type` gives."""
-        chosen = self.columns if columns is None else columns
-        return CellBlock({column: as_plain(self.columns[column]) for column in chosen}, self.places, self.ends)
-
     def where(self, keep: np.ndarray) -> "CellBlock":
         if keep.all():
             return self
@@ -60,9 +55,12 @@ class Table:
     stored_names: list[str]
     stored_types: list[pa.DataType]
     excluded: Mapping[int, str] = {}  # the columns that are no features whatever they hold, with the reason
+    weight: int | None = None  # the column that the format itself gives the rows' weights in
     added = 0  # the last columns, which are not in the file
     notes: Sequence[str] = ()
+    delimiter = ""  # of delimited text
     notation = Notation()
+    missing_values: Sequence[str] = ()
     rows: int | None = None  # where known without decoding
     groups: list[int] | None = None  # the rows in each of the parts that `group_blocks` decodes
     saved_index: Sequence[str] = ()  # the columns that pandas marked as its index
@@ -100,6 +98,12 @@ class Table:
         """Yield every row of data as stored, with at least the given columns: all, if it may hold summaries."""
         raise NotImplementedError
 
+    def readable(self, block: CellBlock, columns: Iterable[int] | None = None) -> CellBlock:
+        """Return the columns, or all, with the types that `plain_type` gives, and without `missing_values`."""
+        chosen = block.columns if columns is None else columns
+        cells = {column: _emptied(as_plain(block.columns[column]), self.missing_values) for column in chosen}
+        return CellBlock(cells, block.places, block.ends)
+
     def locate(self, place: int, column: int | None = None) -> str:
         row = f"{self.name}, {self.place} {place}"
         if column is not None and self.names and self.names[column]:
@@ -112,6 +116,14 @@ class Table:
 
     def column_name(self, column: int) -> str:
         return column_name(self.names, column)
+
+
+def _emptied(cells: pa.Array, values: Sequence[str]) -> pa.Array:
+    if not values or not (cells.type == pa.string() or is_number(cells.type)):
+        return cells
+    spellings = pa.array([f"{value}{end}".strip().lower() for value in values for end in ("", ".0", ",0")])
+    missing = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string()))), spellings)
+    return pc.if_else(missing, "" if cells.type == pa.string() else None, cells)
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

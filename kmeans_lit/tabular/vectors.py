@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import BadCell, Notation, to_floats
+from kmeans_lit.tabular.cells import BadCell, Notation, holds, to_floats
+from kmeans_lit.tabular.census import Doubt
 from kmeans_lit.tabular.columns import MISSING
 from kmeans_lit.tabular.table import CellBlock, Table, as_plain
 
@@ -21,9 +22,10 @@ def are_printed_vectors(cells: pa.Array) -> bool:
     """Whether text is vectors. Lists of whole numbers that differ in length are not: they are tags or tokens."""
     if is_text_list(cells.type):
         return _share(cells[:SAMPLE_CELLS].flatten(), r"^\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*$") > 0.5
-    if cells.type != pa.string() or not _share(cells.drop_null()[:SAMPLE_CELLS], r"\["):
+    if cells.type != pa.string() or not holds(cells, b"["):
         return False
-    cells = _present(cells).drop_null()[:SAMPLE_CELLS]
+    cells = _present(cells).drop_null()
+    cells = cells[:: 1 + len(cells) // SAMPLE_CELLS]
     if _share(cells, FIRST_NUMBERS) <= 0.5:
         return False
     counts = _lengths(_split(cells))
@@ -52,9 +54,10 @@ def vectors(table: Table, block: CellBlock, column: int, length: int, dtype: str
     lists = None if is_spark else _lists(table, block, column)
     counts = lengths(table, block, column) if lists is None else _lengths(lists)
     if len(wrong := np.flatnonzero((counts != length) & (counts > 0))):
-        raise UserError(
+        raise Doubt(
             f"{table.locate(block.places[wrong[0]], column)} holds {counts[wrong[0]]} numbers, "
-            f"but the first rows hold {length}. All embeddings must have one length."
+            f"but the first rows hold {length}. All embeddings must have one length.",
+            [column],
         )
     if lists is None:
         return _from_spark(table, block, column, counts > 0, length, dtype)
@@ -85,9 +88,10 @@ def _lists(table: Table, block: CellBlock, column: int) -> pa.Array:
             "so numbers are lost. Save the table again as Parquet, or with each vector as x.tolist()."
         )
     if (row := pc.index(whole, False).as_py()) >= 0:
-        raise UserError(
+        raise Doubt(
             f"{table.locate(block.places[row], column)}: {cells[row].as_py()[:40]!r} is not a whole vector in "
-            "brackets. Correct the cell or empty it. A spreadsheet cuts long cells short, so prefer Parquet."
+            "brackets. Correct the cell or empty it. A spreadsheet cuts long cells short, so prefer Parquet.",
+            [column],
         )
     return _split(cells)
 

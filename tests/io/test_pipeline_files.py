@@ -229,9 +229,11 @@ def test_bad_json_is_named(text, message, load_as):
         load_as("x.json", text)
 
 
-def test_an_arrow_stream_that_ends_between_batches_is_refused(tmp_path, load):
+def test_an_arrow_stream_needs_no_end_mark_but_whole_batches(tmp_path, load, rows):
     with pa.ipc.new_stream(str(path := tmp_path / "x.arrow"), pa.schema({"x": pa.float64()})) as writer:
         writer.write_table(pa.table({"x": [1.5, 0]}))
+    path.write_bytes(path.read_bytes()[:-8])
+    assert rows(load(path).features).tolist() == [[1.5], [0]]
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(UserError, match=r"x.arrow is truncated"):
         load(path)

@@ -5,8 +5,9 @@ A file may be remote, so a reader opens it with `path.open("rb")`, and never han
 
 import pkgutil
 import re
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class FileFormat(NamedTuple):
     reader: str  # "module:name", called with a path and the options, and imported only then
     is_table: bool  # whether the reader returns a `Table` of cells, or a `Source` of numbers
     suffixes: tuple[str, ...]
-    signature: bytes | None = None  # the first four bytes, which overrule the suffix
+    signature: bytes | None = None  # a pattern for the first bytes, which overrules the suffix
     has_keys: bool = False
 
     def open(self, path: Path, config: DataConfig) -> Any:
@@ -27,6 +28,21 @@ class FileFormat(NamedTuple):
             raise UserError(f"{path} holds no named arrays, so leave data.key out. For columns, see data.columns.")
         return pkgutil.resolve_name(f"{__name__}.{self.reader}")(path, config)
 
+
+class SparseArchive(NamedTuple):
+    """A sparse matrix, not yet read: how to read it depends on the size of all the shards."""
+
+    path: Path
+    shape: tuple[int, int]
+    layout: str
+    size: int  # in bytes, unpacked
+    group: str | None = None  # of an HDF5 file, in which its vectors lie
+
+
+HEAD_BYTES = 4096
+IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:RIFF....WEBP|BM....\0{4})"
+# A label and then pairs such as 3:0.5, not all of which could be times of day.
+LIBSVM_LINE = re.compile(rb"^(?=.*:(?!\d\d\s))[-+\d.,e]+( +(qid|\d+):[-+\d.eE]+){2}", re.MULTILINE)
 
 FORMATS = {
     "npy": FileFormat("binary:open_npy", False, (".npy",), b"\x93NUM"),
@@ -37,6 +53,9 @@ FORMATS = {
     "torch": FileFormat("tensors:open_torch", False, (".pt", ".pth"), has_keys=True),
     "safetensors": FileFormat("tensors:open_safetensors", False, (".safetensors",), has_keys=True),
     "hdf5": FileFormat("hdf5:open_hdf5", False, (".h5", ".hdf5", ".hdf", ".h5ad"), b"\x89HDF", has_keys=True),
+    "mtx": FileFormat("sparse:open_matrix_market", False, (".mtx",), b"%%MatrixMarket"),
+    "libsvm": FileFormat("sparse:open_libsvm", False, (".libsvm", ".svm", ".svmlight")),
+    "image": FileFormat("image:open_image", False, (), IMAGE),  # no suffixes: a plot beside shards is not one of them
     "parquet": FileFormat("parquet:ParquetTable", True, (".parquet", ".pq"), b"PAR1"),
     "arrow": FileFormat("arrow:ArrowTable", True, (".arrow", ".arrows", ".feather", ".ipc"), b"ARRO"),
     "jsonl": FileFormat("json_lines:JsonTable", True, (".jsonl", ".ndjson")),
@@ -46,28 +65,46 @@ FORMATS = {
     "text": FileFormat("text:open_text", True, (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".gz")),
 }
 BY_SUFFIX = {suffix: known for known in FORMATS.values() for suffix in known.suffixes}
-BY_SIGNATURE = {known.signature: known for known in FORMATS.values()}
 # In a folder, a .json file is more often a description of the shards than one of them.
 MAY_BE_GZIPPED = {".json": FORMATS["jsonl"]} | {
-    suffix: FORMATS[name] for name in ("jsonl", "words", "arff", "text") for suffix in FORMATS[name].suffixes
+    suffix: FORMATS[name]
+    for name in ("mtx", "libsvm", "jsonl", "words", "arff", "text")
+    for suffix in FORMATS[name].suffixes
 }
 UNREAD_SUFFIXES = re.compile(r"\.(ckpt|pkl|pickle|mat|xls|ods|zip|tar|bz2|xz|zst)(\.gz)?$", re.IGNORECASE)
 RAW_SUFFIXES = (".bin", ".raw", ".f16", ".f32", ".f64", ".mmap", ".memmap")
+CROP = re.compile(r"(?<=bin)\.crop_nb_(\d+)$")  # as the Big ANN benchmarks name the first rows of a set
+
+
+def suffix_of(file: Path) -> str:
+    return Path(CROP.sub("", file.name.lower().removesuffix(".gz"))).suffix
 
 
 def format_of(file: Path, config: DataConfig) -> FileFormat:
     if unread := UNREAD_SUFFIXES.search(file.name):
         raise UserError(f"{file}: {unread[0]} files are not read. Save the rows as .npy, Parquet, CSV or .xlsx.")
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(file)
     if file.suffix.lower() == ".gz" and suffix not in MAY_BE_GZIPPED and suffix in (*BY_SUFFIX, *RAW_SUFFIXES):
         raise UserError(f"{file}: {suffix}.gz files are not read. Unpack it with gunzip.")
-    with file.open("rb") as stream:
-        known = BY_SIGNATURE.get(stream.read(4)) or (MAY_BE_GZIPPED | BY_SUFFIX).get(suffix)
-    if config.dtype is None and config.width is None:
+    head = first_bytes(file)
+    signed = (known for known in FORMATS.values() if known.signature and re.match(known.signature, head))
+    known = next(signed, None) or (MAY_BE_GZIPPED | BY_SUFFIX).get(suffix)
+    if known in (None, FORMATS["text"]) and config.delimiter is None and LIBSVM_LINE.search(head):
+        known = FORMATS["libsvm"]
+    if config.dtype is None and (config.width is None or known == FORMATS["libsvm"]):
         return known or FORMATS["raw" if suffix in RAW_SUFFIXES else "text"]
     if file.suffix.lower() == ".gz" or (known and (known != FORMATS["text"] or suffix not in (".dat", ".data"))):
         raise UserError(f"data.dtype and data.width are for headerless binary files, not for {file}. Leave them out.")
     return FORMATS["raw"]
+
+
+def first_bytes(file: Path) -> bytes:
+    """They are unpacked if the file is gzipped."""
+    with file.open("rb") as stream:
+        head = stream.read(HEAD_BYTES)
+    with suppress(zlib.error):
+        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, HEAD_BYTES) or head
+    return head
 
 
 def choose_member(path: Path, shapes: dict[str, tuple[int, ...]], key: str | None) -> tuple[str, list[str]]:

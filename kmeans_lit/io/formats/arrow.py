@@ -13,14 +13,11 @@ import pyarrow as pa
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import damaged, parsing
+from kmeans_lit.io.formats import parsing
 from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import CellBlock, Table, as_plain, distinct_names, is_embedding
 
-END_MARK = b"\xff" * 4 + bytes(4)
 BLOCK_BYTES = 8 << 20
-MAX_ROWS_PER_BLOCK = 1 << 16
-
 ROWS_PER_BLOCK = 1 << 16
 
 
@@ -31,12 +28,9 @@ class ArrowTable(Table):
         self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         with path.open("rb") as file:
             signature = file.read(6)
-            file.seek(max(0, file.seek(0, os.SEEK_END) - len(END_MARK)))
-            self.is_stream, ending = signature != b"ARROW1", file.read()
+        self.is_stream = signature != b"ARROW1"
         if signature.startswith(b"FEA1"):
             raise UserError(f"{path} is Feather of version 1. Read it with pyarrow.feather and write it again.")
-        if self.is_stream and ending != END_MARK:  # cut between two batches, it would pass for whole
-            raise damaged(path, "an Arrow file", "its end mark is missing")
         with self._open([]) as (_, reader):
             self.take_schema(reader.schema)
 
@@ -47,9 +41,7 @@ class ArrowTable(Table):
             for batch in reader if self.is_stream else map(reader.get_batch, range(reader.num_record_batches)):
                 batch = batch.select([self.stored_names[column] for column in columns])
                 batch.validate(full=True)  # a damaged offset would crash the process
-                size = max(
-                    1, min(MAX_ROWS_PER_BLOCK, len(batch) * BLOCK_BYTES // max(1, batch.get_total_buffer_size()))
-                )
+                size = max(1, min(ROWS_PER_BLOCK, len(batch) * BLOCK_BYTES // max(1, batch.get_total_buffer_size())))
                 for start in range(0, len(batch), size):
                     cells = dict(zip(columns, (part := batch[start : start + size]).columns, strict=True))
                     raw = {column: place for column in vectors if (place := file.find(cells[column]))}

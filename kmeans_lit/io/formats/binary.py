@@ -11,6 +11,7 @@ import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError, require_whole
+from kmeans_lit.io.formats import CROP, suffix_of
 from kmeans_lit.io.matrix import DerivedMatrix, FileMatrix, Matrix, positions
 from kmeans_lit.io.source import Source
 
@@ -78,10 +79,12 @@ def open_npy(path: Path, config: DataConfig) -> Source:
 
 def open_counted(path: Path, config: DataConfig) -> Source:
     """Open a file that starts with its numbers of rows and columns, as DiskANN and the Big ANN benchmarks write."""
-    dtype = np.dtype(COUNTED_DTYPES[path.suffix.lower()])
+    dtype = np.dtype(COUNTED_DTYPES[suffix_of(path)])
     require_bytes(path, 8)
     with path.open("rb") as file:
         rows, width = struct.unpack("<II", file.read(8))
+    if crop := CROP.search(path.name):  # its header may still be that of the whole set
+        rows = min(rows, int(crop[1]))
     if (size := path.stat().st_size) != (needed := 8 + rows * width * dtype.itemsize):
         raise UserError(
             f"{path} is truncated or is not a {path.suffix} file: it has {size:,} bytes, and its header's {rows:,} x "

@@ -18,7 +18,7 @@ from pyarrow import csv
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats.text import TextFileTable
-from kmeans_lit.tabular.cells import infer_notation, is_number_like, stated_notation
+from kmeans_lit.tabular.cells import holds, is_number_like
 from kmeans_lit.tabular.layout import (
     HEAD_CHARACTERS,
     HEAD_ROWS,
@@ -48,9 +48,7 @@ class TextTable(LaidOutTable, TextFileTable):
         if not rows:
             raise UserError(f"{self.name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
         self.read_header(rows_with_numbers_for_vectors(self.name, rows), config)
-        cells = [(row.line, cell) for row in rows if row.line >= self.first_place for cell in row.cells]
-        self.rows = None if cells else 0
-        self.notation = stated_notation(config.decimal) or infer_notation(self.name, cells, self.delimiter == ";")
+        self.rows = None if rows[-1].line >= self.first_place else 0
 
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         if self.rows == 0:
@@ -128,7 +126,7 @@ class TextTable(LaidOutTable, TextFileTable):
             filled = pc.binary_length(texts).to_numpy() > 0
             texts, lines = texts.filter(filled), line + np.flatnonzero(filled)
             line += len(batch)
-            if _holds(texts, b'"'):
+            if holds(texts, b'"'):
                 marked = pc.replace_substring_regex(texts, r'(?:"([^"]*)"|(\S+))\s*', rf"{UNIT_SEPARATOR}\1\2")
                 rows = pc.list_slice(pc.split_pattern(marked, UNIT_SEPARATOR), 1)
             else:
@@ -202,15 +200,10 @@ def _lending(callback: Callable, file: IO[bytes]) -> Iterator[list[Any]]:
                 returned.get(timeout=0 if sys.is_finalizing() else 2)
 
 
-def _holds(cells: pa.Array, character: bytes) -> bool:
-    """Search all cells at once, many times faster than cell by cell."""
-    return character in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
-
-
 def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
     breaks = np.zeros(len(batch), np.int64)
     for cells in batch.columns:
-        if _holds(cells, b"\n") or _holds(cells, b"\r"):
+        if holds(cells, b"\n") or holds(cells, b"\r"):
             breaks += pc.count_substring_regex(cells, r"\r\n|\r|\n").to_numpy()
     return breaks
 

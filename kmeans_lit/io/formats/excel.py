@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -38,6 +38,8 @@ class SheetTable(LaidOutTable):
                 )
             self.sheet = self._choose_sheet(book, titles, config.sheet)
             rows = list(islice(self._rows(book[self.sheet], (config.skip_rows or 0) + 1), HEAD_ROWS))
+        if config.columns is None:
+            self._refuse_unsaved_formulas()
         if not rows:
             raise UserError(f"Sheet '{self.sheet}' of {self.name} is empty. Choose with data.sheet: {listing(titles)}.")
         width = max(len(row.cells) for row in rows)
@@ -57,15 +59,26 @@ class SheetTable(LaidOutTable):
                 yield CellBlock(cells, np.array([row.line for row in block]))
 
     @contextmanager
-    def _workbook(self) -> Iterator[Any]:
+    def _workbook(self, values: bool = True) -> Iterator[Any]:
         try:
             with self.path.open("rb") as file:
                 with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
-                    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                    book = openpyxl.load_workbook(file, read_only=True, data_only=values)
                 with closing(book):
                     yield book
         except (BadZipFile, KeyError, SyntaxError, EOFError, zlib.error) as error:
             raise UserError(f"{self.name} is truncated, encrypted or not an .xlsx file. Save it again.") from error
+
+    def _refuse_unsaved_formulas(self) -> None:
+        """Libraries write formulas without their values, and those would pass for empty cells."""
+        with self._workbook() as values, self._workbook(values=False) as formulas:
+            heads = (chain.from_iterable(book[self.sheet].iter_rows(max_row=HEAD_ROWS)) for book in (values, formulas))
+            for saved, cell in zip(*heads, strict=True):
+                if cell.data_type == "f" and saved.value is None and saved.data_type == "n":
+                    raise UserError(
+                        f"Cell {cell.coordinate} of {self.name} has a formula with no saved value. Open the file in "
+                        "Excel or LibreOffice and save it, or name other columns in data.columns."
+                    )
 
     def _choose_sheet(self, book: Any, titles: list[str], wanted: Any) -> str:
         if wanted is None:

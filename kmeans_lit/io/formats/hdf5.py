@@ -11,33 +11,39 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import choose_member, parsing
+from kmeans_lit.io.formats import SparseArchive, choose_member, parsing
 from kmeans_lit.io.formats.binary import check_real, matrix_shape, require_bytes
 from kmeans_lit.io.matrix import FileMatrix, positions
 from kmeans_lit.io.source import Source
 
 BAND_BYTES = 16 << 20  # the most that is read at once for the sake of some rows in it
 SEEKABLE_BAND_BYTES = 1 << 20
+SPARSE = ("csr_matrix", "csc_matrix")
 
 
-def open_hdf5(path: Path, config: DataConfig) -> Source:
+def open_hdf5(path: Path, config: DataConfig) -> Source | SparseArchive:
     try:
         import h5py
     except ImportError:
         raise UserError(f"Reading {path} needs h5py: pip install h5py") from None
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def note_shape(name: str, node: Any) -> None:
-        if isinstance(node, h5py.Dataset):
-            shapes[name] = node.shape or ()
-
     with _opened(path) as file:
-        file.visititems(note_shape)
-        if config.key and config.key.strip("/") + "/indptr" in shapes:
-            raise UserError(f"'{config.key}' of {path} is sparse, and only dense rows are clustered. Save it dense.")
-        key, notes = choose_member(path, shapes, config.key)
+        if config.key and isinstance(link := file.get(config.key, getlink=True), h5py.ExternalLink):
+            mend = f"data.path={path.parent / link.filename} data.key={link.path}"
+            raise UserError(f"'{config.key}' of {path} only points to another file. Give {mend}")
+        nodes: dict[str, Any] = {}
+        file.visititems(nodes.__setitem__)
+        if config.key and config.key in file:  # it may be a link, which is not visited
+            nodes[config.key] = file[config.key]
+        shapes = {name: node.shape or () for name, node in nodes.items() if isinstance(node, h5py.Dataset)}
+        layouts = {name: node.attrs.get("encoding-type") for name, node in nodes.items()}  # AnnData's
+        shapes |= {name: tuple(nodes[name].attrs["shape"].tolist()) for name in nodes if layouts[name] in SPARSE}
+        is_anndata = path.suffix.lower() == ".h5ad" and "X" in shapes
+        key, notes = choose_member(path, shapes, config.key or ("X" if is_anndata else None))
         stored, name = file[key], f"'{key}' of {path}"
-        shape, dtype = matrix_shape(name, shapes[key]), stored.dtype
+        shape = matrix_shape(name, shapes[key])
+        if layouts[key] in SPARSE:
+            return SparseArchive(path, shape, layouts[key][:3], sum(part.nbytes for part in stored.values()), f"{key}/")
+        dtype = stored.dtype
         check_real(name, dtype)
         if stored.is_virtual or stored.external:  # HDF5 would fill in zeros for the files that it does not find
             raise UserError(f"{name} only points to other files. Give data.path those files.")

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import choose_member, parsing
+from kmeans_lit.io.formats import SparseArchive, choose_member, parsing
 from kmeans_lit.io.formats.binary import laid_out, matrix_shape, read_npy_header, refuse_objects
 from kmeans_lit.io.matrix import FileMatrix
 from kmeans_lit.io.source import Source
@@ -21,15 +21,6 @@ from kmeans_lit.io.source import Source
 PIECE_BYTES = 16 << 20
 VERIFIED_BYTES = 64 << 20  # a stored array up to this size is read for its checksum
 MOST_FORTRAN_BYTES = 1 << 30  # compressed columns are unpacked again for every block of rows
-
-
-class SparseArchive(NamedTuple):
-    """A SciPy sparse matrix, not yet read: how to read it depends on the size of all the shards."""
-
-    path: Path
-    shape: tuple[int, int]
-    layout: str
-    size: int  # in bytes, unpacked
 
 
 def open_npz(path: Path, config: DataConfig) -> Source | SparseArchive:

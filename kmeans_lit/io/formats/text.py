@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import FORMATS
-from kmeans_lit.tabular.cells import BadCell
+from kmeans_lit.io.formats import FORMATS, first_bytes
+from kmeans_lit.tabular.cells import BadCell, Notation
 from kmeans_lit.tabular.layout import HEAD_CHARACTERS, HEAD_ROWS
 from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import CellBlock, Table, distinct_names
@@ -27,6 +27,9 @@ from kmeans_lit.tabular.table import CellBlock, Table, distinct_names
 BLOCK_CHARACTERS = 4 << 20
 MOST_LINE_CHARACTERS = 64 << 20
 
+GZIP_MARK = b"\x1f\x8b"
+WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+BINARY = re.compile(rb"[\x01-\x08]|\0{4}")  # beside a zero byte, which UTF-16 has too
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan")
 SUMMARY = re.compile(r"(sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 LEAST_LENGTH = 8  # shorter vectors, without a line of counts, are taken for a table with a column of names
@@ -34,14 +37,16 @@ LEAST_LENGTH = 8  # shorter vectors, without a line of counts, are taken for a t
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(\{{|[a-z]+)", re.IGNORECASE)
 VALUE = re.compile(rf" *({QUOTED}|[^,\t%]*) *(,\t*|\t+|%.*|$)")
+SPACED_VALUE = re.compile(rf"{QUOTED}|%.*|[^,\s%]+")
+INSTANCE_WEIGHT = re.compile(r"[,\s]\s*\{([^{}'\"]*)\}\s*(%.*)?$")
 NUMERIC = ("numeric", "real", "integer")
 OTHERS = {"{": "nominal", "string": "text", "date": "dates or times"}
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 class TextFile:
-    def __init__(self, path: Path, encoding: str) -> None:
-        self.name, self.path, self.gzipped = str(path), path.absolute(), path.suffix.lower() == ".gz"
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.name, self.path, encoding = str(path), path.absolute(), encoding or "utf-8"
         try:
             "".encode(encoding)  # refuses codecs that are not for text, too
         except LookupError:
@@ -53,7 +58,9 @@ class TextFile:
         """Yield the uncompressed bytes, and explain what goes wrong with them."""
         try:
             with self.path.open("rb") as file:
-                yield gzip.GzipFile(fileobj=file) if self.gzipped else file
+                gzipped = file.read(2) == GZIP_MARK  # whatever its name, since some stores unpack what they serve
+                file.seek(0)
+                yield gzip.GzipFile(fileobj=file) if gzipped else file
         except UnicodeError as error:
             raise self.not_text() from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -91,8 +98,7 @@ class TextFile:
     def not_text(self) -> UserError:
         return UserError(
             f"{self.name} is not {self.encoding} text. Save it as UTF-8, or name its encoding, "
-            "such as data.encoding=cp1252, data.encoding=utf-16 or data.encoding=gb18030. "
-            "For raw numbers, give data.dtype and data.width."
+            "such as data.encoding=cp1252 (Western), cp1251 (Cyrillic), gb18030 (Chinese), cp932 (Japanese) or utf-16."
         )
 
 
@@ -107,8 +113,16 @@ def open_text(path: Path, config: DataConfig) -> Any:
     """Choose the reader by the file's first lines, unless an option says that it is delimited text."""
     from kmeans_lit.io.formats.delimited import TextTable
 
+    file, start = TextFile(path, config.encoding), first_bytes(path)
+    is_wide = start.startswith(WIDE_MARKS) or file.encoding.startswith(("utf-16", "utf-32"))
+    if b"\0" in start and BINARY.search(start) and not is_wide:
+        raise UserError(
+            f"{path} is a binary file in a format that is not read, so it gives no rows. Export it as Parquet or CSV "
+            "from the program that wrote it, or with pandas (read_spss, read_stata, read_sas, and then to_parquet). "
+            "If it holds raw numbers, give data.dtype and data.width."
+        )
     if (config.delimiter, config.header, config.skip_rows, config.decimal) == (None,) * 4:
-        head = TextFile(path, config.encoding).head()
+        head = file.head()
         if head and all(re.match(r'\s*\{\s*".*\}\s*$', line) for line in head[:-1] or head):
             return FORMATS["jsonl"].open(path, config)
         if next((line for line in head if not line.startswith("%")), "").lower().startswith("@relation"):
@@ -177,7 +191,7 @@ class WordTable(TextFileTable):
             if 1 in columns:
                 texts = pc.list_slice(fields, 1).flatten()
                 try:
-                    numbers = self.notation.parse(texts)
+                    numbers = Notation().parse(texts)
                 except BadCell as bad:
                     place = self.locate(places[bad.index // self.length])
                     raise UserError(f"{place}: {texts[bad.index].as_py()[:40]!r} is not a number. Mend it.") from None
@@ -192,7 +206,7 @@ class WordTable(TextFileTable):
 
 
 class ArffTable(TextFileTable):
-    """Weka's ARFF: a line for each attribute, and then rows of values between commas."""
+    """Weka's ARFF: a line for each attribute, and then rows of values, each perhaps with a weight such as {5}."""
 
     typed = False
 
@@ -214,6 +228,8 @@ class ArffTable(TextFileTable):
                     names.append(_unquoted(found[1]))
             else:
                 raise UserError(f"{self.name} is truncated or is not ARFF: it has no @data. Copy or write it again.")
+            if any(INSTANCE_WEIGHT.search(line) for line in text if "{" in line and not line.startswith("%")):
+                self.weight, names = len(names), [*names, "instance weight"]
         check_width(self.name, len(names))
         self.names, self.stored_types = distinct_names(names), [pa.string()] * len(names)
 
@@ -227,18 +243,22 @@ class ArffTable(TextFileTable):
     def _values(self, place: int, line: str) -> list[str]:
         if line.startswith("{"):
             raise UserError(f"{self.locate(place)} is sparse ARFF. Save it dense, with Weka's SparseToNonSparse.")
-        values = line.split(",")
+        weights = []
+        if self.weight is not None:
+            found = INSTANCE_WEIGHT.search(line)
+            line, weights = (line[: found.start()], [found[1]]) if found else (line, ["1"])
+        values, width = line.split(","), len(self.types) - len(weights)
         if re.search("['\"%\t]", line):
             values = []
             for found in VALUE.finditer(line):
                 values.append(found[1])
                 if not found[2] or found[2].startswith("%"):
                     break
-        if len(values) != len(self.types):
-            raise UserError(
-                f"{self.locate(place)} has {len(values)} values for {len(self.types)} attributes. Mend or remove it."
-            )
-        return ["" if value == "?" else _unquoted(value) for value in map(str.strip, values)]
+        if len(values) != width:
+            values = [value for value in SPACED_VALUE.findall(line) if not value.startswith("%")]
+        if len(values) != width:
+            raise UserError(f"{self.locate(place)} has {len(values)} values for {width} attributes. Mend or remove it.")
+        return ["" if value == "?" else _unquoted(value) for value in map(str.strip, values + weights)]
 
 
 def _unquoted(value: str) -> str:
