@@ -2,4 +2,5 @@ defaults:
   - predict_schema
   - common
   - data: blobs
+  - trainer: cpu
   - _self_

@@ -4,10 +4,17 @@ import os
 import re
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
+
+from kmeans_lit.errors import redacted
 
 URL_SCHEME = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 LEDGER = ".kmeans-lit/written"  # in `out`: a line of checksum and name for each file that a command put there
+_PACKAGE = Path(__file__).resolve().parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
+_SECRET = re.compile(r"(?i)(api|access|account|private).?key|(token|auth|authorization)$|passw|secret|credential")
+_NO_OPTION = {"omegaconf_ignore": True}
 
 
 @dataclass
@@ -75,13 +82,28 @@ class CheckpointConfig:
 
 
 @dataclass
-class TrainConfig:
+class CommandConfig:
+    """What Hydra's composition yields besides the typed options."""
+
+    composed: dict[str, Any] = field(default_factory=dict, metadata=_NO_OPTION)  # with `${...}` left as it is
+    datamodule: dict[str, Any] | None = field(default=None, metadata=_NO_OPTION)  # `data`, if it has a `_target_`
+    encoder: dict[str, Any] | None = field(default=None, metadata=_NO_OPTION)  # `model.encoder`
+
+    def gives(self, key: str) -> bool:
+        """Whether a command that goes on from an earlier model was given this option, be it at its default."""
+        section, _, name = key.rpartition(".")
+        return name in (self.composed.get(section, {}) if section else self.composed)
+
+
+@dataclass
+class TrainConfig(CommandConfig):
     k: int = 4
     seed: int = 0
     out: str | None = None
     resume: bool = False
-    score: str = "calinski_harabasz"  # what a sweep ranks by, and what the task function returns
-    logger: str = "csv"  # csv, tensorboard or none
+    score: str = "elbow"  # what a sweep ranks by, and what the task function returns
+    logger: Any = "csv"  # entries with a `_target_`, or the name of a file in conf/logger
+    callbacks: Any = None  # likewise
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     results: ResultsConfig = field(default_factory=ResultsConfig)
@@ -90,7 +112,7 @@ class TrainConfig:
 
 
 @dataclass
-class PredictConfig:
+class PredictConfig(CommandConfig):
     ckpt: str | None = None
     out: str | None = None
     kernel: str = "auto"
@@ -108,5 +130,20 @@ def is_side_file(option: Any) -> bool:
     return named or is_url(option) or isinstance(option, os.PathLike)
 
 
+def names_a_checkpoint(option: Any) -> bool:
+    return isinstance(option, str | os.PathLike) and bool(re.search(r"\.ckpt($|\?)", str(option), re.IGNORECASE))
+
+
 def names_a_column(option: Any) -> bool:
     return isinstance(option, str | Integral) and not is_side_file(option)
+
+
+def without_credentials(value: Any, secret: bool = False) -> Any:
+    """A secret becomes `???`, which Hydra asks for again. An interpolation such as `${oc.env:KEY}` only names one."""
+    if isinstance(value, dict):
+        return {key: without_credentials(it, secret or bool(_SECRET.search(str(key)))) for key, it in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(item, secret) for item in value]
+    if isinstance(value, str):
+        return "???" if secret and not re.fullmatch(r"\$\{[^,]*\}", value) else redacted(value)
+    return value

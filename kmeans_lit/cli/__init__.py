@@ -50,7 +50,11 @@ main options (the first value is the default; --cfg job lists all):
   model.levels=M  model.parts=M         residual or product codebooks
   results.table=auto|csv|parquet|none  results.columns=[A,B]  results.members=false|true  results.nearest=N
   trainer.accelerator=cpu|gpu  trainer.devices=1  trainer.max_epochs=N  +trainer.ANY=VALUE
-  score=calinski_harabasz|davies_bouldin|silhouette|accuracy|adjusted_rand|inertia    what a sweep ranks by
+  score=elbow|calinski_harabasz|davies_bouldin|silhouette|accuracy|adjusted_rand|inertia|holdout_inertia
+                         what a sweep ranks by
+  logger=csv|tensorboard|mlflow|wandb|none|[A,B]  callbacks=none|early_stopping  trainer=cpu|gpu|ddp
+  data=YOURS  model.encoder._target_=CLASS    your own DataModule, from --config-dir, and your own network
+  hparams_search=optuna  hydra/launcher=joblib|submitit_slurm|submitit_local
   experiment=blobs_sweep|iris_holdout|cloud    a ready set of options
 """
 
@@ -180,9 +184,9 @@ def parse_arguments(argv: list[str]) -> Namespace:
         if name == "train":
             command.add_argument("-m", "--multirun", action="store_true", help="sweep, as in -m k=2,3,4 seed=0,1")
         command.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="show the options and stop")
-        command.add_argument(
-            "-cd", "--config-dir", metavar="DIR", help="a folder with data/ or experiment/ of your own"
-        )
+        command.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with config groups of your own")
+        command.add_argument("-cp", "--config-path", metavar="DIR", help="a run to repeat, or a config's folder")
+        command.add_argument("-cn", "--config-name", metavar="NAME", help="the file there (default: config)")
     if argv and argv[0] in commands.choices:
         # Only a parser without subcommands takes flags between its positional arguments, as in `k=2,3 -m seed=1`.
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))

@@ -1,22 +1,25 @@
 """From a command line to one job or a sweep, in the right folder."""
 
-import io
 import os
 import re
 import secrets
 import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
-from kmeans_lit.cli.composition import hydra_for, quote, quote_override, refuse_sweeps, to_options
+from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, store_primary, to_options
 from kmeans_lit.cli.multirun import import_jobs, run_sweep
-from kmeans_lit.config import PredictConfig, TrainConfig
+from kmeans_lit.cli.quoting import quote, quote_override
+from kmeans_lit.config import PredictConfig, TrainConfig, is_url, without_credentials
 from kmeans_lit.errors import Interrupted, UserError, redacted, require_choice
 from kmeans_lit.io.remote import in_full, locate
 from kmeans_lit.parallel import ranks
@@ -28,29 +31,48 @@ from kmeans_lit.runs.sweep import SWEEP
 
 def run_command(arguments: Namespace) -> None:
     command = arguments.command
-    # Hydra's own guide to experiments writes the plus, which a group in the defaults list would refuse.
-    overrides = [quote_override(re.sub(r"^\+(?=experiment=)", "", override)) for override in arguments.overrides]
-    if arguments.config_dir:
-        overrides.append(f"hydra.searchpath=[{quote(Path(arguments.config_dir).absolute().as_posix())}]")
     with hydra_for(command) as hydra:
-        if arguments.cfg:
-            with redirect_stdout(io.StringIO()) as shown:
-                hydra.show_cfg(command, overrides, arguments.cfg, package=None)
-            print(redacted(shown.getvalue()), end="")
-            return
-        config = hydra.compose_config(command, overrides, RunMode.MULTIRUN)
+        primary = _primary(arguments)
+        config = hydra.compose_config(primary, _overrides(arguments), RunMode.MULTIRUN)
+        HydraConfig.instance().set_config(config)
         sweeping = command == "train" and (arguments.multirun or config.hydra.mode == RunMode.MULTIRUN)
         if not sweeping:
             refuse_sweeps(arguments.overrides, command)
         options = to_options(config, command)
+        if arguments.cfg:
+            own = {} if arguments.cfg == "job" else {"hydra": OmegaConf.to_container(config.hydra)}
+            shown = own if arguments.cfg == "hydra" else own | options.composed
+            print(OmegaConf.to_yaml(without_credentials(shown)), end="")
+            return
+        # The names of Hydra's folders may hold the defaults of these, as in runs/${k}.
+        config.merge_with({key: options.composed[key] for key in ("k", "data", "model") if key in options.composed})
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
         if isinstance(options, TrainConfig):
             _check(options)
         with _folder(options) as out, locking(out, sweeping) if ranks.is_main() else nullcontext():
             if sweeping:
-                run_sweep(hydra, config, options, out)
+                run_sweep(hydra, primary, config, options, out)
             else:
                 _run_once(options, out)
+
+
+def _primary(arguments: Namespace) -> str:
+    if not (arguments.config_path or arguments.config_name):
+        return arguments.command
+    folder, name = locate(arguments.config_path or arguments.config_dir or "."), arguments.config_name or "config"
+    return store_primary(arguments.command, folder / f"{name.removesuffix('.yaml')}.yaml")
+
+
+def _overrides(arguments: Namespace) -> list[str]:
+    """Return the overrides for Hydra, and let it find the user's configs and the code that they name."""
+    # Hydra's own guide to experiments writes the plus, which a group in the defaults list would refuse.
+    overrides = [quote_override(re.sub(r"^\+(?=experiment=)", "", override)) for override in arguments.overrides]
+    folders = [Path(one).absolute() for one in (arguments.config_path, arguments.config_dir) if one and not is_url(one)]
+    if folders:
+        overrides.append(f"hydra.searchpath=[{','.join(quote(folder.as_posix()) for folder in folders)}]")
+    if folders or any("_target_" in override for override in overrides):
+        sys.path += [str(place) for place in (Path.cwd(), *folders) if str(place) not in sys.path]
+    return overrides
 
 
 def _check(options: TrainConfig) -> None:

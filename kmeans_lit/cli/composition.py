@@ -1,14 +1,9 @@
-"""Hydra's composition of conf/ with the command line, and its errors in our users' terms.
+"""Hydra's composition of conf/ with the command line, and its errors in our users' terms."""
 
-Paths and column names are quoted first. Hydra's grammar takes `a=b.csv` and `身高` for errors, `Income (k$)` for a
-function call, and `2026_01` for a number.
-"""
-
-import re
-import shlex
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import make_dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -18,35 +13,28 @@ from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from hydra.utils import get_object
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from kmeans_lit.config import PredictConfig, TrainConfig
+from kmeans_lit.cli.quoting import for_shell, quote_override
+from kmeans_lit.config import CONF, PredictConfig, TrainConfig, names_a_checkpoint
 from kmeans_lit.errors import UserError, redacted
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
 _SCHEMAS: dict[str, type] = {"train": TrainConfig, "predict": PredictConfig}
-
 _MAY_START_AT_HOME = "out", "ckpt", "model.init", "data.path", "data.label", "data.weight", "data.ids", "data.cache_dir"
-_WHOLE_TEXTS = {"out", "ckpt", "data.cache_dir", "data.delimiter", "data.decimal"}  # a comma in these is no sweep
-_PATHS = {"data.path", "data.ids", "data.key", "model.init"}
-_NAMES_OR_POSITIONS = {"data.label", "data.weight", "data.sheet"}
-_LISTS = {"data.columns", "data.categories", "data.log", "data.missing_values", "results.columns"}
-
-_QUOTED_TEXT = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*\""""
-_TOKEN = re.compile(rf"(?<![^,\[])\s*(?:{_QUOTED_TEXT})|[][(){{}},]")  # a quote counts only where an item starts
+_FOR_ANY_ROWS = "ids", "label", "weight", "holdout", "split_seed", "scale", "missing", "batch_size"  # of data.*
+_EXTRAS = {"joblib": "parallel", "submitit_slurm": "slurm", "submitit_local": "slurm", "optuna": "optuna"}
 
 
 @contextmanager
 def hydra_for(command: str) -> Iterator[Hydra]:
     """Yield the object behind `hydra.main`, which itself would print a traceback and exit on any error."""
-    ConfigStore.instance().store(name=f"{command}_schema", node=_SCHEMAS[command])
+    ConfigStore.instance().store(name=f"{command}_schema", node=_open_schema(command))
     try:
-        with initialize_config_dir(str(_CONF), job_name=command, version_base="1.3"):
+        with initialize_config_dir(str(CONF), job_name=command, version_base="1.3"):
             hydra = GlobalHydra.instance().hydra
             assert hydra is not None
             yield hydra
@@ -54,18 +42,87 @@ def hydra_for(command: str) -> Iterator[Hydra]:
         raise UserError(_explain(error, command)) from error
 
 
+def _open_schema(command: str) -> DictConfig:
+    """`data` and `model` take a user's keys too. Defaults come later, so that what was given can be told from them."""
+    sections = [("data", Any, None), ("model", Any, None)]
+    schema = OmegaConf.structured(make_dataclass("Options", sections, bases=(_SCHEMAS[command],)))
+    for name in ("data", "model"):
+        schema[name] = dict.fromkeys(_defaults(command).get(name, {}), MISSING)
+        OmegaConf.set_struct(schema[name], False)
+    if command == "train":
+        schema.k, schema.logger = MISSING, None
+    return schema
+
+
+def _defaults(command: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.structured(_SCHEMAS[command]))
+
+
+def store_primary(command: str, file: Path) -> str:
+    """Make a user's file the primary config, and return its name. Its sections stand in for our groups' defaults."""
+    store, primary = ConfigStore.instance(), OmegaConf.create(file.read_bytes().decode(errors="replace"))
+    if not isinstance(primary, DictConfig):
+        raise UserError(f"{file} must hold options by name, as in `k: 4`.")
+    if "defaults" not in primary:
+        groups = [name for name in ("data", "logger", "callbacks", "trainer") if OmegaConf.is_dict(primary.get(name))]
+        for group in groups:
+            store.store(group=group, name="saved", node=primary.pop(group))
+        ours: Any = OmegaConf.load(CONF / f"{command}.yaml")
+        primary.defaults = [*ours.defaults, *({f"override {group}": "saved"} for group in groups)]
+    store.store(name="primary", node=primary)
+    return "primary"
+
+
 def to_options(config: DictConfig, command: str) -> Any:
-    """Return the command's dataclass, with `~` expanded: most shells leave it alone after `data.path=`."""
-    given = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    """Return the command's dataclass."""
+    defaults, given = _defaults(command), _given(config, command)
+    whole = OmegaConf.merge(defaults, given)
+    composed: Any = OmegaConf.to_container(whole)
+    late = {name: composed[name] for name in ("logger", "callbacks") if name in defaults}  # see `build_group`
+    whole.merge_with(dict.fromkeys(late))
     try:
-        options = OmegaConf.merge(_SCHEMAS[command], given)  # refuses an option that `+` made up
-        for key in _MAY_START_AT_HOME:
-            value = OmegaConf.select(options, key)
-            if isinstance(value, str) and (value == "~" or value.startswith("~/")):
-                OmegaConf.update(options, key, str(Path.home()) + value[1:])
-        return OmegaConf.to_object(options)
+        values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
+        encoder, datamodule = values.get("model", {}).pop("encoder", None), None
+        if "_target_" in values["data"]:
+            composed["data"] = given["data"]
+            datamodule = {key: values["data"].pop(key) for key in _taken_by_target(values["data"], given["data"])}
+        options = _typed({key: value for key, value in values.items() if value != {}}, command)
     except OmegaConfBaseException as error:
         raise UserError(_explain(error, command)) from error
+    if command == "predict" or names_a_checkpoint(options.model.init):
+        composed = given  # the defaults yield to the earlier model's options
+    return replace(options, composed=composed, datamodule=datamodule, encoder=encoder, **late)
+
+
+def _given(config: DictConfig, command: str) -> dict[str, Any]:
+    """Return what the command line and the config files say, which is all but the blanks of the open schema."""
+
+    def filled(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if value != MISSING or key not in defaults}
+
+    given: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    defaults = _defaults(command)
+    return filled(given, defaults) | {name: filled(given[name], defaults.get(name, {})) for name in ("data", "model")}
+
+
+def _taken_by_target(data: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """Return the keys that are for a user's DataModule. Options of ours that it does not take stay ours."""
+    try:
+        parameters = inspect.signature(get_object(data["_target_"])).parameters
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot import data._target_={data['_target_']}: {error.__cause__ or error}") from None
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [key for key in given if takes_all or key in parameters or key not in _FOR_ANY_ROWS]
+
+
+def _typed(values: dict[str, Any], command: str) -> Any:
+    """Check the values against the dataclass, and expand `~`: most shells leave it alone after `data.path=`."""
+    options = OmegaConf.merge(_SCHEMAS[command], values)
+    for key in _MAY_START_AT_HOME:
+        value = OmegaConf.select(options, key)
+        if isinstance(value, str) and (value == "~" or value.startswith("~/")):
+            OmegaConf.update(options, key, str(Path.home()) + value[1:])
+    return OmegaConf.to_object(options)
 
 
 def refuse_sweeps(overrides: list[str], command: str) -> None:
@@ -76,7 +133,7 @@ def refuse_sweeps(overrides: list[str], command: str) -> None:
             key, _, value = override.partition("=")
             mend = "To sweep over them, add -m." if command == "train" else f"{command} takes one."
             if quoted != override:
-                mend += f" If it is one text, write {_quoted(key, value)}"
+                mend += f" If it is one text, write {for_shell(key, value)}"
             raise UserError(f"{override} gives several values. {mend}")
 
 
@@ -86,8 +143,8 @@ def _explain(error: Exception, command: str) -> str:
         return _explain_syntax(redacted(error.override))
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        if (group, name) == ("hydra/launcher", "joblib"):
-            return "The joblib launcher is an extra. Install it with: pip install hydra-joblib-launcher"
+        if group.startswith("hydra/") and name in _EXTRAS:
+            return f"{group}={name} is an extra. Install it with: pip install 'kmeans-lit[{_EXTRAS[name]}]'"
         if error.options:
             mend = " For a file of your own, use data.path=." if group == "data" else ""
             return f"There is no {group}={name}. Choose from: {', '.join(error.options)}.{mend}"
@@ -101,13 +158,13 @@ def _explain(error: Exception, command: str) -> str:
 def _explain_syntax(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
-        return f"Options take the form name=value, which {override} does not. A file is {_quoted('data.path', key)}"
-    return f"Cannot read {override}. If the value is plain text, write {_quoted(key, value)}"
+        return f"Options take the form name=value, which {override} does not. A file is {for_shell('data.path', key)}"
+    return f"Cannot read {override}. If the value is plain text, write {for_shell(key, value)}"
 
 
 def _explain_unknown(key: str, command: str) -> str:
-    common: Any = OmegaConf.load(_CONF / "common.yaml")
-    known = _dotted(asdict(_SCHEMAS[command](trainer=dict(common.trainer))))
+    common: Any = OmegaConf.load(CONF / "common.yaml")
+    known = _dotted(_defaults(command) | {"trainer": dict(common.trainer)})
     leaf = key.rpartition(".")[2]
     close = [name for name in known if name.rpartition(".")[2] == leaf] or get_close_matches(key, known, n=1)
     message = f"There is no option {key}."
@@ -124,58 +181,3 @@ def _dotted(options: dict[str, Any]) -> list[str]:
         for key, value in options.items()
         for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
     ]
-
-
-def _quoted(key: str, value: str) -> str:
-    """Quote twice: for Hydra, and for the shell."""
-    return shlex.quote(f"{key}={QuotedString(value, Quote.double).with_quotes()}")
-
-
-def quote(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def quote_override(override: str) -> str:
-    """Return the override with its text values quoted. Sweeps, positions, `null` and users' own quotes stand."""
-    key, equals, value = override.partition("=")
-    name = key.lstrip("+")
-    if not equals or value == "null" or re.fullmatch(rf"{_QUOTED_TEXT}|(choice|range)\(.*\)", value):
-        return override
-    if name in _WHOLE_TEXTS or (name in _PATHS and _exists(value)):
-        return f"{key}={_text(value)}"
-    if name in _PATHS:
-        return f"{key}={','.join(map(_text, _split(value)))}"
-    if name in _NAMES_OR_POSITIONS:
-        return f"{key}={_names(value)}"
-    if name in _LISTS and (name, value) != ("results.columns", "all"):
-        items = _split(value)
-        lists = [item[1:-1] for item in items] if all(item[:1] + item[-1:] == "[]" for item in items) else [value]
-        return f"{key}={','.join(f'[{_names(names)}]' for names in lists)}"
-    return override
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):  # too long for a name, as a sweep's list may be; or no such user
-        return False
-
-
-def _split(value: str) -> list[str]:
-    """Split at the commas that lie outside quotes and brackets."""
-    if redacted(value) != value and value[0] not in "'\"":  # a comma in a credential must not set a part of it free
-        return re.split(r",(?=\w+://)", value)
-    cuts, depth = [-1], 0
-    for token in _TOKEN.finditer(value):
-        depth += (token[0] in "[({") - (token[0] in "])}")
-        if token[0] == "," and depth <= 0:
-            cuts.append(token.start())
-    return [value[start + 1 : end].strip() for start, end in zip(cuts, [*cuts[1:], len(value)], strict=True)]
-
-
-def _names(value: str) -> str:
-    return ",".join(item if re.fullmatch("0|-?[1-9][0-9]*", item) else _text(item) for item in _split(value))
-
-
-def _text(item: str) -> str:
-    return item if re.fullmatch(f"null|{_QUOTED_TEXT}", item) else quote(item)

@@ -1,6 +1,6 @@
 """A Hydra multirun that ends in a ranking.
 
-Hydra hands back only what its sweepers expect, a score, and joblib runs the jobs in other processes. So each job
+Hydra hands back only what its sweepers expect, a score, and launchers run the jobs in other processes. So each job
 leaves its outcome in a scratch folder, which also takes the folders and files that Hydra insists on making.
 """
 
@@ -10,31 +10,42 @@ import json
 import math
 import os
 import re
+import shutil
 import sys
+import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from filelock import FileLock
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from kmeans_lit.cli.composition import quote, to_options
+from kmeans_lit.cli.composition import to_options
+from kmeans_lit.cli.quoting import quote
 from kmeans_lit.config import TrainConfig
 from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
-from kmeans_lit.io.remote import in_full, locate
+from kmeans_lit.io.remote import Url, in_full, locate
 from kmeans_lit.parallel import lifeline, ranks
-from kmeans_lit.report.ranking import JobResult, Ranking, grouped
+from kmeans_lit.report.ranking import SCORES, JobResult, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
-from kmeans_lit.runs.folder import Folder
+from kmeans_lit.runs.folder import PRIVATE, Folder
 from kmeans_lit.runs.folder.bucket import scratch_folder
+from kmeans_lit.runs.folder.lock import locking
 from kmeans_lit.runs.sweep import publish_sweep, sweep_folder
 
+MOST_JOBS = 2_000
+_ON_THIS_MACHINE = ("BasicLauncher", "JoblibLauncher")
 _SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
 
 
@@ -42,7 +53,7 @@ class _Abandoned(BaseException):
     """Carries an error past Hydra, which would catch it and start the next job."""
 
 
-def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path) -> None:
+def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConfig, out: Path) -> None:
     """Run the jobs and rank them. `config` and `options` hold the defaults in place of the swept values."""
     # The first option varies slowest, so the jobs on one input follow each other and it is opened once.
     overrides = sorted(config.hydra.overrides.task, key=lambda override: not override.startswith("data"))
@@ -54,12 +65,16 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
     # A child starts late, and may see its own sweep's first files.
     folder = sweep_folder(out, options.resume or ranks.is_child())
 
-    with scratch_folder() as scratch:
-        task = _Task(out, scratch, list(swept), options.seed, parallel=_launcher(config) != "BasicLauncher")
-        overrides += [*config.hydra.overrides.hydra, "hydra.mode=MULTIRUN"]
-        overrides.append(f"hydra.sweep.dir={quote(str(scratch))}")
+    launcher, searching = _launcher(config), "direction" in config.hydra.sweeper
+    if searching:
+        overrides.append(f"hydra.sweeper.direction={'maximize' if SCORES[options.score].sign > 0 else 'minimize'}")
+    elif launcher == "BasicLauncher" and "max_batch_size" in config.hydra.sweeper:
+        overrides.append("hydra.sweeper.max_batch_size=20")  # or it composes all jobs before it starts one
+    with scratch_folder() if launcher in _ON_THIS_MACHINE else _shared_scratch(out) as scratch:
+        task = _Task(out, scratch, list(swept), options.seed, launcher, searching)
+        overrides += [*config.hydra.overrides.hydra, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={quote(str(scratch))}"]
         try:
-            hydra.multirun("train", task, overrides)
+            hydra.multirun(primary, task, overrides)
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         # A swept `inf` becomes text, since sweep.json is strict JSON.
@@ -69,33 +84,55 @@ def run_sweep(hydra: Hydra, config: DictConfig, options: TrainConfig, out: Path)
         _conclude(folder, jobs, options.score, {locate(file) for outcome in outcomes for file in outcome["inputs"]})
 
 
+@contextmanager
+def _shared_scratch(out: Path) -> Iterator[Path]:
+    """Yield a private folder that other nodes see. After a failure it stays, for its logs and the jobs that go on."""
+    scratch = Path(tempfile.mkdtemp(prefix="launcher-", dir="." if isinstance(out, Url) else out / PRIVATE)).absolute()
+    try:
+        with env_override({"PYTHONPATH": os.pathsep.join(sys.path)}):  # a job must find what this process imports
+            yield scratch
+    except RuntimeError as error:  # submitit's, for a job that was refused, timed out or was killed
+        raise UserError(
+            f"{error}\nThe jobs' logs are in {scratch}. Once all have ended, go on with resume=true."
+        ) from None
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class _Task:
-    """Hydra's task function. It returns the chosen score, or NaN where there is none."""
+    """Hydra's task function. It returns the chosen score."""
 
     out: Path
     scratch: Path
     swept: list[str]
     split_seed: int
-    parallel: bool
+    launcher: str
+    searching: bool
     opened: dict[str, Any] = field(default_factory=dict)  # the input of the job before
     sweeper: int = field(default_factory=os.getpid)
 
     def __call__(self, config: DictConfig) -> float:
-        if os.getpid() != self.sweeper:  # a worker of joblib's would go on writing to a folder that nobody owns
-            lifeline.follow(self.sweeper)
+        if self.launcher == "JoblibLauncher" and os.getpid() != self.sweeper:
+            lifeline.follow(self.sweeper)  # or it would go on writing to a folder that nobody owns
+        config.k = config.k if "k" in config else TrainConfig.k  # it names the job, so cannot yield to model.init
         given = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
         values = {override.key_or_group: override.value() for override in given}
         values = {"k": config.k} | {key: _shown(values[key]) for key in self.swept}
         name = _folder_name(values)
         outcome = self.scratch / f"{name}.json"
-        if not outcome.exists():  # an optimizing sweeper may ask for the same job again
-            summary, error = self._train(config, name)
-            others = {key: value for key, value in values.items() if key not in ("k", "seed")}
-            job = JobResult(name, config.k, config.seed, others, summary, error)
-            outcome.write_text(json.dumps({"job": asdict(job), "inputs": [] if error else self._inputs(name)}))
-        score = json.loads(outcome.read_text())["job"]["summary"].get(config.score)
-        return math.nan if score is None else score
+        # A search may ask for the same job again, even while it runs.
+        with FileLock(f"{outcome}.lock") if self.searching else nullcontext():
+            if outcome.exists():
+                summary = json.loads(outcome.read_text())["job"]["summary"]
+            else:
+                summary, error = self._train(config, name)
+                others = {key: value for key, value in values.items() if key not in ("k", "seed")}
+                job = JobResult(name, config.k, config.seed, others, summary, error, _input_name(config.data))
+                if ranks.is_main():
+                    outcome.write_text(json.dumps({"job": asdict(job), "inputs": [] if error else self._inputs(name)}))
+        if (score := summary.get(config.score)) is None:
+            return -SCORES[config.score].sign * math.inf if self.searching else math.nan  # Optuna stops at a NaN
+        return score
 
     def _inputs(self, name: str) -> list[str]:
         """Return the files that the report draws on for the job that has just finished."""
@@ -106,12 +143,16 @@ class _Task:
         train = import_jobs().train
         try:
             options = to_options(config, "train")
-            options.out = in_full(self.out / name)
+            options.out, options.resume = in_full(self.out / name), True  # a scheduler may start a job again
             if options.data.split_seed is None:
                 options.data.split_seed = self.split_seed
-            if self.parallel:
+                if options.data.holdout:
+                    options.composed["data"]["split_seed"] = self.split_seed
+            if self.launcher != "BasicLauncher":
                 options.trainer["enable_progress_bar"] = False  # the jobs' bars would overwrite each other
-            summary = train(options, self.opened)
+            outlives_sweep = self.launcher not in _ON_THIS_MACHINE and ranks.is_main()
+            with locking(self.out / name, sweep=False, in_sweep=True) if outlives_sweep else nullcontext():
+                summary = train(options, self.opened)
         except StoreOutage as error:  # each further job would wait for the store as long
             raise _Abandoned(error) from None
         except UserError as error:
@@ -126,6 +167,11 @@ class _Task:
         if ranks.is_main():
             print(f"{name} finished", file=sys.stderr, flush=True)
         return summary, None
+
+
+def _input_name(data: DictConfig) -> str:
+    given = {key: data[key] for key in ("_target_", "path", "name") if key in data}
+    return redacted(str(given.get("_target_") or given.get("path") or f"the built-in set {given.get('name', 'blobs')}"))
 
 
 def _shown(value: Any) -> Any:
@@ -151,20 +197,29 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
     several = ranks.are_several(options.trainer)
     if options.model.levels or options.model.parts or {"model.levels", "model.parts"} & swept.keys():
         raise UserError("A sweep ranks clusterings, and codebooks have none of its scores. Train each by itself.")
+    jobs, grid = 1, config.hydra.sweeper._target_.endswith(".BasicSweeper")
     for key, override in swept.items():
         if key in _SAME_FOR_ALL_JOBS or (several and key == "trainer.accelerator"):
             raise UserError(f"{key} must be the same for all jobs of a sweep. Run one sweep for each value.")
         if several and getattr(override.value(), "shuffle", False):
             raise UserError(f"Each process would shuffle {key} its own way. Leave out shuffle().")
-        if override.is_discrete_sweep():
-            values = list(map(redacted, override.sweep_string_iterator()))  # as the jobs are named
+        if grid and override.is_discrete_sweep():
+            values = list(map(redacted, islice(override.sweep_string_iterator(), MOST_JOBS + 1)))  # as jobs are named
+            if (jobs := jobs * len(values)) > MOST_JOBS:
+                raise UserError(
+                    f"{override.input_line} makes a sweep of over {MOST_JOBS:,} jobs. "
+                    "Give fewer values, as with a step: k=range(10,200,10)."
+                )
             if not values or len(set(values)) < len(values):
                 raise UserError(f"{override.input_line} must give at least one value, and none of them twice.")
-    if _launcher(config) not in ("BasicLauncher", "JoblibLauncher"):
-        raise UserError("Sweeps run under Hydra's basic and joblib launchers only. Leave out hydra/launcher=.")
-    if several and _launcher(config) != "BasicLauncher":
-        raise UserError("The joblib launcher gives each job one process. Leave it out, or set trainer.devices=1.")
-    if several and not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+    launcher = config.hydra.launcher
+    tasks = launcher.tasks_per_node * launcher.nodes if _launcher(config) == "SlurmLauncher" else 1
+    if several and _launcher(config) != "BasicLauncher" and tasks == 1:
+        raise UserError(
+            "This launcher gives each job one process. Set trainer.devices=1, or take submitit_slurm with "
+            "hydra.launcher.tasks_per_node equal to trainer.devices."
+        )
+    if several and not grid:
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 

@@ -11,20 +11,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.callbacks import Timer, TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, Timer, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kmeans_lit.core.schedule import Budget
-from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.gpus import declines_apple_gpu, require_gpu, require_kernels_for
 from kmeans_lit.lightning.processes import Srun, VotingTimer, cluster_environment, setup_distributed
 from kmeans_lit.parallel.distributed import PATIENCE
@@ -32,6 +30,7 @@ from kmeans_lit.progress import on_terminal
 
 CHATTY_LOGGERS = ("lightning.pytorch", "lightning.fabric")
 LINE_SECONDS = 30
+DEFAULTS: dict = {"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
 class _Quiet:
@@ -70,9 +69,7 @@ class ProgressBar(TQDMProgressBar):
             disable=self.is_disabled, leave=False, dynamic_ncols=True, file=sys.stderr, bar_format=self.BAR_FORMAT
         )
 
-    def init_test_tqdm(self) -> Tqdm:
-        return self.init_train_tqdm()
-
+    init_validation_tqdm = init_test_tqdm = init_train_tqdm
     test_description = "Labelling"
 
     def get_metrics(self, *args: Any) -> dict[str, Any]:
@@ -92,14 +89,6 @@ class ProgressLines(lightning.Callback):
             print(f"Epoch {trainer.current_epoch}, step {trainer.global_step}{latest}", file=sys.stderr, flush=True)
 
 
-def make_logger(name: str, out: Path) -> Logger | bool:
-    require_choice("logger", name, ("csv", "tensorboard", "none"))
-    try:
-        return name != "none" and (CSVLogger if name == "csv" else TensorBoardLogger)(out, name="logs")
-    except ModuleNotFoundError:
-        raise UserError("logger=tensorboard needs TensorBoard. Run `pip install tensorboard`.") from None
-
-
 def make_timer(max_time: Any) -> Timer | None:
     if max_time is None:
         return None
@@ -115,26 +104,22 @@ def make_trainer(
     **fixed: Any,
 ) -> lightning.Trainer:  # fmt: skip
     """Return a Trainer with a user's `options`, which may not touch the `fixed` ones."""
-    defaults: dict[str, Any] = {
-        "accelerator": "cpu",
-        "devices": 1,
-        "limit_val_batches": 0,
-        "enable_model_summary": False,
-    }
-    options = defaults | {name: value for name, value in options.items() if value is not None}
-    fixed = {"logger": False, "enable_checkpointing": False, "callbacks": callbacks, **fixed}
+    options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    fixed = {"logger": False, "enable_checkpointing": saves, "callbacks": callbacks, **fixed}
     fixed.setdefault("default_root_dir", os.devnull)  # in a SLURM job, Lightning loads any hpc_ckpt_*.ckpt from there
     if cluster := cluster or cluster_environment():
         fixed["plugins"] = [*fixed.get("plugins", ()), cluster]
     if clashes := sorted(options.keys() & fixed.keys()):
-        raise UserError(f"trainer.{clashes[0]} is set by kmeans_lit. See the options logger and checkpoint.")
+        raise UserError(f"trainer.{clashes[0]} is set by kmeans_lit. See the options logger, callbacks and checkpoint.")
     if declines_apple_gpu(options["accelerator"]):
         options |= {"accelerator": "cpu", "devices": 1}
     require_gpu(options["accelerator"])
     if "timeout" in options:
         seconds = require_whole("trainer.timeout", options.pop("timeout"), 1)
         options["strategy"] = DDPStrategy(timeout=timedelta(seconds=min(seconds, PATIENCE.total_seconds())))
-    if options.get("enable_progress_bar", True):
+    has_bar = any(isinstance(callback, lightning.pytorch.callbacks.ProgressBar) for callback in callbacks)
+    if options.get("enable_progress_bar", True) and not has_bar:
         options["enable_progress_bar"] = on_terminal()
         callbacks.append(ProgressBar() if on_terminal() else ProgressLines())
     try:

@@ -7,29 +7,33 @@ from typing import Any
 
 import lightning
 
-from kmeans_lit.core.fitter import Fitter
-from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.core.evaluate.labelling import evaluate
+from kmeans_lit.core.model import Model
 from kmeans_lit.data.first_read import draw_sample
+from kmeans_lit.io.source import Source
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import shows_progress
 from kmeans_lit.parallel.distributed import World
+from kmeans_lit.runs.encoding import EncodedData
 from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.labelling import label_and_score
 from kmeans_lit.runs.results.outputs import SUMMARY, Results, RowIds, Stage
 from kmeans_lit.runs.results.plan import omitted_for, optional_results_in, view_size
 from kmeans_lit.runs.summary import CodeScores, Scores
-from kmeans_lit.runs.training import Checkpointer
+from kmeans_lit.runs.training import serialize
 from kmeans_lit.variants.codebooks import Codebooks, books_of
+
+NEAREST_NOTE = "The model has size bounds, which hold only for its fit. Each row here has its nearest center."
 
 
 def finish(
-    trainer: lightning.Trainer, checkpointer: Checkpointer, fitter: Fitter, dataset: Dataset,
+    trainer: lightning.Trainer, module: KMeansModule, data: KMeansDataModule, folder: Folder,
     facts: dict[str, Any], began: float, results: Results,
 ) -> dict[str, Any]:  # fmt: skip
     """Make and publish the `results` of a fit. Return the summary: the scores, and the `facts` of the fit."""
-    folder, world, model = checkpointer.folder, World.of(trainer), fitter.model
-    assert model is not None
+    world, model = World.of(trainer), module.model.to(trainer.strategy.root_device)
+    dataset = data.dataset().as_fitted(model)
     if not isinstance(model, Codebooks) and (omitted := omitted_for(model)):
         results, facts = results.without(omitted), facts | {"omitted": omitted}
     with folder.staging(world.is_leader) as staging:
@@ -37,9 +41,14 @@ def finish(
             if world.is_leader:
                 folder.stage(results.staged)
         stage = Stage(staging, model, dataset, world, shows_progress(trainer))
-        scores = label_and_score(fitter, stage, results)
+        scores = label_and_score(module.fitter, stage, results)
+        if isinstance(data, EncodedData) and data.held_out:
+            apart = _scores_for(model, data.held_out.dataset().source, world)
+            evaluate(model, data.val_dataloader(), [apart])
+            found = apart.of_labelling()
+            scores |= {"rows_held_out": found["rows"], "holdout_inertia": found["inertia"]}
         stage.summary = scores | facts | {"notes": scores["notes"] + facts["notes"]}
-        stage.checkpoint = checkpointer.files.serialize(trainer)
+        stage.checkpoint = serialize(trainer)
         for book in books_of(model):  # only more training would need these, and they are several times K x D
             book.forget_training()
         # The picture's rows depend on the data alone, not on K or the seed.
@@ -61,13 +70,21 @@ def finish_prediction(
             folder.stage(results.staged)
         stage = Stage(staging, model, dataset, world, shows_progress(trainer))
         source = dataset.source
-        scores = CodeScores(model, source, world) if isinstance(model, Codebooks) else Scores(model, source, world)
+        scores = _scores_for(model, source, world)
         module.observers = [*results.observers(stage), scores]
         trainer.test(module, datamodule=data, verbose=False)
         stage.summary = scores.of_labelling()
+        if module.fitter.params.bounded:
+            (results.finished or stage.summary)["notes"].append(NEAREST_NOTE)
+            if world.is_leader:
+                print(NEAREST_NOTE, flush=True)
         if isinstance(scores, Scores) and source.labels is not None:
             stage.summary |= scores.of_agreement(held_out=False)
         return _deliver(stage, results, folder)
+
+
+def _scores_for(model: Model, source: Source, world: World) -> CodeScores | Scores:
+    return CodeScores(model, source, world) if isinstance(model, Codebooks) else Scores(model, source, world)
 
 
 def _deliver(stage: Stage, results: Results, folder: Folder, began: float | None = None) -> dict[str, Any]:

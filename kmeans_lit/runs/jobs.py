@@ -7,10 +7,11 @@ from typing import Any
 
 import lightning
 
-from kmeans_lit.checkpoint import format_1, load_plan
+from kmeans_lit.checkpoint import HYPERPARAMETERS, format_1, load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.core.init.start import SEEDINGS
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError
@@ -26,16 +27,19 @@ from kmeans_lit.lightning.processes import Signals, stopping_on_signals
 from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 from kmeans_lit.report.notes import describe_input, dominance_notes, unused_notes
 from kmeans_lit.runs import resuming
+from kmeans_lit.runs.encoding import EncodedData, open_data
 from kmeans_lit.runs.finishing import finish, finish_prediction
 from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.folder.bucket import folder_at
 from kmeans_lit.runs.results.plan import check_results, plan_results
 from kmeans_lit.runs.summary import check_classes
-from kmeans_lit.runs.training import Checkpointer, fitting_trainer, limit_reached, read_checkpoint, tidy_logs
+from kmeans_lit.runs.tracking import CONFIG, log_results, save_config, tracking
+from kmeans_lit.runs.training import Checkpointer, Limits, fitting_trainer, limit_reached, read_checkpoint
 from kmeans_lit.wording import printable
 
-PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "timeout", "enable_progress_bar")
+PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "timeout", "precision", "enable_progress_bar")
 BYTES_PER_CELL = 190  # of K x D: a command's peak, which comes as it writes the checkpoint and the picture
+INHERITED = ("k", "model.distance", "model.levels", "model.parts", "model.min_size", "model.max_size")
 NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 
 
@@ -46,12 +50,7 @@ NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None) -> dict[str, Any]:
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
     began, folder = time.monotonic(), _folder(config.out)
-    arguments = asdict(config.model)
-    if (earlier := checkpoint_named(config.model.init)) is not None:
-        arguments["init"] = _saved_module(earlier, "auto")
-    # The default cannot be told from a k that was given, so it yields to an earlier model's. A sweep names jobs by it.
-    k = None if config.k == TrainConfig.k and opened is None else config.k
-    module = KMeansModule(k, seed=config.seed, **arguments)
+    module = _new_module(config)
     check_results(config.results, params := module.fitter.params)
     config, start = replace(config, k=params.k), module.fitter.model
     module.fills_empty_clusters = False  # our own labelling shows them
@@ -65,7 +64,9 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
 
     opened = {} if opened is None else opened
     data = _open(config, start, trainer, opened)
-    source = data.dataset().source
+    source, held_out = data.dataset().source, getattr(data, "held_out", None)
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.monitor = stopper.monitor or ("val_inertia" if held_out or data.config.holdout else "inertia")
     check_classes(params, source.classes)
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
     options = checkpointer.options = resuming.binding_options(config, params)
@@ -83,28 +84,43 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         return format_1.upgrade_summary(folder.path, finished) | {"basis": resuming.basis(options, data.dataset())}
     if finished:  # a fit of no steps starts the other processes and loads the model
         folder.require_free(results.names)
-        trainer, _ = fitting_trainer(replace(config, logger="none", trainer=config.trainer | NO_STEPS), checkpointer)
-    with tidy_logs(trainer), folder.keeping_logs():
+        unrecorded = replace(config, logger=None, callbacks=None, composed={}, trainer=config.trainer | NO_STEPS)
+        trainer, _ = fitting_trainer(unrecorded, checkpointer)
+    with tracking(trainer, folder):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+        facts = _facts(trainer, module, data, limits, options)
+        results = replace(results, told=data.told)
+        if isinstance(data, EncodedData) and data.to_label:  # the results of each row are for these other rows
+            per_row = plan_results(config.results, params, data.to_label.dataset().source, fitted=False)
+            summary = finished or finish(trainer, module, data, folder, facts, began, results.without(per_row.names))
+            summary = finish_prediction(trainer, module, data.to_label, folder, replace(per_row, finished=summary))
+        else:
+            summary = finish(trainer, module, data, folder, facts, began, results)
+        log_results(trainer, summary, config.score, folder)
+    data.told.update(summary["notes"])
+    return format_1.upgrade_summary(folder.path, summary) | {"basis": facts["basis"]}
 
+
+def _facts(
+    trainer: lightning.Trainer, module: KMeansModule, data: KMeansDataModule, limits: Limits, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the summary's entries on the fit itself, and print its notes."""
     model = module.model.to(trainer.strategy.root_device)
     dataset = data.dataset().as_fitted(model)
+    source = dataset.source
     notes = [] if model.scaler.standardized else dominance_notes(model.scaler.deviation.numpy(), source.columns)
     notes = unused_notes(source) + notes
     _tell("\n".join(printable(note) for note in notes if note not in data.told), trainer)
-    facts = {
+    return {
         **({} if model.preparation is None else {"preparation": model.preparation.stored()}),
         "notes": notes,
-        "seed": config.seed,
+        "seed": options["seed"],
         "epochs": model.state.passes,
         "stopped": model.state.stopped or limit_reached(trainer, model.state.passes, limits),
         "limits": limits,
         "options": options,
         "basis": resuming.basis(options, dataset),
     }
-    summary = finish(trainer, checkpointer, module.fitter, dataset, facts, began, replace(results, told=data.told))
-    data.told.update(summary["notes"])
-    return format_1.upgrade_summary(folder.path, summary) | {"basis": facts["basis"]}
 
 
 @quiet_lightning()
@@ -125,29 +141,64 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     trainer = make_trainer({name: config.trainer[name] for name in PLACEMENT if name in config.trainer}, [Signals()])
     device = trainer.strategy.root_device
     choose_kernel(config.kernel, device, work=0)
-    module = _saved_module(saved := locate(config.ckpt), config.kernel)
-    model, data = module.model.to(device), KMeansDataModule(**asdict(config.data))
+    module = _earlier_module(saved := locate(config.ckpt), config, config.kernel)
     check_results(config.results, params := module.fitter.params)
+    model, data = module.model.to(device), open_data(config, trainer)
     data.trainer = trainer
     source = data.dataset(model).as_fitted(model).source
     check_classes(params, source.classes)
     _tell(describe_input(source, model.preparation), trainer)
     folder.protect([*source.files, saved])
     results = plan_results(config.results, params, source, fitted=False)
-    folder.require_free(results.names)
-    return finish_prediction(trainer, module, data, folder, results)
+    folder.require_free([*results.names, CONFIG])
+    summary = finish_prediction(trainer, module, data, folder, results)
+    if trainer.is_global_zero:
+        save_config(folder, config)
+    return summary
 
 
-def _saved_module(path: Path, kernel: str) -> KMeansModule:
+def _new_module(config: TrainConfig) -> KMeansModule:
+    """An earlier model in `model.init` settles the options that were not given."""
+    arguments: dict[str, Any] = asdict(config.model) | {"k": config.k, "seed": config.seed}
+    if (path := checkpoint_named(config.model.init)) is not None:
+        arguments["init"] = _earlier_module(path, config, "auto")
+        before = arguments["init"].fitter.params
+        for key in INHERITED:
+            name = key.removeprefix("model.")
+            if not config.gives(key) and arguments[name] == getattr(Hyperparameters, name):
+                arguments[name] = getattr(before, name)
+            elif name in ("levels", "parts") and arguments[name] is None and getattr(before, name):
+                raise UserError(f"The model in model.init has {key}={getattr(before, name)}. Leave {key}=null out.")
+        before.min_size = before.max_size = None  # or the module would put them in place of a null that was given
+    return KMeansModule(**arguments)
+
+
+def _earlier_module(path: Path, config: TrainConfig | PredictConfig, kernel: str) -> KMeansModule:
+    """Load a model that will take the command's rows. What the command says of them is obeyed, or refused."""
     checkpoint = read_checkpoint(path)
-    module = KMeansModule(**checkpoint["hyper_parameters"] | {"kernel": kernel})
+    module = _saved_module(checkpoint, kernel)
+    if (encoder := checkpoint.get("options", {}).get("model.encoder")) and not config.encoder:
+        raise UserError(
+            f"{path} was fitted to the features of {encoder}, which it does not hold. Give model.encoder again, "
+            "or model.encoder._target_=torch.nn.Identity for rows that are such features already."
+        )
+    if config.gives("data.scale") and config.data.scale == "none" and module.model.scaler.standardized:
+        raise UserError(f"{path} was fitted to scaled rows, and keeps its scaling. Leave data.scale=none out.")
+    if config.gives("data.missing"):
+        module.model.missing = config.data.missing
+    return module
+
+
+def _saved_module(checkpoint: dict[str, Any], kernel: str) -> KMeansModule:
+    stored: dict = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in HYPERPARAMETERS}
+    module = KMeansModule(**stored | {"kernel": kernel})
     module.load_state_dict(checkpoint["state_dict"])
     return module
 
 
 def _model_of_other_columns(checkpoint: Path, source: Source) -> Model | None:
     """Return the saved model if it has other columns than `source`, as when an earlier release began the run."""
-    model = _saved_module(checkpoint, "auto").fitter.model if source.own else None
+    model = _saved_module(read_checkpoint(checkpoint), "auto").fitter.model if source.own else None
     return model if model and model.preparation is None and model.columns not in (None, source.columns) else None
 
 
@@ -161,10 +212,11 @@ def _open(
     config: TrainConfig, start: Model | None, trainer: lightning.Trainer, opened: dict[str, KMeansDataModule]
 ) -> KMeansDataModule:
     """Open the input, for the model that the fit may `start` from, or return that of the job before."""
-    key = repr((config.data, input_stamps(config.data), start and (config.model.init, start.columns)))
+    rows = config.data, config.datamodule, config.encoder, input_stamps(config.data)
+    key = repr((rows, start and (config.model.init, start.columns)))
     if key not in opened:
         opened.clear()
-        data = KMeansDataModule(**asdict(config.data))
+        data = open_data(config, trainer)
         data.trainer, data.default_model, data.keeps_rows = trainer, start, True
         if start is not None and start.origin is not None:
             check_data_options(start, config.data)

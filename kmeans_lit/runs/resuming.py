@@ -39,6 +39,8 @@ def binding_options(config: TrainConfig, params: Hyperparameters) -> dict[str, A
         options["data.ids"] = redacted(options["data.ids"])
     for name, usual in {"data.encoding": "utf-8", "data.summary_rows": "ask"}.items():
         options[name] = options[name] or usual
+    if config.encoder:  # only its name, for messages: the digest covers what it makes of the rows
+        options["model.encoder"] = str(config.encoder.get("_target_"))
     options["model.tol"] = params.tol
     if isinstance(params.init, Tensor):
         options["model.init"] = "centers " + hashlib.sha256(params.init.numpy().tobytes()).hexdigest()[:12]

@@ -4,21 +4,22 @@ import io
 import math
 import time
 import zipfile
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from kmeans_lit.config import CheckpointConfig, TrainConfig
 from kmeans_lit.errors import Interrupted, UserError, require_choice, require_whole
 from kmeans_lit.io.remote import locate
 from kmeans_lit.lightning.processes import Signals, share_signals
-from kmeans_lit.lightning.trainer import check_trainer, make_logger, make_timer, make_trainer
+from kmeans_lit.lightning.trainer import check_trainer, make_timer, make_trainer
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.folder import Folder, removing_if_empty, writing_to
+from kmeans_lit.runs.folder import Folder, writing_to
+from kmeans_lit.runs.tracking import Record, build_group
 
 CHECKPOINT = "checkpoints/step-{:012d}.ckpt"
 
@@ -50,22 +51,13 @@ def saved_in(out: Path) -> list[Path]:
     return sorted(out.glob(CHECKPOINT.format(0).replace("0", "[0-9]")))
 
 
-class CheckpointFiles(TorchCheckpointIO):
-    """Hands checkpoints to `Folder`, since Lightning's own writer neither syncs nor reports every failure."""
+def serialize(trainer: lightning.Trainer) -> memoryview:
+    """Return a checkpoint for `Folder` to write: Lightning's own writer neither syncs nor reports every failure."""
+    torch.save(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), contents := io.BytesIO())
+    return contents.getbuffer()
 
-    def __init__(self) -> None:
-        self._pending: dict[str, Any] | None = None
 
-    def serialize(self, trainer: lightning.Trainer) -> memoryview:
-        """Return the checkpoint as bytes, as torch reports a full disk cryptically. All processes must call this."""
-        trainer.save_checkpoint("", weights_only=False)
-        checkpoint, self._pending, contents = self._pending, None, io.BytesIO()
-        torch.save(checkpoint, contents)
-        return contents.getbuffer()
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        self._pending = checkpoint
-
+class CheckedLoading(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return read_checkpoint(locate(path))
 
@@ -78,7 +70,7 @@ class Checkpointer(lightning.Callback):
             require_whole("checkpoint.every_steps", config.every_steps, 1)
         if not config.every_seconds >= 0:
             raise UserError(f"checkpoint.every_seconds must be 0 or more, not {config.every_seconds:g}.")
-        self.folder, self.config, self.files = folder, config, CheckpointFiles()
+        self.folder, self.config = folder, config
         self.options: dict[str, Any] = {}  # stored with each checkpoint, for `resume` to compare
         self._saved_at = time.monotonic()
 
@@ -100,7 +92,7 @@ class Checkpointer(lightning.Callback):
             module.fitter.requests.pending.add("save")
 
     def _save(self, trainer: lightning.Trainer) -> None:
-        contents, name, out = self.files.serialize(trainer), CHECKPOINT.format(trainer.global_step), self.folder.path
+        contents, name, out = serialize(trainer), CHECKPOINT.format(trainer.global_step), self.folder.path
         with World.of(trainer).failing_together(), writing_to((out / name).parent):
             if trainer.is_global_zero:
                 self.folder.write(name, contents)
@@ -115,24 +107,26 @@ def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[li
     if options.setdefault("max_epochs", LLOYD_EPOCHS if config.model.algorithm == "lloyd" else -1) != -1:
         require_whole("trainer.max_epochs", options["max_epochs"], 1)
     # The timer comes first, so that the checkpointer learns within the step that time is up.
-    timer, out = make_timer(options.pop("max_time", None)), checkpointer.folder.local
-    callbacks = [*([timer] if timer else []), Signals(), checkpointer]
-    logger = make_logger(config.logger, out)
-    root = str(out / "logs")  # for a profiler's traces
-    trainer = make_trainer(options, callbacks, logger=logger, plugins=[checkpointer.files], default_root_dir=root)
+    timer, folder = make_timer(options.pop("max_time", None)), checkpointer.folder
+    callbacks = [*([timer] if timer else []), Signals(), Record(folder, config), checkpointer]
+    trainer = make_trainer(
+        options,
+        callbacks + build_group("callbacks", config, folder),
+        logger=build_group("logger", config, folder) or False,
+        enable_autolog_hparams=False,  # `Record` gives the loggers all options
+        plugins=[CheckedLoading()],
+        default_root_dir=str(folder.local / "logs"),  # for a profiler's traces
+    )
     check_trainer(trainer)
     counts = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
     limits: Limits = {name: None if count == -1 else count for name, count in counts.items()}
     return trainer, limits | {"max_time": timer.time_remaining() if timer else None}
 
 
-def tidy_logs(trainer: lightning.Trainer) -> AbstractContextManager:
-    """Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind."""
-    logs = trainer.logger.log_dir if trainer.logger and trainer.is_global_zero else None
-    return removing_if_empty(Path(logs)) if logs else nullcontext()
-
-
 def limit_reached(trainer: lightning.Trainer, passes: int, limits: Limits) -> str:
     if trainer.global_step >= (limits["max_steps"] or math.inf):
         return "max_steps"
-    return "max_epochs" if passes >= (limits["max_epochs"] or math.inf) or limits["max_time"] is None else "max_time"
+    if passes >= (limits["max_epochs"] or math.inf):
+        return "max_epochs"
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    return "max_time" if any((timer.time_remaining() or 0) <= 0 for timer in timers) else "a callback"

@@ -22,10 +22,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from lightning.pytorch.loggers import CSVLogger
 from workloads import mixture
 
 from kmeans_lit import KMeansDataModule, KMeansModule
-from kmeans_lit.lightning.trainer import make_logger, make_trainer, quiet_lightning
+from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
 
 TRAIN = Path(__file__).parents[1] / "train.py"
 BLOCK_CELLS = 2**24
@@ -92,7 +93,7 @@ def streaming(folder: Path) -> None:
         seconds: dict[str, list[float]] = {"memory": [], "file": []}
         for name, data in [("memory", rows), ("file", path)] * 3:
             out = Path(tempfile.mkdtemp(dir=folder))
-            trainer = make_trainer({"max_epochs": 4, "enable_progress_bar": False}, [], logger=make_logger("csv", out))
+            trainer = make_trainer({"max_epochs": 4, "enable_progress_bar": False}, [], logger=CSVLogger(out, "logs"))
             trainer.fit(KMeansModule(256, algorithm, tol=0), KMeansDataModule(data))
             seconds[name].append(pass_seconds(out))
         memory, file = (statistics.median(times) for times in seconds.values())

@@ -49,7 +49,8 @@ def test_the_task_function_returns_the_score(cli, recorded, failures, monkeypatc
     returned = []
     monkeypatch.setattr(Callback, "on_job_end", lambda _, config, job_return: returned.append(job_return.return_value))
     failures[3] = UserError("no")
-    cli("train", "-m", "k=2,3", "+hydra.callbacks.spy._target_=hydra.experimental.callback.Callback")
+    spy = "+hydra.callbacks.spy._target_=hydra.experimental.callback.Callback"
+    cli("train", "-m", "k=2,3", "score=calinski_harabasz", spy)
     assert returned == pytest.approx([20, math.nan], nan_ok=True)
 
 

@@ -1,0 +1,1 @@
+# No callbacks but our own.

@@ -1,0 +1,4 @@
+# A process for each GPU. On a CPU, give trainer.devices.
+accelerator: auto
+devices: auto
+strategy: ddp

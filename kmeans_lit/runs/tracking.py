@@ -1,0 +1,109 @@
+"""Loggers and callbacks from their configs, and what a run tells its trackers and its config.yaml."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from matplotlib.image import imread
+from omegaconf import OmegaConf, read_write
+
+from kmeans_lit.config import CONF, CommandConfig, TrainConfig, without_credentials
+from kmeans_lit.errors import UserError, require_choice
+from kmeans_lit.parallel.distributed import World
+from kmeans_lit.report.ranking import SCORES
+from kmeans_lit.runs.folder import Folder, removing_if_empty, writing_to
+
+CONFIG = "config.yaml"
+
+
+def build(config: Any) -> Any:
+    """Return the object that a config with a `_target_` describes."""
+    try:
+        return instantiate(config, _convert_="all")
+    except InstantiationException as error:
+        raise UserError(" ".join(str(error).splitlines())) from None
+
+
+def build_group(group: str, config: TrainConfig, folder: Folder) -> list[Any]:
+    """Return the loggers or the callbacks. They are resolved only now, since logs for a bucket start on a disk."""
+    entries = getattr(config, group) or {}
+    if isinstance(entries, str):  # an experiment may name one of our files
+        require_choice(group, entries, sorted(file.stem for file in (CONF / group).glob("*.yaml")))
+        entries = OmegaConf.load(CONF / group / f"{entries}.yaml")
+    if HydraConfig.initialized():
+        hydra: Any = HydraConfig.get()
+        with read_write(hydra):
+            hydra.runtime.output_dir = str(folder.local)
+    places = {"out": str(folder.path), "paths": {"output_dir": str(folder.local)}}
+    node = OmegaConf.create(config.composed | places | {"k": config.k, group: entries})[group]
+    return [build(entry) for entry in ([node] if "_target_" in node else node.values()) if entry is not None]
+
+
+def save_config(folder: Folder, config: CommandConfig) -> None:
+    """Write the options that repeat the command in a folder of its own."""
+    options = {name: value for name, value in config.composed.items() if name not in ("out", "resume")}
+    if options:
+        with writing_to(folder.path):
+            folder.write(CONFIG, memoryview(OmegaConf.to_yaml(without_credentials(options)).encode()))
+
+
+class Record(lightning.Callback):
+    """Records the options once the input has been accepted, so that a refused command leaves nothing behind."""
+
+    def __init__(self, folder: Folder, config: TrainConfig) -> None:
+        self.folder, self.config, self.done = folder, config, False
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        with World.of(trainer).failing_together():
+            if trainer.is_global_zero and not self.done:
+                save_config(self.folder, self.config)
+                options = self.config.composed | {"k": self.config.k, "out": str(self.folder.path)}
+                for logger in trainer.loggers:
+                    logger.log_hyperparams(without_credentials(options))
+        self.done = True
+
+    on_fit_end = on_train_start  # a resumed fit may have no step left
+
+
+@contextmanager
+def tracking(trainer: lightning.Trainer, folder: Folder) -> Iterator[None]:
+    """Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind."""
+    with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
+        status = 1
+        try:
+            yield
+            status = 0
+        finally:
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):  # or a sweep's next job would go on in this run
+                    logger.experiment.finish(status)
+
+
+def log_results(trainer: lightning.Trainer, summary: dict[str, Any], score: str, folder: Folder) -> None:
+    """Give the trackers the final scores, and the picture, for which Lightning's loggers have no common method."""
+    trackers = [logger for logger in trainer.loggers if not isinstance(logger, CSVLogger)]  # it has a line per epoch
+    if not (trackers and trainer.is_global_zero):
+        return
+    scores = {name: summary[name] for name in SCORES if name != "inertia" and summary.get(name) is not None}
+    scores |= {"final_inertia": summary["inertia"]}
+    file, step = folder.path / "clusters.png", trainer.global_step
+    picture = imread(io.BytesIO(file.read_bytes()))[..., :3] if file.exists() else None
+    for logger in trackers:
+        logger.log_metrics(scores, step)
+        if isinstance(logger, TensorBoardLogger) and summary.get(score) is not None:
+            logger.log_metrics({"hp_metric": summary[score]}, step)  # what its table of options shows
+        if picture is not None:
+            match logger:
+                case TensorBoardLogger():
+                    logger.experiment.add_image("clusters", picture, step, dataformats="HWC")
+                case MLFlowLogger():
+                    logger.experiment.log_image(logger.run_id, picture, file.name)
+                case WandbLogger():
+                    logger.log_image("clusters", [(picture * 255).astype("uint8")])
+        logger.finalize("success")
