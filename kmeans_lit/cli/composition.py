@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import make_dataclass, replace
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def _open_schema(command: str) -> DictConfig:
     return schema
 
 
+@cache
 def _defaults(command: str) -> Any:
     return OmegaConf.to_container(OmegaConf.structured(_SCHEMAS[command]))
 
@@ -75,7 +77,8 @@ def store_primary(command: str, file: Path) -> str:
 
 def to_options(config: DictConfig, command: str) -> Any:
     """Return the command's dataclass."""
-    defaults, given = _defaults(command), _given(config, command)
+    defaults = _defaults(command)
+    given = _without_blanks(OmegaConf.to_container(config), defaults)
     whole = OmegaConf.merge(defaults, given)
     composed: Any = OmegaConf.to_container(whole)
     late = {name: composed[name] for name in ("logger", "callbacks") if name in defaults}  # see `build_group`
@@ -94,15 +97,12 @@ def to_options(config: DictConfig, command: str) -> Any:
     return replace(options, composed=composed, datamodule=datamodule, encoder=encoder, **late)
 
 
-def _given(config: DictConfig, command: str) -> dict[str, Any]:
+def _without_blanks(values: Any, defaults: Any) -> Any:
     """Return what the command line and the config files say, which is all but the blanks of the open schema."""
-
-    def filled(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in values.items() if value != MISSING or key not in defaults}
-
-    given: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
-    defaults = _defaults(command)
-    return filled(given, defaults) | {name: filled(given[name], defaults.get(name, {})) for name in ("data", "model")}
+    if not (isinstance(values, dict) and isinstance(defaults, dict)):
+        return values
+    given = [key for key, value in values.items() if value != MISSING or key not in defaults]
+    return {key: _without_blanks(values[key], defaults.get(key)) for key in given if key != "hydra"}
 
 
 def _taken_by_target(data: dict[str, Any], given: dict[str, Any]) -> list[str]:
@@ -164,7 +164,9 @@ def _explain_syntax(override: str) -> str:
 
 def _explain_unknown(key: str, command: str) -> str:
     common: Any = OmegaConf.load(CONF / "common.yaml")
-    known = _dotted(_defaults(command) | {"trainer": dict(common.trainer)})
+    known = []
+    for name, value in (_defaults(command) | {"trainer": dict(common.trainer)}).items():
+        known += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]
     leaf = key.rpartition(".")[2]
     close = [name for name in known if name.rpartition(".")[2] == leaf] or get_close_matches(key, known, n=1)
     message = f"There is no option {key}."
@@ -173,11 +175,3 @@ def _explain_unknown(key: str, command: str) -> str:
     if key.startswith("trainer."):
         return f"{message} To pass it on to Lightning's Trainer, write +{key}=..."
     return f"{message} See --help."
-
-
-def _dotted(options: dict[str, Any]) -> list[str]:
-    return [
-        name
-        for key, value in options.items()
-        for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
-    ]

@@ -46,7 +46,7 @@ from kmeans_lit.runs.sweep import publish_sweep, sweep_folder
 
 MOST_JOBS = 2_000
 _ON_THIS_MACHINE = ("BasicLauncher", "JoblibLauncher")
-_SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
+_SAME_FOR_ALL_JOBS = ("out", "resume", "score", "trainer", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
 
 
 class _Abandoned(BaseException):
@@ -61,11 +61,11 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
     parser = OverridesParser.create(hydra.config_loader)
     latest = {override.key_or_group: override for override in parser.parse_overrides(preset + overrides)}
     swept = {key: latest[key] for key in sorted(latest) if latest[key].is_sweep_override()}
-    _refuse_impossible(config, options, swept)
+    launcher, searching = config.hydra.launcher._target_.rpartition(".")[2], "direction" in config.hydra.sweeper
+    _refuse_impossible(config, options, swept, launcher)
     # A child starts late, and may see its own sweep's first files.
     folder = sweep_folder(out, options.resume or ranks.is_child())
 
-    launcher, searching = _launcher(config), "direction" in config.hydra.sweeper
     if searching:
         overrides.append(f"hydra.sweeper.direction={'maximize' if SCORES[options.score].sign > 0 else 'minimize'}")
     elif launcher == "BasicLauncher" and "max_batch_size" in config.hydra.sweeper:
@@ -80,8 +80,7 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
         # A swept `inf` becomes text, since sweep.json is strict JSON.
         outcomes = [json.loads(path.read_text(), parse_constant=str) for path in scratch.glob("*.json")]
     if ranks.is_main():
-        jobs = sorted((JobResult(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
-        _conclude(folder, jobs, options.score, {locate(file) for outcome in outcomes for file in outcome["inputs"]})
+        _conclude(folder, outcomes, options.score)
 
 
 @contextmanager
@@ -92,9 +91,7 @@ def _shared_scratch(out: Path) -> Iterator[Path]:
         with env_override({"PYTHONPATH": os.pathsep.join(sys.path)}):  # a job must find what this process imports
             yield scratch
     except RuntimeError as error:  # submitit's, for a job that was refused, timed out or was killed
-        raise UserError(
-            f"{error}\nThe jobs' logs are in {scratch}. Once all have ended, go on with resume=true."
-        ) from None
+        raise UserError(f"{error}\nThe logs are in {scratch}. Once all jobs have ended, add resume=true.") from None
     shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -114,7 +111,7 @@ class _Task:
     def __call__(self, config: DictConfig) -> float:
         if self.launcher == "JoblibLauncher" and os.getpid() != self.sweeper:
             lifeline.follow(self.sweeper)  # or it would go on writing to a folder that nobody owns
-        config.k = config.k if "k" in config else TrainConfig.k  # it names the job, so cannot yield to model.init
+        config.k = config.get("k", TrainConfig.k)  # it names the job, so cannot yield to model.init
         given = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
         values = {override.key_or_group: override.value() for override in given}
         values = {"k": config.k} | {key: _shown(values[key]) for key in self.swept}
@@ -170,8 +167,7 @@ class _Task:
 
 
 def _input_name(data: DictConfig) -> str:
-    given = {key: data[key] for key in ("_target_", "path", "name") if key in data}
-    return redacted(str(given.get("_target_") or given.get("path") or f"the built-in set {given.get('name', 'blobs')}"))
+    return redacted(data.get("_target_") or str(data.get("path") or f"the built-in set {data.get('name', 'blobs')}"))
 
 
 def _shown(value: Any) -> Any:
@@ -189,11 +185,7 @@ def _folder_name(values: dict[str, Any]) -> str:
     return "_".join(parts)
 
 
-def _launcher(config: DictConfig) -> str:
-    return config.hydra.launcher._target_.rpartition(".")[2]
-
-
-def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str, Override]) -> None:
+def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str, Override], launcher: str) -> None:
     several = ranks.are_several(options.trainer)
     if options.model.levels or options.model.parts or {"model.levels", "model.parts"} & swept.keys():
         raise UserError("A sweep ranks clusterings, and codebooks have none of its scores. Train each by itself.")
@@ -206,15 +198,11 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         if grid and override.is_discrete_sweep():
             values = list(map(redacted, islice(override.sweep_string_iterator(), MOST_JOBS + 1)))  # as jobs are named
             if (jobs := jobs * len(values)) > MOST_JOBS:
-                raise UserError(
-                    f"{override.input_line} makes a sweep of over {MOST_JOBS:,} jobs. "
-                    "Give fewer values, as with a step: k=range(10,200,10)."
-                )
+                raise UserError(f"{override.input_line} makes a sweep of over {MOST_JOBS:,} jobs. Give fewer values.")
             if not values or len(set(values)) < len(values):
                 raise UserError(f"{override.input_line} must give at least one value, and none of them twice.")
-    launcher = config.hydra.launcher
-    tasks = launcher.tasks_per_node * launcher.nodes if _launcher(config) == "SlurmLauncher" else 1
-    if several and _launcher(config) != "BasicLauncher" and tasks == 1:
+    tasks = config.hydra.launcher.tasks_per_node * config.hydra.launcher.nodes if launcher == "SlurmLauncher" else 1
+    if several and launcher != "BasicLauncher" and tasks == 1:
         raise UserError(
             "This launcher gives each job one process. Set trainer.devices=1, or take submitit_slurm with "
             "hydra.launcher.tasks_per_node equal to trainer.devices."
@@ -223,11 +211,12 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 
-def _conclude(folder: Folder, jobs: list[JobResult], score: str, inputs: set[Path]) -> None:
+def _conclude(folder: Folder, outcomes: list[dict[str, Any]], score: str) -> None:
+    jobs = sorted((JobResult(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
     failed = [job for job in jobs if job.error]
     if len(failed) < len(jobs):
         ranking = Ranking(jobs, score)
-        publish_sweep(folder, ranking, inputs)
+        publish_sweep(folder, ranking, {locate(file) for outcome in outcomes for file in outcome["inputs"]})
         print(f"\n{sweep_text(folder.path, ranking)}", flush=True)
     if failed:
         causes = [
