@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from kmeans_lit.config import PredictConfig, TrainConfig, names_a_column
-from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, computing_device
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.arrays import with_side_arrays
@@ -59,7 +59,9 @@ def open_data(config: TrainConfig | PredictConfig, trainer: lightning.Trainer) -
     if config.encoder is None:
         return data
     source = data.dataset().source
-    blocks = (torch.tensor(block, dtype=torch.float32) for block in in_blocks(source.features, ENCODED_CELLS))
+    blocks = (
+        dense(as_tensor(block)).to(torch.float32, copy=True) for block in in_blocks(source.features, ENCODED_CELLS)
+    )
     encoded = _Writer(trainer, config.encoder).write(blocks, data, "data.path")
     if encoded.features.shape[0] != source.features.shape[0]:
         raise UserError("model.encoder must give one row for each row of a file.")
@@ -79,8 +81,9 @@ def _from_loaders(data: Any, config: TrainConfig | PredictConfig, writer: "_Writ
     if fits or not predicts:
         data.setup("fit")
         train = writer.write(_in_order(data.train_dataloader()), data, "train_dataloader")
-        if fits and not config.data.holdout and is_overridden("val_dataloader", data):
-            val = writer.write(_in_order(data.val_dataloader()), data, "val_dataloader")
+        validates = fits and not config.data.holdout and is_overridden("val_dataloader", data)
+        if validates and (loader := data.val_dataloader()) not in (None, []):
+            val = writer.write(_in_order(loader), data, "val_dataloader")
         data.teardown("fit")
     if predicts:
         data.setup("predict")

@@ -74,8 +74,9 @@ def finish_prediction(
         module.observers = [*results.observers(stage), scores]
         trainer.test(module, datamodule=data, verbose=False)
         stage.summary = scores.of_labelling()
-        if module.fitter.params.bounded:
-            (results.finished or stage.summary)["notes"].append(NEAREST_NOTE)
+        notes = (results.finished or stage.summary)["notes"]
+        if module.fitter.params.bounded and NEAREST_NOTE not in notes:
+            notes.append(NEAREST_NOTE)
             if world.is_leader:
                 print(NEAREST_NOTE, flush=True)
         if isinstance(scores, Scores) and source.labels is not None:

@@ -64,7 +64,8 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
 
     opened = {} if opened is None else opened
     data = _open(config, start, trainer, opened)
-    source, held_out = data.dataset().source, getattr(data, "held_out", None)
+    source = data.dataset().source
+    held_out, to_label = (data.held_out, data.to_label) if isinstance(data, EncodedData) else (None, None)
     for stopper in trainer.early_stopping_callbacks:
         stopper.monitor = stopper.monitor or ("val_inertia" if held_out or data.config.holdout else "inertia")
     check_classes(params, source.classes)
@@ -78,7 +79,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         _tell("The run goes on with the columns that it began with.", trainer)
         data = _open(config, own, trainer, opened)
         source = data.dataset().source
-    if finished and checkpoint and not results.names:
+    if finished and checkpoint and not (results.names or to_label):
         data.trainer = None  # no other process has been started
         load_plan(read_checkpoint(checkpoint)[type(data).__qualname__], data.dataset(checked=True))
         return format_1.upgrade_summary(folder.path, finished) | {"basis": resuming.basis(options, data.dataset())}
@@ -90,10 +91,10 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         facts = _facts(trainer, module, data, limits, options)
         results = replace(results, told=data.told)
-        if isinstance(data, EncodedData) and data.to_label:  # the results of each row are for these other rows
-            per_row = plan_results(config.results, params, data.to_label.dataset().source, fitted=False)
+        if to_label:  # the results of each row are for these other rows
+            per_row = plan_results(config.results, params, to_label.dataset().source, fitted=False)
             summary = finished or finish(trainer, module, data, folder, facts, began, results.without(per_row.names))
-            summary = finish_prediction(trainer, module, data.to_label, folder, replace(per_row, finished=summary))
+            summary = finish_prediction(trainer, module, to_label, folder, replace(per_row, finished=summary))
         else:
             summary = finish(trainer, module, data, folder, facts, began, results)
         log_results(trainer, summary, config.score, folder)

@@ -1,7 +1,6 @@
 """Hydra's launchers and sweepers, each ending in our summary."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
