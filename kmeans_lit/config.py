@@ -81,7 +81,7 @@ class CheckpointConfig:
     every_seconds: float = 60.0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CommandConfig:
     """What Hydra's composition yields besides the typed options."""
 

@@ -26,7 +26,9 @@ MAY_IMPORT = {
     "estimator": BASE | FITTING | {"io", "data", "lightning"},
     "cli": BASE | {"io", "report", "runs"},
 }
-PARTS = {path.stem: path for path in (ROOT / "kmeans_lit").iterdir() if not path.name.startswith(("_", "."))}
+PARTS = {
+    path.stem: path for path in (ROOT / "kmeans_lit").iterdir() if path.name[0] not in "_." and path.suffix != ".typed"
+}
 
 
 def imports(part):

@@ -191,8 +191,9 @@ def _earlier_module(path: Path, config: TrainConfig | PredictConfig, kernel: str
 
 
 def _saved_module(checkpoint: dict[str, Any], kernel: str) -> KMeansModule:
-    stored: dict = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in HYPERPARAMETERS}
-    module = KMeansModule(**stored | {"kernel": kernel})
+    stored = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in HYPERPARAMETERS}
+    stored["kernel"] = kernel
+    module = KMeansModule(**stored)
     module.load_state_dict(checkpoint["state_dict"])
     return module
 
