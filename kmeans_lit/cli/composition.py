@@ -66,11 +66,12 @@ def store_primary(command: str, file: Path) -> str:
     if not isinstance(primary, DictConfig):
         raise UserError(f"{file} must hold options by name, as in `k: 4`.")
     if "defaults" not in primary:
-        groups = [name for name in ("data", "logger", "callbacks", "trainer") if OmegaConf.is_dict(primary.get(name))]
-        for group in groups:
-            store.store(group=group, name="saved", node=primary.pop(group))
-        ours: Any = OmegaConf.load(CONF / f"{command}.yaml")
-        primary.defaults = [*ours.defaults, *({f"override {group}": "saved"} for group in groups)]
+        primary.merge_with(OmegaConf.load(CONF / f"{command}.yaml"))
+        for choice in filter(OmegaConf.is_dict, primary.defaults):
+            (group,) = choice
+            if OmegaConf.is_dict(primary.get(group)):
+                store.store(group=group, name="saved", node=primary.pop(group))
+                choice[group] = "saved"
     store.store(name="primary", node=primary)
     return "primary"
 

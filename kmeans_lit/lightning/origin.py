@@ -17,7 +17,7 @@ def options_from(origin: Model, given: dict[str, Any]) -> dict[str, Any]:
     kind = {("levels" if origin.residual else "parts"): len(books)} if isinstance(origin, Codebooks) else {}
     settled |= {"levels": None, "parts": None} | kind
     for name, value in given.items():
-        if value not in (None, "euclidean", settled[name]):
+        if value not in (None, settled[name]):
             option, kept = name if name == "k" else f"model.{name}", settled[name] or "null"
             raise UserError(
                 f"The model in model.init has {option}={kept}, not {value}, and its clusters keep their "

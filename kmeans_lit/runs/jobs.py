@@ -54,6 +54,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     check_results(config.results, params := module.fitter.params)
     config, start = replace(config, k=params.k), module.fitter.model
     module.fills_empty_clusters = False  # our own labelling shows them
+    module._needs_encoder = config.encoder is not None  # so that Python refuses raw batches for this model too
     if not config.resume:
         resuming.refuse_used(folder.path, "Add resume=true to go on with it, or choose another out.")
     if config.data.split_seed is None:
