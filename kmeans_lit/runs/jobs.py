@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,12 @@ from kmeans_lit.report.notes import describe_input, dominance_notes, unused_note
 from kmeans_lit.runs import resuming
 from kmeans_lit.runs.encoding import EncodedData, open_data
 from kmeans_lit.runs.finishing import finish, finish_prediction
-from kmeans_lit.runs.folder import Folder
+from kmeans_lit.runs.folder import Folder, removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
+from kmeans_lit.runs.results.outputs import Output
 from kmeans_lit.runs.results.plan import check_results, plan_results
 from kmeans_lit.runs.summary import check_classes
-from kmeans_lit.runs.tracking import CONFIG, log_results, save_config, tracking
+from kmeans_lit.runs.tracking import CONFIG, log_results, tracking, write_config
 from kmeans_lit.runs.training import Checkpointer, Limits, fitting_trainer, limit_reached, read_checkpoint
 from kmeans_lit.wording import printable
 
@@ -88,8 +90,10 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         folder.require_free(results.names)
         unrecorded = replace(config, logger=None, callbacks=None, composed={}, trainer=config.trainer | NO_STEPS)
         trainer, _ = fitting_trainer(unrecorded, checkpointer)
-    with tracking(trainer, folder):
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    with tracking(trainer):
+        # Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind.
+        with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         facts = _facts(trainer, module, data, limits, options)
         results = replace(results, told=data.told)
         if to_label:  # the results of each row are for these other rows
@@ -152,11 +156,10 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     _tell(describe_input(source, model.preparation), trainer)
     folder.protect([*source.files, saved])
     results = plan_results(config.results, params, source, fitted=False)
-    folder.require_free([*results.names, CONFIG])
-    summary = finish_prediction(trainer, module, data, folder, results)
-    if trainer.is_global_zero:
-        save_config(folder, config)
-    return summary
+    if config.composed:
+        results.outputs.append(Output([CONFIG], write=partial(write_config, config)))
+    folder.require_free(results.names)
+    return finish_prediction(trainer, module, data, folder, results)
 
 
 def _new_module(config: TrainConfig) -> KMeansModule:

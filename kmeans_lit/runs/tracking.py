@@ -17,7 +17,8 @@ from kmeans_lit.config import CONF, CommandConfig, TrainConfig, without_credenti
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.report.ranking import SCORES
-from kmeans_lit.runs.folder import Folder, removing_if_empty, writing_to
+from kmeans_lit.runs.folder import Folder, writing_to
+from kmeans_lit.runs.results.outputs import Stage
 
 CONFIG = "config.yaml"
 
@@ -45,12 +46,14 @@ def build_group(group: str, config: TrainConfig, folder: Folder) -> list[Any]:
     return [build(entry) for entry in ([node] if "_target_" in node else node.values()) if entry is not None]
 
 
-def save_config(folder: Folder, config: CommandConfig) -> None:
-    """Write the options that repeat the command in a folder of its own."""
+def config_file(config: CommandConfig) -> bytes:
+    """Return the options that repeat the command in a folder of its own."""
     options = {name: value for name, value in config.composed.items() if name not in ("out", "resume")}
-    if options:
-        with writing_to(folder.path):
-            folder.write(CONFIG, memoryview(OmegaConf.to_yaml(without_credentials(options)).encode()))
+    return OmegaConf.to_yaml(without_credentials(options)).encode()
+
+
+def write_config(config: CommandConfig, stage: Stage) -> None:
+    (stage.folder / CONFIG).write_bytes(config_file(config))
 
 
 class Record(lightning.Callback):
@@ -60,9 +63,9 @@ class Record(lightning.Callback):
         self.folder, self.config, self.done = folder, config, False
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        with World.of(trainer).failing_together():
-            if trainer.is_global_zero and not self.done:
-                save_config(self.folder, self.config)
+        with World.of(trainer).failing_together(), writing_to(self.folder.path):
+            if trainer.is_global_zero and self.config.composed and not self.done:
+                self.folder.write(CONFIG, memoryview(config_file(self.config)))
                 options = self.config.composed | {"k": self.config.k, "out": str(self.folder.path)}
                 for logger in trainer.loggers:
                     logger.log_hyperparams(without_credentials(options))
@@ -72,17 +75,16 @@ class Record(lightning.Callback):
 
 
 @contextmanager
-def tracking(trainer: lightning.Trainer, folder: Folder) -> Iterator[None]:
-    """Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind."""
-    with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
-        status = 1
-        try:
-            yield
-            status = 0
-        finally:
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger):  # or a sweep's next job would go on in this run
-                    logger.experiment.finish(status)
+def tracking(trainer: lightning.Trainer) -> Iterator[None]:
+    """End W&B's run with the job, or a sweep's next job would go on in it."""
+    status = 1
+    try:
+        yield
+        status = 0
+    finally:
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.experiment.finish(status)
 
 
 def log_results(trainer: lightning.Trainer, summary: dict[str, Any], score: str, folder: Folder) -> None:
@@ -94,16 +96,17 @@ def log_results(trainer: lightning.Trainer, summary: dict[str, Any], score: str,
     scores |= {"final_inertia": summary["inertia"]}
     file, step = folder.path / "clusters.png", trainer.global_step
     picture = imread(io.BytesIO(file.read_bytes()))[..., :3] if file.exists() else None
-    for logger in trackers:
-        logger.log_metrics(scores, step)
-        if isinstance(logger, TensorBoardLogger) and summary.get(score) is not None:
-            logger.log_metrics({"hp_metric": summary[score]}, step)  # what its table of options shows
-        if picture is not None:
-            match logger:
-                case TensorBoardLogger():
-                    logger.experiment.add_image("clusters", picture, step, dataformats="HWC")
-                case MLFlowLogger():
-                    logger.experiment.log_image(logger.run_id, picture, file.name)
-                case WandbLogger():
-                    logger.log_image("clusters", [(picture * 255).astype("uint8")])
-        logger.finalize("success")
+    with folder.keeping_logs():
+        for logger in trackers:
+            logger.log_metrics(scores, step)
+            if isinstance(logger, TensorBoardLogger) and summary.get(score) is not None:
+                logger.log_metrics({"hp_metric": summary[score]}, step)  # what its table of options shows
+            if picture is not None:
+                match logger:
+                    case TensorBoardLogger():
+                        logger.experiment.add_image("clusters", picture, step, dataformats="HWC")
+                    case MLFlowLogger():
+                        logger.experiment.log_image(logger.run_id, picture, file.name)
+                    case WandbLogger():
+                        logger.log_image("clusters", [(picture * 255).astype("uint8")])
+            logger.finalize("success")
