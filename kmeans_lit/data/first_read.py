@@ -4,7 +4,7 @@ import hashlib
 import json
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -234,20 +234,27 @@ def _draws_for(rows: int, fitted_share: float) -> int:
     return rows if fitted_share == 1 else int(SPARE * min(4, 1 / fitted_share) * rows) + 64
 
 
-def draw_sample(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> tuple[Tensor, Tensor]:
-    """Return the values and weights of up to `size` fitted rows, in random order, on the host."""
-    rows, weights = _draw(dataset, world, seed, progress, size)
-    return rows.cpu(), weights
+class Drawn(NamedTuple):
+    rows: Tensor
+    weights: Tensor
+    positions: Tensor  # in the input
 
 
-def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> tuple[Tensor, Tensor]:
+def draw_sample(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> Drawn:
+    """Return up to `size` fitted rows, in random order, on the host."""
+    drawn = _draw(dataset, world, seed, progress, size)
+    return drawn._replace(rows=drawn.rows.cpu())
+
+
+def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) -> Drawn:
     """Each process reads a share of the rows, and all get the same sample. Resident rows stay on their device."""
     total, found = dataset.shape[0], 0
     if total <= size:  # shuffled only now, so that the rows which are not fitted have no say in the order
         whole = dataset.read(np.array([0]), np.array([total]))
-        whole = whole.select(torch.from_numpy(permute(np.arange(len(whole.rows)), len(whole.rows), (seed, 2))))
-        return whole.rows, whole.weights_or_ones()
-    parts, first = list[tuple[Tensor, Tensor]](), 0
+        whole.span = range(total)
+        order = torch.from_numpy(permute(np.arange(len(whole.rows)), len(whole.rows), (seed, 2)))
+        return Drawn(picked(whole.rows, order), whole.weights_or_ones()[order], whole.positions()[order])
+    parts, first = list[Drawn](), 0
     fitted_share = dataset.survey.count / total if dataset.survey else 1 - dataset.config.holdout
     step = _draws_for(size, fitted_share)  # mostly, one round is enough
     with progress_bar("Sampling", size, progress) as bar:
@@ -261,11 +268,10 @@ def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) 
             if world.size > 1:
                 fitted, values, weights = map(torch.cat, zip(*world.all_gather((fitted, values, weights)), strict=True))
             order = fitted.argsort()[: size - found]
-            parts.append((picked(values, order), weights[order]))
+            parts.append(Drawn(picked(values, order), weights[order], torch.from_numpy(places)[fitted[order]]))
             found += len(order)
             bar.update(len(order))
-    value_parts, weight_parts = zip(*parts, strict=True)
-    return torch.cat(value_parts), torch.cat(weight_parts)
+    return Drawn(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def start_fit(fitter: Fitter, dataset: Dataset, progress: bool = False) -> None:
@@ -274,4 +280,4 @@ def start_fit(fitter: Fitter, dataset: Dataset, progress: bool = False) -> None:
     if dataset.nonzeros is not None:
         fitter.params.require_dense()
     require_rows(fitter.params.k, dataset.survey.count)
-    fitter.start(dataset.survey, partial(_draw, dataset, fitter.world, fitter.params.seed, progress))
+    fitter.start(dataset.survey, lambda size: _draw(dataset, fitter.world, fitter.params.seed, progress, size)[:2])

@@ -76,7 +76,7 @@ def _with_learnt(dataset: Dataset, progress: bool) -> Dataset:
     # The sample keeps its gaps. Any that the fit does not accept, also among the weights, are for the survey to refuse.
     weights = source.weights and DerivedMatrix(source.weights, _nan_as_zero, source.weights.shape, source.weights.dtype)
     lenient = Dataset(replace(source, weights=weights), replace(config, missing="mean"))
-    rows, masses = draw_sample(lenient, World(), 0, progress, min(SAMPLE_ROWS, SAMPLE_BYTES // (8 * len(names))))
+    rows, masses, _ = draw_sample(lenient, World(), 0, progress, min(SAMPLE_ROWS, SAMPLE_BYTES // (8 * len(names))))
     if not len(rows):  # the survey explains
         return dataset
     guesses = config.scale == "auto" and not (isinstance(config.log, list | tuple) and not config.log)

@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import silhouette_score
 
 from kmeans_lit.cli import main
 from kmeans_lit.config import ResultsConfig
+from kmeans_lit.runs.results import profiling
 from tests.processes import TRAIN, finish
 from tests.support import blobs, brute_force, greedy_codes, train
 
@@ -71,6 +74,19 @@ def test_bounds_count_only_the_fitted_rows():
     assert (labels[1::4] == -1).all()
     np.testing.assert_allclose(np.load("out/distances.npy")[::4] ** 2, nearest[1][::2], atol=1e-4)
     np.testing.assert_allclose(np.load("out/nearest_distances.npy")[::2, 0] ** 2, nearest[1], atol=1e-4)
+
+
+@pytest.mark.parametrize("most", [200, 10_000])
+def test_the_silhouette_is_that_of_the_bounded_labels(most, monkeypatch):
+    monkeypatch.setattr("kmeans_lit.runs.results.plan.VIEW_ROWS", most)
+    monkeypatch.setattr(profiling, "silhouette", scored := Mock(wraps=profiling.silhouette))
+    rows = np.random.default_rng(0).exponential(size=(600, 2)).astype(np.float32) ** 2
+    rows[::7, 0] = np.nan
+    summary = train(Path("out").absolute(), {"path": rows, "missing": "drop"}, {"max_size": 130})
+    sample, whole = scored.call_args.args[0].numpy(), ~np.isnan(rows[:, 0])
+    labels = np.load("out/labels.npy")[whole][brute_force(sample, rows[whole])[0]]
+    assert (labels != brute_force(sample, np.load("out/centers.npy"))[0]).any()
+    assert summary["silhouette"] == pytest.approx(silhouette_score(sample, labels), abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["levels", "parts"])

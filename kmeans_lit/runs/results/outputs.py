@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from torch import Tensor
 
 from kmeans_lit.core.evaluate.labelling import Observer
 from kmeans_lit.core.model import Model
 from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.data.first_read import Drawn
 from kmeans_lit.io.source import OwnColumns, Source
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.progress import progress_bar
@@ -75,7 +75,7 @@ class Stage:
     # These are set once the rows are labelled. `predict` sets only the summary.
     summary: dict[str, Any] = field(default_factory=dict)
     checkpoint: bytes | memoryview = b""
-    sample: tuple[Tensor, Tensor] | None = None  # rows and their weights
+    sample: Drawn | None = None
     measures: Measures | None = None  # not for codebooks
     ids: RowIds | None = None  # of the representatives, where the input has any
 

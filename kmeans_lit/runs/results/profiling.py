@@ -25,6 +25,7 @@ from kmeans_lit.report.profiles import (
 )
 from kmeans_lit.report.snapshot import profiled
 from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
+from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Stage
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.personal import is_personal
@@ -35,9 +36,9 @@ from kmeans_lit.wording import percent, printable
 def write_picture(stage: Stage) -> str | None:
     """Draw the sampled rows. Add their scores to the summary, and what the clusters are like."""
     assert stage.sample is not None and stage.measures is not None
-    model, summary, measures, (sample, weights) = stage.model, stage.summary, stage.measures, stage.sample
+    model, summary, measures, (sample, weights, positions) = stage.model, stage.summary, stage.measures, stage.sample
     points, scaler = model.points(sample), model.scaler
-    labels = model.nearest(points)[0].cpu()
+    labels = torch.from_numpy(read_back(stage, positions.numpy())[0])  # under size bounds they may not be the nearest
     summary |= {"silhouette": silhouette(points.cpu(), labels, weights), "silhouette_rows": len(sample)}
     summary |= elbow_scores(_as_array(points), labels, weights)
     view = RunView(
