@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 from kmeans_lit import KMeansModule
+from kmeans_lit.cli import main
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.runs import folder
@@ -236,6 +237,16 @@ def test_a_closed_folder_above_the_input_closes_every_file_of_the_run(mode, path
     files = [file for file in OUT.rglob("*") if file.is_file()]
     assert {"labels.csv", "metrics.csv", "written"} <= {file.name for file in files}
     assert [file for file in files if readers_beside_the_owner(file) != readers] == []
+
+
+def test_it_closes_those_of_a_sweep_and_a_prediction_too():
+    Path("home").mkdir(0o700)
+    Path("rows.csv").rename("home/rows.csv")
+    assert main(["train", "-m", "k=2,3", "data.path=home/rows.csv", "out=out"]) == 0
+    assert main(["predict", "ckpt=out/k-2/model.ckpt", "data.path=home/rows.csv", "out=out/new"]) == 0
+    files = [file for file in OUT.rglob("*") if file.is_file()]
+    assert {"report.html", "config.yaml"} <= {file.name for file in files}
+    assert list(filter(readers_beside_the_owner, files)) == []
 
 
 def mode_of_a_result(out, inputs, **options):
