@@ -15,7 +15,8 @@ from kmeans_lit.core.schedule import Budget, Schedule
 from kmeans_lit.core.state import Method, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
 from kmeans_lit.core.stream import DriftTest, Stream
-from kmeans_lit.kernels.base import ERROR, UTILITY
+from kmeans_lit.core.subspace import choose_subspace
+from kmeans_lit.kernels.base import ERROR, UTILITY, Subspace
 
 LEAST_OUTLIER_ROWS = 256  # an outlier has at least the error of so many typical rows
 OUTLIER_ROUNDS = 8  # in one step
@@ -26,12 +27,11 @@ class MiniBatch(Method):
     running: RunningStats
     schedule: Schedule
     drift: DriftTest | None  # unless the batches are known to be fair draws
+    subspace: Subspace | None = None
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
-        running = self.running
-        return batch.step_totals(
-            state.centers, running.axes, state.routes, running.discounts(), self._outlier_costs().min()
-        )
+        assigner = batch.kernel(state.centers, state.routes, self.running.discounts(), self.subspace)
+        return batch.step_totals(assigner, self.running.axes, self._outlier_costs().min())
 
     def warm_up(self, state: TrainingState, sample: PointBatch, found: Measurement) -> None:
         """The sample is the first step, and leaves the centers as heavy as one window of rows."""
@@ -50,8 +50,11 @@ class MiniBatch(Method):
             return state.method.update(state, batch, found, budget)
         schedule.advance(found.rows, budget)
         progress = schedule.progress(state.steps, schedule.passes_to_come(state.passes, state.tol, budget), budget)
-        if state.router is not None and _regrouping_is_due(state):
-            state.router = regroup(state.router, state.centers, batch, may_probe_fewer=state.passes < 2)
+        if _regrouping_is_due(state):
+            if state.router is not None:
+                state.router = regroup(state.router, state.centers, batch, may_probe_fewer=state.passes < 2)
+            if self.subspace is not None and state.passes < 2:
+                self.subspace = choose_subspace(state.centers, state.routes, batch, self.subspace)
         if found.outliers:
             found = self._give_outliers_centers(state, batch, found)
 

@@ -66,8 +66,7 @@ def regroup(router: Router, centers: Tensor, batch: PointBatch, may_probe_fewer:
     largest = router.groups.bincount(minlength=len(router.coarse_centers)).argsort(descending=True, stable=True)
     seeds = picked(router.coarse_centers, largest[: _group_count(centers) * 6 // 5].sort().values)
     regrouped = _grouped(centers, seeds, batch, 1, router.tolerated_misses)
-    (evidence,) = batch.world.all_reduce(batch.errors(centers.new_ones(len(batch.points))).count_nonzero())
-    may_probe_fewer = may_probe_fewer and bool(evidence >= LEAST_CHECKED_ROWS)
+    may_probe_fewer = may_probe_fewer and batch.weighted_rows() >= LEAST_CHECKED_ROWS
     return _tuned(regrouped if may_probe_fewer else replace(regrouped, probes=router.probes), centers, batch)
 
 
@@ -91,12 +90,11 @@ def _grouped(centers: Tensor, seeds: Tensor, batch: PointBatch, iterations: int,
 
 def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
     """Probe more groups until some rows of the batch lose little by it. Give up if that would score too many."""
-    some = slice(None, None, 1 + len(batch.points) * batch.world.size // CHECKED_ROWS)
-    points, weights = batch.points[some].contiguous(), 1 if batch.weights is None else batch.weights[some]
+    some = batch.some(CHECKED_ROWS)
 
     def inertia(routes: Routes | None) -> float:
-        distances = batch.kernel(centers, routes=routes).assign(points, tally=False).distances
-        return float(batch.world.all_reduce((distances.double() * weights).sum())[0])
+        distances = batch.kernel(centers, routes=routes).assign(some.points, tally=False).distances
+        return float(batch.world.all_reduce(some.errors(distances.double()).sum())[0])
 
     exact, groups = inertia(None), len(router.coarse_centers)
     size = float(router.groups.bincount().square().sum()) / len(centers)  # large groups are probed more often

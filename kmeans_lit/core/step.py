@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.devices import send
-from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner, Routes
+from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner
 from kmeans_lit.parallel.distributed import World
 
 
@@ -43,12 +43,20 @@ class PointBatch:
     def errors(self, distances: Tensor) -> Tensor:
         return distances if self.weights is None else distances * self.weights
 
-    def step_totals(
-        self, centers: Tensor, axes: Tensor, routes: Routes | None,
-        prices: Tensor | None = None, error_limit: Tensor | float = torch.inf,
-    ) -> Measurement:  # fmt: skip
+    def some(self, rows: int) -> "PointBatch":
+        """Return at most so many of all processes' rows, evenly spaced."""
+        spaced = slice(None, None, 1 + len(self.points) * self.world.size // rows)
+        weights = None if self.weights is None else self.weights[spaced].contiguous()
+        return replace(self, points=self.points[spaced].contiguous(), weights=weights)
+
+    def weighted_rows(self) -> int:
+        """Count the rows that have a weight, in all processes."""
+        ones = torch.ones(len(self.points), device=self.points.device)
+        return int(self.world.all_reduce(self.errors(ones).count_nonzero())[0])
+
+    def step_totals(self, assigner: Assigner, axes: Tensor, error_limit: Tensor | float = torch.inf) -> Measurement:
         """Measure the batch for a mini-batch step. The `sums` are the pulls and the spreads of `StepTotals`."""
-        found = self.kernel(centers, routes=routes, prices=prices).step_totals(self.points, self.weights, axes)
+        found, centers = assigner.step_totals(self.points, self.weights, axes), assigner.centers
         sums = [found.pulls, found.spreads]
         return self.summed(centers, found.labels, found.distances, found.extras, sums, error_limit)
 

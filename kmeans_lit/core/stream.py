@@ -81,7 +81,7 @@ class Stream(Method):
         return cls(running)
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
-        return batch.step_totals(state.centers, self.running.axes, state.routes)
+        return batch.step_totals(batch.kernel(state.centers, state.routes), self.running.axes)
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         if state.router is not None and state.steps % REGROUPING_STEPS == 0:

@@ -1,6 +1,7 @@
 """The one interface that every kernel has."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,18 @@ class Routes(NamedTuple):
     probes: int
 
 
+@dataclass(frozen=True)
+class Subspace:
+    """The centers' principal axes. A point is projected to its coordinates there, and the length of its *rest*.
+
+    Projected points are never farther apart than the points themselves, and have far fewer columns.
+    """
+
+    origin: Tensor  # D
+    basis: Tensor  # m x D, orthonormal
+    alignment: float = 1.0  # the usual cosine between the rest of a row and that of its nearest center
+
+
 class Assigner(ABC):
     """Finds the nearest of a set of centers. Whatever depends on the centers alone is prepared once, here.
 
@@ -47,16 +60,25 @@ class Assigner(ABC):
             UTILITY then counts the second nearest of those, and nothing for a row that met only one center.
         prices: K, like `centers`, of any sign. A center's price is added to its squared distances when centers are
             ranked. So labels and UTILITY depend on it, but it is no part of a distance or of ERROR.
+        subspace: lets a step give a row the nearest of the few that look nearest there.
     """
 
-    def __init__(self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None) -> None:
-        self.centers, self.routes = centers, routes
+    def __init__(
+        self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None,
+        subspace: Subspace | None = None,
+    ) -> None:  # fmt: skip
+        self.centers, self.routes, self.subspace = centers, routes, subspace
         self.prices = centers.new_zeros(len(centers)) if prices is None else prices.contiguous()
 
     @classmethod
     def follows_routes(cls, k: int, width: int) -> bool:
         """Tell whether routes would be of any use to this kernel."""
         return True
+
+    @classmethod
+    def subspace_sizes(cls, scored: float, width: int) -> list[int]:
+        """Return the numbers of axes, ascending, that would save time where a row meets `scored` centers."""
+        return []
 
     @abstractmethod
     def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:

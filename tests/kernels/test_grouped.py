@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.base import UTILITY
 from kmeans_lit.kernels.cpu import NumbaAssigner, grouped, jit
-from kmeans_lit.kernels.cpu.simd import HAS_VNNI
+from kmeans_lit.kernels.cpu.simd import HAS_BYTE_PRODUCTS
 from kmeans_lit.kernels.torch import TiledAssigner
 from tests.gpu.cases import (
     CASES,
@@ -37,7 +37,7 @@ KEY_ERROR, INT8_ERROR = 1e-4, 0.05  # of a margin, as a share of the second-near
 @pytest.fixture(scope="module", params=[False, True], ids=["float32", "int8"])
 def screened(request):
     """Send even the smallest call through the stages, in several chunks and panels."""
-    if request.param and not HAS_VNNI:
+    if request.param and not HAS_BYTE_PRODUCTS:
         pytest.skip("no int8 dot products")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "screens", lambda k, width: request.param)

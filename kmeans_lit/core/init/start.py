@@ -20,6 +20,7 @@ from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.stream import DriftTest
+from kmeans_lit.core.subspace import choose_subspace
 from kmeans_lit.kernels.base import Assigner
 from kmeans_lit.parallel.distributed import World
 
@@ -105,6 +106,8 @@ def choose_method(
         )
     if not textbook and params.routing == "auto" and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
         state.router = first_router(centers, sample.share(), misses, state.rng(Purpose.ROUTING))
+    if isinstance(state.method, MiniBatch) and params.routing == "auto":
+        state.method.subspace = choose_subspace(centers, state.routes, sample.share())
     return state
 
 

@@ -88,7 +88,7 @@ def _assign(job: Job, packed: Any, prices: Any, slack: float, totals: Any, scrat
     rows, centers, labels, kept_margins = job.rows, job.centers, job.labels, job.margins
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
-        _transpose(rows, first, count, tile)
+        transpose(rows, first, count, tile)
         _rank(tile, packed, ranks, rows, (first + LANES) * rows.shape[1])
         unsure = 0
         for lane in range(count):
@@ -118,14 +118,14 @@ def _may_be_unsure(ranks: np.ndarray, lane: int, slack: float) -> bool:
 
 
 @inlined
-def _transpose(rows: np.ndarray, first: int, count: int, tile: np.ndarray) -> None:
+def transpose(rows: np.ndarray, first: int, count: int, tile: np.ndarray) -> None:
     width = rows.shape[1]
     # Squares read up to BLOCK - 1 values past a row's end, which the very last rows cannot spare.
     if (first + LANES) * width + BLOCK <= rows.size:
         for lane in range(0, LANES, BLOCK):
             starts = (0, width, 2 * width, 3 * width, 4 * width, 5 * width, 6 * width, 7 * width)
             for d in range(0, width, BLOCK):
-                transpose_block(rows, starts, (first + lane) * width + d, tile, d * LANES + lane)
+                transpose_block(rows, starts, (first + lane) * width + d, tile, d * LANES + lane, LANES)
     else:
         for lane in range(count):
             for d in range(width):
@@ -148,23 +148,31 @@ def _rank(tile: np.ndarray, packed: np.ndarray, ranks: np.ndarray, rows: np.ndar
     for group in range(len(packed)):
         for value in range(coming + group * stride, min(end, coming + (group + 1) * stride), LINE):
             prefetch(rows, value)
-        last = np.uintp(width)
-        s0, s1, s2 = splat(packed[group, last, 0]), splat(packed[group, last, 1]), splat(packed[group, last, 2])
-        s3, s4, s5 = splat(packed[group, last, 3]), splat(packed[group, last, 4]), splat(packed[group, last, 5])
-        for d in range(width):
-            column = load(tile, d * LANES)
-            s0 = multiply_add(column, splat(packed[group, d, 0]), s0)
-            s1 = multiply_add(column, splat(packed[group, d, 1]), s1)
-            s2 = multiply_add(column, splat(packed[group, d, 2]), s2)
-            s3 = multiply_add(column, splat(packed[group, d, 3]), s3)
-            s4 = multiply_add(column, splat(packed[group, d, 4]), s4)
-            s5 = multiply_add(column, splat(packed[group, d, 5]), s5)
+        s0, s1, s2, s3, s4, s5 = products(tile, packed, group)
         j = group * GROUP
         leaders = _challenge(_challenge(_challenge(leaders, s0, j), s1, j + 1), s2, j + 2)
         leaders = _challenge(_challenge(_challenge(leaders, s3, j + 3), s4, j + 4), s5, j + 5)
     store(ranks, 0, leaders[0])
     store(ranks, LANES, leaders[1])
     store(ranks, 2 * LANES, leaders[2])
+
+
+@inlined
+def products(tile: np.ndarray, packed: np.ndarray, group: int) -> Any:
+    """Return the dot products of a tile's rows with each of a group's vectors, plus the number that ends that one."""
+    width = packed.shape[1] - 1
+    last = np.uintp(width)
+    s0, s1, s2 = splat(packed[group, last, 0]), splat(packed[group, last, 1]), splat(packed[group, last, 2])
+    s3, s4, s5 = splat(packed[group, last, 3]), splat(packed[group, last, 4]), splat(packed[group, last, 5])
+    for d in range(width):
+        column = load(tile, d * LANES)
+        s0 = multiply_add(column, splat(packed[group, d, 0]), s0)
+        s1 = multiply_add(column, splat(packed[group, d, 1]), s1)
+        s2 = multiply_add(column, splat(packed[group, d, 2]), s2)
+        s3 = multiply_add(column, splat(packed[group, d, 3]), s3)
+        s4 = multiply_add(column, splat(packed[group, d, 4]), s4)
+        s5 = multiply_add(column, splat(packed[group, d, 5]), s5)
+    return s0, s1, s2, s3, s4, s5
 
 
 @inlined

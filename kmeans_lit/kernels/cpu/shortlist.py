@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_lit.kernels.cpu.jit import VALUE_WORK, aligned, borrowing, compiled, inlined, spread
+from kmeans_lit.kernels.cpu.jit import aligned, borrowing, compiled, inlined, spread
+from kmeans_lit.kernels.cpu.points import NORM, OFFSET, SCALE, Points
 from kmeans_lit.kernels.cpu.simd import (
     BLOCK,
     GROUP,
@@ -17,6 +18,7 @@ from kmeans_lit.kernels.cpu.simd import (
     add,
     dot_bytes,
     from_int,
+    if_less,
     load,
     multiply,
     multiply_add,
@@ -29,68 +31,8 @@ from kmeans_lit.kernels.cpu.simd import (
     transpose_block,
 )
 
-# The columns of `terms`.
-SCALE = 0  # the rounded point is origin + SCALE x codes
-NORM = 1  # |SCALE x codes|^2
-RADIUS = 2  # at least the distance from the point to the rounded point
-OFFSET = 3  # the bits of an int32 that cancels the 128 of the other side's unsigned codes in a dot product
-LOST = 4  # |point - origin|^2 - NORM
-NO_TERMS = np.empty((0, 5), np.float32)
-
 EMPTY = 2**31 - 1  # the key after every other
-
-
-class Points(NamedTuple):
-    """One side of a product: float32 points as they are, with NO_TERMS, or their codes, four to a float32's bits."""
-
-    words: np.ndarray
-    terms: np.ndarray
-
-
-def middle(points: np.ndarray) -> np.ndarray:
-    """Return the median of a few points. Codes are finest around it, and no outlier moves it."""
-    few = np.sort(points[:: 1 + len(points) // 64], axis=0)
-    return few[len(few) // 2].copy()
-
-
-def quantize(points: np.ndarray, origin: np.ndarray, unsigned: bool = False) -> Points:
-    """Round each point to int8 on its own scale, with the terms that bound the error of a distance.
-
-    The CPU multiplies `unsigned` codes, which are 128 higher, by signed ones.
-    """
-    count, width = points.shape
-    words, terms = aligned(count, -(-width // 4)), np.empty((count, 5), np.float32)
-    spread(_quantize, count, VALUE_WORK * width, points, origin, 128 * unsigned, words.view(np.uint8), terms)
-    return Points(words, terms)
-
-
-@borrowing
-def _quantize(
-    points: np.ndarray, origin: np.ndarray, shift: int, codes: np.ndarray, terms: np.ndarray, start: int, stop: int
-) -> None:
-    width = points.shape[1]
-    for i in range(start, stop):
-        peak = np.int32(0)  # the bits of a float, since a maximum of integers vectorizes
-        for d in range(width):
-            peak = max(peak, np.float32(abs(points[i, d] - origin[d])).view(np.int32))
-        scale = max(np.int32(peak).view(np.float32), np.float32(1e-30)) / np.float32(127)
-        inverse = np.float32(1) / scale
-        total = norm = error = lost = np.float32(0)
-        for d in range(width):
-            value = (points[i, d] - origin[d]) * inverse
-            code = np.rint(value)
-            codes[i, d] = np.int32(code) + shift
-            total += code
-            norm += code * code
-            error += (value - code) * (value - code)
-            lost += (value - code) * (value + code)
-        for d in range(width, codes.shape[1]):
-            codes[i, d] = shift
-        square = np.float64(scale) * scale
-        terms[i, SCALE], terms[i, NORM], terms[i, LOST] = scale, square * norm, square * lost
-        # The allowance is for the rounding of `value` and of `error`.
-        terms[i, RADIUS] = scale * np.sqrt(np.float32(1.01) * error + np.float32(1e-6) * np.float32(width))
-        terms[i, OFFSET] = np.int32(-128 * np.int32(total)).view(np.float32)
+MOST_ESTIMATED = 9  # times the distance between projected points, so that a row on its center always finds it
 
 
 class Groups(NamedTuple):
@@ -104,8 +46,9 @@ class Groups(NamedTuple):
 
     @classmethod
     def cut(cls, classes: list[np.ndarray], most: int) -> "Groups":
-        """Cut each array of centers into groups of at most `most`."""
-        parts = [centers[at : at + most] for centers in classes for at in range(0, len(centers), most)]
+        """Deal each array of centers into groups of at most `most`. Neighbors in space often have neighboring numbers."""
+        counts = [-(-len(centers) // most) for centers in classes]
+        parts = [centers[at::count] for centers, count in zip(classes, counts, strict=True) for at in range(count)]
         members = np.full((len(parts), max(map(len, parts))), -1, np.int32)
         for line, part in zip(members, parts, strict=True):
             line[: len(part)] = part
@@ -113,9 +56,12 @@ class Groups(NamedTuple):
 
 
 def shortlist(
-    rows: Points, centers: Points, prices: np.ndarray, groups: Groups, probed: np.ndarray, depth: int
-) -> tuple[Any, Any]:
+    rows: Points, centers: Points, prices: np.ndarray, groups: Groups, probed: np.ndarray, depth: int,
+    alignment: float | None = None,
+) -> tuple[Any, Any]:  # fmt: skip
     """Score each row against the groups in its line of `probed`. No price may be negative.
+
+    Keys of projected points are lower bounds or, given the `alignment` of a `Subspace`, estimates.
 
     Returns:
         keys: tiles x `depth` x LANES, int32, ascending in each lane.
@@ -125,10 +71,15 @@ def shortlist(
     tiles, owners, places = np.zeros((most, LANES), np.int32), np.empty(most, np.int32), np.empty_like(probed)
     count = _sort_into_tiles(probed, np.zeros_like(groups.sizes), tiles, owners, places)
     keys, work = aligned(count, depth, LANES), LANES * groups.members.shape[1] * (rows.words.shape[1] + depth)
-    # With None for terms, Numba compiles the float32 product alone.
-    sides = (*rows, *centers) if len(centers.terms) else (rows.words, None, centers.words, None)
-    bases = (prices + centers.terms[:, NORM] if len(centers.terms) else prices).astype(np.float32)
-    spread(_score_tiles, count, work, *sides, bases, *groups, tiles, owners, keys)
+    # Numba compiles only the code for the arguments that are not None.
+    row_terms, terms = (rows.terms, centers.terms) if len(centers.terms) else (None, None)
+    bases, rests = np.zeros_like(prices) if terms is None else terms[:, NORM], None
+    if alignment is None:
+        bases = bases + prices
+    else:
+        rests = rows.rests, np.float32(2 * (1 - alignment)) * centers.rests, prices.astype(np.float32)
+    sides = rows.words, row_terms, centers.words, terms, bases.astype(np.float32), rests
+    spread(_score_tiles, count, work, *sides, *groups, tiles, owners, keys)
     return keys.view(np.int32), places
 
 
@@ -154,14 +105,14 @@ def _sort_into_tiles(probed: Any, cursors: Any, tiles: Any, owners: Any, places:
 
 @compiled()
 def _score_tiles(
-    rows: Any, row_terms: Any, centers: Any, terms: Any, bases: Any, members: Any, sizes: Any, mask: int,
-    tiles: Any, owners: Any, keys: Any, start: int, stop: int,
+    rows: Any, row_terms: Any, centers: Any, terms: Any, bases: Any, rests: Any,
+    members: Any, sizes: Any, mask: int, tiles: Any, owners: Any, keys: Any, start: int, stop: int,
 ) -> None:  # fmt: skip
     width, depth, kept = rows.shape[1], keys.shape[1], EMPTY - mask
-    spare = np.empty((width + 2) * LANES + LINE, np.float32)
+    spare = np.empty((width + 3) * LANES + LINE, np.float32)
     tile = spare[-(np.int64(spare.ctypes.data) // 4) % LINE :]
     for number in range(start, stop):
-        _gather(rows, row_terms, tiles, number, tile)
+        _gather(rows, row_terms, rests, tiles, number, tile)
         group, top, bottom = owners[number], number * depth * LANES, (number + 1) * depth * LANES
         for at in range(top, bottom, LANES):
             store(keys, at, tag(splat(0), 0, EMPTY))
@@ -177,6 +128,11 @@ def _score_tiles(
                 members[group, min(j + 3, last)], members[group, min(j + 4, last)], members[group, min(j + 5, last)],
             )  # fmt: skip
             s0, s1, s2, s3, s4, s5 = _squares(tile, centers, terms, bases, six)
+            if rests is not None:
+                rest = load(tile, (width + 2) * LANES)
+                s0, s1 = _estimate(s0, rest, rests, six[0]), _estimate(s1, rest, rests, six[1])
+                s2, s3 = _estimate(s2, rest, rests, six[2]), _estimate(s3, rest, rests, six[3])
+                s4, s5 = _estimate(s4, rest, rests, six[4]), _estimate(s5, rest, rests, six[5])
             s0, s1 = tag(s0, kept, j), tag(s1, kept, j + 1 if j + 1 <= last else EMPTY)
             s2 = tag(s2, kept, j + 2 if j + 2 <= last else EMPTY)
             s3 = tag(s3, kept, j + 3 if j + 3 <= last else EMPTY)
@@ -193,8 +149,8 @@ def _score_tiles(
 
 
 @inlined
-def _gather(rows: Any, terms: Any, tiles: Any, number: int, tile: Any) -> None:
-    """Transpose a tile's rows. Two more lines take -2 x SCALE and NORM."""
+def _gather(rows: Any, terms: Any, rests: Any, tiles: Any, number: int, tile: Any) -> None:
+    """Transpose a tile's rows. Three more lines take -2 x SCALE, NORM and the rest's length."""
     width = rows.shape[1]
     for lane in range(0, LANES, BLOCK):
         at = tiles[number, lane:]
@@ -203,7 +159,7 @@ def _gather(rows: Any, terms: Any, tiles: Any, number: int, tile: Any) -> None:
             at[4] * width, at[5] * width, at[6] * width, at[7] * width,
         )  # fmt: skip
         for d in range(0, width - BLOCK + 1, BLOCK):
-            transpose_block(rows, starts, d, tile, d * LANES + lane)
+            transpose_block(rows, starts, d, tile, d * LANES + lane, LANES)
     for d in range(width - width % BLOCK, width):
         for lane in range(LANES):
             tile[np.uintp(d * LANES + lane)] = rows[np.uintp(tiles[number, lane]), np.uintp(d)]
@@ -211,6 +167,18 @@ def _gather(rows: Any, terms: Any, tiles: Any, number: int, tile: Any) -> None:
         for lane in range(LANES):
             tile[width * LANES + lane] = -2 * terms[np.uintp(tiles[number, lane]), SCALE]
             tile[(width + 1) * LANES + lane] = terms[np.uintp(tiles[number, lane]), NORM]
+    if rests is not None:
+        for lane in range(LANES):
+            tile[(width + 2) * LANES + lane] = rests[0][np.uintp(tiles[number, lane])]
+
+
+@inlined
+def _estimate(bound: Any, row_rest: Any, rests: Any, center: int) -> Any:
+    """The `bound` takes the rests of the row and the center as parallel. Add what their usual angle makes, and the price."""
+    _, center_rests, prices = rests
+    usual = multiply_add(row_rest, splat(center_rests[np.uintp(center)]), bound)
+    most = multiply(bound, splat(MOST_ESTIMATED))
+    return add(if_less(usual, most, usual, most), splat(prices[np.uintp(center)]))
 
 
 @inlined

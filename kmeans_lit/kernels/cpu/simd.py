@@ -17,6 +17,9 @@ FEATURES = set((codegen.get_host_cpu_features() if _FORCED is None else _FORCED)
 LANES = 64 if "+avx512f" in FEATURES else 16
 GROUP = 6  # centers scored at once
 HAS_VNNI = ("+avx512vnni" if LANES == 64 else "+avxvnni") in FEATURES
+HAS_BYTE_PRODUCTS = ("+avx512bw" if LANES == 64 else "+avx2") in FEATURES
+# Without VNNI, the sum of two products must fit 16 bits, so the signed factor has only seven.
+LARGEST_SIGNED = 127 if HAS_VNNI else 64
 LINE = 16  # floats in a cache line
 BLOCK = 8  # the lanes of a short vector, which holds a piece of one row
 
@@ -149,8 +152,8 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, target_start: Any) -> Any:
-    """Copy the BLOCK lines of `source` at `starts` + `shift`, turned, to `target`, whose lines are LANES apart."""
+def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, target_start: Any, stride: Any) -> Any:
+    """Copy the BLOCK lines of `source` at `starts` + `shift`, turned, to `target`, whose lines are `stride` apart."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def line(array_type: Any, array: Any, first: Any, offset: Any) -> Any:
@@ -168,9 +171,9 @@ def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, t
                 _shuffle(builder, lines[i & ~side], lines[i | side], lower if i & side else upper) for i in range(BLOCK)
             ]
         for i in range(BLOCK):
-            builder.store(lines[i], line(target, args[3], args[4], cgutils.intp_t(LANES * i)), align=4)
+            builder.store(lines[i], line(target, args[3], args[4], builder.mul(args[5], cgutils.intp_t(i))), align=4)
 
-    return types.void(source, types.UniTuple(types.intp, BLOCK), types.intp, target, types.intp), build
+    return types.void(source, types.UniTuple(types.intp, BLOCK), types.intp, target, types.intp, types.intp), build
 
 
 @intrinsic
@@ -187,18 +190,30 @@ def call(_: Any, address: Any) -> Any:
 INTS, FLOATS = ir.VectorType(INT, LANES), ir.VectorType(FLOAT, LANES)
 
 
+def _dot_register(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    size = sums.type.count
+
+    def instruction(name: str, result: Any, *operands: Any) -> Any:
+        function_type = ir.FunctionType(result, [operand.type for operand in operands])
+        return builder.call(cgutils.get_or_insert_function(builder.module, function_type, f"llvm.x86.{name}"), operands)
+
+    if HAS_VNNI:
+        return instruction(f"avx512.vpdpbusd.{32 * size}", sums.type, sums, unsigned, signed)
+    names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if size == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    as_bytes, shorts = ir.VectorType(ir.IntType(8), 4 * size), ir.VectorType(ir.IntType(16), 2 * size)
+    pairs = instruction(names[0], shorts, builder.bitcast(unsigned, as_bytes), builder.bitcast(signed, as_bytes))
+    return builder.add(sums, instruction(names[1], sums.type, pairs, shorts([1] * 2 * size)))
+
+
 @intrinsic
 def dot_bytes(_: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    """Add to each int32 of `sums` the dot product of four unsigned and four signed bytes. Needs HAS_VNNI."""
+    """Add to each int32 of `sums` the dot product of four unsigned and four signed bytes. Needs HAS_BYTE_PRODUCTS."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        size = 16 if LANES == 64 else 8  # LLVM does not split this instruction by itself
-        register = ir.VectorType(INT, size)
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * size}"
-        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(register, [register] * 3), name)
+        size = 16 if LANES == 64 else 8  # LLVM does not split these instructions by itself
         operands = [builder.bitcast(arg, INTS) for arg in args]
         parts = [
-            builder.call(function, [_shuffle(builder, x, x, list(range(at, at + size))) for x in operands])
+            _dot_register(builder, *(_shuffle(builder, x, x, list(range(at, at + size))) for x in operands))
             for at in range(0, LANES, size)
         ]
         while len(parts) > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import Routes
+from kmeans_lit.kernels.base import Routes, Subspace
 
 LANDMARKS = 512
 TABLE_CELLS = 2**25
@@ -19,6 +19,7 @@ SHORTLIST = 4  # centers that a row measures by differences when the host must n
 SCATTER = 2_654_435_761  # a prime above any K, whose multiples fall in no pattern that the centers' order could share
 KEPT_BITS = {"tf32": 11, "bf16": 8}
 PAIRS_PER_TILE = 64
+CENTERS_PER_AXIS = 16  # the most that a subspace is fitted to
 
 
 def by_differences(rows: Tensor, centers: Tensor) -> Tensor:
@@ -30,6 +31,19 @@ def middle(points: Tensor) -> Tensor:
     """Return about the median of each column. `median` is refused on CUDA when torch must be deterministic."""
     some = points[:: 1 + len(points) // 256]
     return some.sort(0).values[len(some) // 2].clone()
+
+
+def principal_subspace(centers: Tensor, size: int) -> Subspace:
+    """Return about the `size` leading axes of the centers, in their order, by two rounds of subspace iteration."""
+    some, origin = centers[:: 1 + len(centers) // (CENTERS_PER_AXIS * size)], middle(centers[:: 1 + len(centers) // 64])
+    offsets = some - origin
+    # Far centers are drawn in, lest they drown the others, or overflow.
+    peaks = offsets.abs().amax(1, keepdim=True)
+    offsets /= peaks.clamp(min=max(4 * float(peaks.median()), 1e-30))
+    basis = offsets[torch.arange(size) * SCATTER % len(offsets)].T
+    for dtype in torch.float32, torch.float64:  # bounds need the last to be orthonormal
+        basis = torch.linalg.qr((offsets.T @ (offsets @ basis)).to(dtype)).Q.float()
+    return Subspace(origin, basis.T.contiguous())
 
 
 def kept_bits(device: torch.device) -> int | None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes, StepTotals
+from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, Routes, StepTotals, Subspace
 from kmeans_lit.kernels.triton import screen, totals
 from kmeans_lit.kernels.triton.check import decide
 
@@ -50,7 +50,10 @@ class TritonAssigner(Assigner):
     def follows_routes(cls, k: int, width: int) -> bool:
         return k * (width + 384) >= cls.least_routed_work
 
-    def __init__(self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None) -> None:
+    def __init__(
+        self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None,
+        subspace: Subspace | None = None,
+    ) -> None:  # fmt: skip
         k, width = centers.shape
         super().__init__(centers, routes if self.follows_routes(k, width) else None, prices)
         # Without routes, a row probes every run of centers. The runs are even, and of whole tiles.
