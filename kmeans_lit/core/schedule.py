@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 DEFAULT_TOL = 1e-4
 WINDOW = 1.2  # times sqrt(N K), at the start
-STEPS_PER_WINDOW = 3
+STEPS_PER_WINDOW = 1.5
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
 RELOCATION_INTERVAL = 0.5  # in windows
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.

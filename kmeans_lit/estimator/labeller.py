@@ -10,16 +10,16 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, picked, threads_for
-from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
+from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, Representatives
 from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.precision import rounding_squares
+from kmeans_lit.core.precision import ROUNDING, rounding_squares
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.stats import Moments
 from kmeans_lit.core.totals import residuals
-from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.data.dataset import Dataset, all_finite
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.estimator.inputs import float_type
@@ -28,6 +28,7 @@ from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
+SHOWN_ROUNDINGS = 1e5  # likewise for a distance that users are told
 SAFE_SQUARE = 1e30  # it and its inverse are well within the range of float32
 LEAST_SQUARE = 1e-30  # smaller ones may have underflowed, as when one far center sets the unit
 
@@ -60,25 +61,31 @@ class Labeller:
     def quick(self) -> Model:
         return self._in_float32()[0]
 
-    def rule(self, batch: Batch, points: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the batch's labels, unless they are given, and the squared distances of its `exact` points."""
-        if isinstance(points, SparseRows):
-            return self.exact.nearest(points)
-        labels = self._label(batch.rows) if labels is None else labels.to(points.device)
+    def rule(self, batch: Batch, _: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the batch's labels, unless they are given, and its squared distances in float64."""
+        rows = batch.rows
+        if isinstance(rows, SparseRows):
+            return self.exact.nearest(self.exact.points(rows))
+        if labels is None:
+            labels, squares = self._label(rows)
+            if squares is not None:
+                return labels, squares
+        labels, points = labels.to(rows.device), self.exact.points(rows)
         squares = residuals(points, self.exact.state.centers, labels).square_().sum(1)
         self.exact.scaler.settle_zero_rows(points, squares)
         return labels, squares
 
     def labels(self, rows: Any) -> np.ndarray:
         batches = batches_of(Dataset.of_checked(rows), self.device)
-        return torch.cat([self._label(batch.to(self.device).rows) for batch in batches]).cpu().numpy()
+        return torch.cat([self._label(batch.to(self.device).rows)[0] for batch in batches]).cpu().numpy()
 
     def nearest(self, rows: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         labels, distances = np.empty((len(rows), n), np.int32), self._empty_distances(rows, n)
-        for part in labelling(self.exact, batches_of(Dataset.of_checked(rows), self.device, 4 * n), self.rule):
-            found, squares = nearest_centers(self.exact, part.points, n, (part.labels, part.squares))
-            _share_of(labels, part.batch).copy_(found)
-            _share_of(distances, part.batch).copy_(self.exact.distances(squares))
+        rank = self._rank_quickly if distances.dtype == np.float32 and n > 1 else self._rank_exactly
+        for batch in batches_of(Dataset.of_checked(rows), self.device, 4 * n):
+            found, squares = rank(batch.to(self.device).rows, n)
+            _share_of(labels, batch).copy_(found)
+            self._write_distances(squares, _share_of(distances, batch))
         return labels, distances
 
     def all_distances(self, rows: Any) -> np.ndarray:
@@ -99,7 +106,9 @@ class Labeller:
         centers, labels = self.exact.state.centers, []
         totals, inertia = centers.new_zeros(len(centers), 2), centers.new_zeros(())
         nearest = Representatives(World(), centers)
-        for part in labelling(self.exact, batches, rule):
+        for batch in batches:
+            rows = batch.to(self.device).rows  # which stand in for their points, since those are twice the size
+            part = Labelled(batch, rows, *rule(batch, rows), self.exact.scaler)
             nearest.update(part)
             errors = part.squares * part.weights
             terms = torch.stack([part.weights, errors], 1)
@@ -110,22 +119,44 @@ class Labeller:
         all_labels = torch.cat(labels).cpu().numpy()
         return Description(all_labels, float(inertia), weights, errors_by_cluster, nearest.compute().numpy())
 
-    def _label(self, rows: Tensor) -> Tensor:
-        """Rank in float32, and again in float64 the rows that float32 would blur."""
+    def _label(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Rank in float32, and again in float64 the rows that float32 would blur. Return squares too, if none is lost."""
         if isinstance(rows, SparseRows):
             return self._label_exactly(rows)
         quick, blurs = self._in_float32()
-        lossless = float_type(self.centers) == np.float32 and not quick.scaler.rounds(rows)
         try:
             labels, squares = quick.nearest(quick.points(rows))
         except UserError:  # the rows are too large for float32
             return self._label_exactly(rows)
-        if not lossless and len(doubtful := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
-            labels[doubtful] = self._label_exactly(rows[doubtful])
-        return labels
+        if self._is_lossless(rows):  # a square of 0 may still have underflowed
+            return labels, squares.double() if squares.is_cpu and squares.mean() > LEAST_SQUARE**0.5 else None
+        if len(doubtful := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
+            labels[doubtful] = self._label_exactly(rows[doubtful])[0]
+        return labels, None
 
-    def _label_exactly(self, rows: Tensor) -> Tensor:
-        return self.exact.nearest(self.exact.points(rows))[0]
+    def _label_exactly(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.exact.nearest(self.exact.points(rows))
+
+    def _is_lossless(self, rows: Tensor) -> bool:
+        return float_type(self.centers) == np.float32 and not self.quick.scaler.rounds(rows)
+
+    def _rank_exactly(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        return nearest_centers(self.exact, self.exact.points(rows), n, self.rule(Batch(rows), rows))
+
+    def _rank_quickly(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """Rank points in float32. Where rounding to those may show in the order or the distances, rank again."""
+        if isinstance(rows, SparseRows) or not all_finite(points := self.quick.points(rows)):
+            return self._rank_exactly(rows, n)
+        if self._is_lossless(rows):
+            return nearest_centers(self.quick, points, n)
+        found, squares = nearest_centers(self.quick, points, min(n + 1, len(self.centers)))
+        lengths = squares.sqrt()
+        blurs = 4 * ROUNDING * (points.norm(dim=1) + lengths[:, -1])
+        sure = (lengths.diff().amin(1) > blurs) & (lengths[:, 0] > SHOWN_ROUNDINGS * blurs + LEAST_SQUARE**0.5)
+        found, squares = found[:, :n], squares[:, :n] * self.quick.scaler.unit**2
+        if len(doubtful := (~sure).nonzero()[:, 0]):
+            found[doubtful], squares[doubtful] = self._rank_exactly(rows[doubtful], n)
+        return found, squares
 
     def _in_float32(self) -> tuple[Model, Tensor]:
         """Return the quick model, and the squared distance from each center within which that is not trusted."""

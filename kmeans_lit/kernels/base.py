@@ -63,6 +63,8 @@ class Assigner(ABC):
         subspace: lets a step give a row the nearest of the few that look nearest there.
     """
 
+    most_ranked = 0  # the largest n for which it has `nearest(rows, n)`
+
     def __init__(
         self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None,
         subspace: Subspace | None = None,

@@ -29,15 +29,22 @@ def nearest_centers(
     The first column is `model.nearest(points)`, which a caller who has it passes as `first`. `points` may then be
     float64 even if the centers are not. Centers that tie come in order of their numbers. `n` is from 1 to K.
     """
-    labels, squares = model.nearest(points) if first is None else first
-    if n == 1 or not len(points):
-        return labels[:, None].repeat(1, n), squares[:, None].repeat(1, n)
-    rank = _rank_all if is_sparse(points) else _rank_shortlists
-    nearest, distances = rank(model, points, labels.long(), n)
-    nearest, distances = nearest.int().to(labels.device), distances.to(squares)
-    distances[:, 0] = squares  # which the kernel rounded, perhaps to above the second
-    model.scaler.settle_zero_rows(points, distances, nearest)
-    return nearest, distances.cummax(1).values
+    kernel: Any = None if points.dtype == torch.float64 else model.assigner_for(points)
+    if kernel is not None and 1 < n <= kernel.most_ranked:
+        nearest, distances = kernel.nearest(points, n)
+        if not distances[:, 0].sum().isfinite():
+            model.nearest(points)  # which words the refusal
+    else:
+        labels, squares = model.nearest(points) if first is None else first
+        if n == 1 or not len(points):
+            return labels[:, None].repeat(1, n), squares[:, None].repeat(1, n)
+        rank = _rank_all if is_sparse(points) else _rank_shortlists
+        nearest, distances = (part.to(labels.device) for part in rank(model, points, labels.long(), n))
+    if first is not None:  # the kernel rounded it, perhaps to above the second
+        distances[:, 0] = first[1]
+        distances = distances.to(first[1]).cummax(1).values
+    model.scaler.settle_zero_rows(points, distances, nearest := nearest.int())
+    return nearest, distances
 
 
 def all_squares(model: Model, points: Any, origin: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
@@ -94,8 +101,8 @@ def _rank_all(model: Model, points: Any, firsts: Tensor, n: int) -> tuple[Tensor
     nearest = torch.empty(len(points), n, dtype=torch.long)
     distances, firsts = torch.empty(nearest.shape, dtype=torch.float64), firsts.cpu()
     for span, squares in all_squares(model, points):
-        squares, order = squares.scatter_(1, firsts[span, None], -1).sort(dim=1, stable=True)
-        nearest[span], distances[span] = order[:, :n], squares[:, :n]
+        nearest[span] = squares.scatter(1, firsts[span, None], -1).argsort(dim=1, stable=True)[:, :n]
+        distances[span] = squares.gather(1, nearest[span])
     return nearest, distances
 
 
@@ -137,7 +144,8 @@ class _Search:
         listed = listed.sort(1).values
         pieces = zip(points.split(self.listed_rows), listed.split(self.listed_rows), strict=True)
         squares = torch.cat([self._squares(*piece) for piece in pieces])
-        squares, order = squares.masked_fill_(listed == firsts[:, None], -1).sort(dim=1, stable=True)
+        order = squares.masked_fill(listed == firsts[:, None], -1).argsort(dim=1, stable=True)
+        squares = squares.gather(1, order)
         beyond = bounds.amax(1) + self.shrink * points.square().sum(1)
         sure = ((squares[:, n - 1] < beyond) & beyond.isfinite()) | (self.length == len(self.centers))
         return listed.gather(1, order[:, :n]), squares[:, :n], sure

@@ -73,6 +73,7 @@ class KnownLabels:
         labels, squares = (send(part, points.device) for part in self.store[place])
         if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
             return labels, squares
+        points = self.model.points(batch.rows)
         if isinstance(points, Tensor) and points.dtype == torch.float64:  # one product, where the kernel takes many
             to_movers = torch.cat([tile.amin(1) for _, tile in squares_between(points, centers[moved])])
         else:

@@ -38,6 +38,7 @@ def scoring_work(scored: float, width: int) -> float:
 class NumbaAssigner(Assigner):
     """Prepares each path when a call first takes it, so that none is compiled unless it runs."""
 
+    most_ranked = 64
     _labelled = 0  # rows so far, by exact calls
     _bounds: GroupedCenters | None = None  # which rules out most centers for those, in a subspace
 
