@@ -42,7 +42,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def picked(values: Tensor, chosen: Tensor | slice) -> Tensor:
     """Return `values[chosen]`, for a slice, or a mask or positions that are on the host."""
-    if isinstance(chosen, slice) or values.is_cpu:
+    if isinstance(chosen, slice) or (values.is_cpu and chosen.dtype == torch.bool):
         return values[chosen]
     return values.index_select(0, send(chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen, values.device))
 

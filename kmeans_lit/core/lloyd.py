@@ -94,8 +94,8 @@ class Lloyd(Method):
         # The same assignments give the same sums, so centers that stand still tell what N labels would.
         if not shift:
             return "assignments unchanged"
-        # Reassigning the rows gains about as much again as moving the centers did.
-        if 2 * gain <= state.tol * state.pass_inertia or not self._gains_enough(state, progress):
+        # The next pass would gain about as much again: half by reassigning the rows, and half by moving the centers.
+        if gain <= state.tol * state.pass_inertia or not self._gains_enough(state, progress):
             return "a pass gains less than tol"
         return None
 

@@ -97,7 +97,7 @@ def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, sp
     if not (count := int((lowest_costs < host_gains).sum())):
         return cheapest[:0], best[:0]
     spared = targets[:count].tolist() if splits else []
-    moved = torch.tensor(expendable(centers, cheapest[: 3 * count], spared)[:count], dtype=torch.long)
+    moved = torch.tensor(expendable(centers, cheapest[: 2 * count], spared)[:count], dtype=torch.long)
     count = int((host_costs[moved] < host_gains[: len(moved)]).sum())
     return send(moved[:count], centers.device), best[:count]
 

@@ -16,7 +16,7 @@ LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time
 MEMORY_PASSES, MEMORY_ROWS = 0.5, 20  # see `Schedule.memory`. The rows are per cluster.
 
 # At the default `tol`, a fit plans so many passes. A local search on the sample leaves less to do.
-PLANNED_PASSES, SEARCHED_PASSES = 7, 4
+PLANNED_PASSES, SEARCHED_PASSES = 6, 4
 # The plan stays within so many windows. So few rows per cluster get more passes, and very many get fewer.
 LEAST_WINDOWS, MOST_WINDOWS = 24, 200
 LONGEST_PLAN = 8  # the most by which a smaller `tol` multiplies the passes

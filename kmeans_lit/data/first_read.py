@@ -271,7 +271,7 @@ def _draw(dataset: Dataset, world: World, seed: int, progress: bool, size: int) 
             parts.append(Drawn(picked(values, order), weights[order], torch.from_numpy(places)[fitted[order]]))
             found += len(order)
             bar.update(len(order))
-    return Drawn(*map(torch.cat, zip(*parts, strict=True)))
+    return parts[0] if len(parts) == 1 else Drawn(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def start_fit(fitter: Fitter, dataset: Dataset, progress: bool = False) -> None:

@@ -47,12 +47,13 @@ def random_rows(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator)
 def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     """Return `k` of the M x D `rows` (Arthur and Vassilvitskii, 2007), each the best of a few candidates."""
     everyone = torch.arange(len(rows), device=weights.device)[None]
-    return dense(rows[_seed_groups(rows, everyone, weights[None], k, len(rows) - k, rng)[0]])
+    return dense(rows[_seed_groups(rows, everyone, weights[None], k, len(rows) - k, math.inf, rng)[0]])
 
 
 def two_level_seeds(
-    rows: Tensor, weights: Tensor, k: int, kernel: type[Assigner], cosine: bool, rng: np.random.Generator
-) -> Tensor:
+    rows: Tensor, weights: Tensor, k: int, kernel: type[Assigner], cosine: bool, rng: np.random.Generator,
+    most_trials: float = math.inf,
+) -> Tensor:  # fmt: skip
     """Cut the rows into about sqrt(K) coarse clusters and seed inside each, which takes K^1.5 work and not K^2."""
     count = math.isqrt(k)
     most = max(LEAST_SEEDING_ROWS, SEEDING_ROWS * count)
@@ -68,7 +69,7 @@ def two_level_seeds(
         places, size, quota = torch.arange(length), sizes[groups, None], quotas[groups]
         members = send(by_group[starts[groups, None] + places % size], weights.device)
         masses = weights[members] * send(places < size, weights.device)
-        seeds = _seed_groups(sketch, members, masses, int(quota[0]), int((size[:, 0] - quota).min()), rng)
+        seeds = _seed_groups(sketch, members, masses, int(quota[0]), int((size[:, 0] - quota).min()), most_trials, rng)
         # The first seeds of k-means++ are also its seeds for a smaller K.
         wanted = (torch.arange(seeds.shape[1]) < quota[:, None]).flatten().nonzero()[:, 0]
         chosen.append(seeds.flatten()[send(wanted, seeds.device)])
@@ -107,14 +108,15 @@ def _alike_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[T
 
 
 def _seed_groups(
-    rows: Tensor, members: Tensor, weights: Tensor, k: int, spare_rows: int, rng: np.random.Generator
-) -> Tensor:
+    rows: Tensor, members: Tensor, weights: Tensor, k: int, spare_rows: int, most_trials: float,
+    rng: np.random.Generator,
+) -> Tensor:  # fmt: skip
     """Run greedy k-means++ in G groups of M `members` at once. Return the G x k positions of the seeds in `rows`.
 
     Candidates for many centers are drawn at once, so that one matrix product measures them all. They are drawn
     by slightly old distances, but judged by current ones.
     """
-    trials, each = 2 + int(math.log(k)), torch.arange(len(members), device=members.device)
+    trials, each = int(min(2 + math.log(k), most_trials)), torch.arange(len(members), device=members.device)
     weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
     # With few rows to spare, old distances would too often draw only rows that are seeds by now.
     most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * members.numel())))

@@ -1,5 +1,6 @@
 """From a sample to the state that training starts in, with effort in proportion to the job."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -132,7 +133,8 @@ def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
     passes, cosine = _search_passes(sample, params), params.distance == "cosine"
     if not passes and params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points):
-        return two_level_seeds(points, weights, k, kernel, cosine, rng)
+        mended = params.algorithm == "minibatch" and params.relocate is not False  # then better seeds gain nothing
+        return two_level_seeds(points, weights, k, kernel, cosine, rng, most_trials=2 if mended else math.inf)
     if not passes:
         return seeds()
     if len(points) >= drawn_from and is_small(len(points), points.shape[1], k):
