@@ -35,7 +35,7 @@ class Lloyd(Method):
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
         centers = self._measured_centers(state)
-        labels, distances, totals = batch.kernel(centers, routes=state.routes).assign(batch.points, batch.weights)
+        labels, distances, totals = state.assigner(batch.kernel, centers).assign(batch.points, batch.weights)
         ranks = distances if self._needs_far_rows(state, totals) else distances[:0]
         far = farthest_rows(batch, labels, distances, ranks, min(self.far_rows, len(centers)))
         return batch.summed(centers, labels, distances, totals[:, -EXTRAS:], [totals, far])

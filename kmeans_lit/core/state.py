@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import IntEnum
 from typing import Any, ClassVar, Self
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from kmeans_lit.core.routing import Router
 from kmeans_lit.core.schedule import DEFAULT_TOL, Budget
 from kmeans_lit.core.step import Measurement, PointBatch
-from kmeans_lit.kernels.base import Routes
+from kmeans_lit.kernels.base import Assigner, Routes
 
 # Fields, of the state and of its parts, by what they hold.
 POINTS = ("centers", "given", "axes", "coarse_centers", "mean")  # D columns, in float32 or float64
@@ -79,13 +79,24 @@ class TrainingState:
     pass_blur: float = 0.0  # the most of that which may come from rounding to float32
     inertia: float = math.inf  # the best estimate for all rows, with the present centers
     stopped: str | None = None
+    _assigner: Assigner | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"_assigner": None}
 
     @property
     def routes(self) -> Routes | None:
         return None if self.router is None else self.router.routes
 
+    def assigner(self, kernel: type[Assigner], centers: Tensor) -> Assigner:
+        """Return the kernel, prepared for these centers and the routes. Whole passes prepare it only once."""
+        known = self._assigner
+        if type(known) is not kernel or known.centers is not centers or known.routes is not self.routes:
+            known = self._assigner = kernel(centers, self.routes)
+        return known
+
     def begin_pass(self) -> None:
-        self.steps, self.pass_inertia, self.pass_blur = 0, 0.0, 0.0
+        self.steps, self.pass_inertia, self.pass_blur, self._assigner = 0, 0.0, 0.0, None
 
     def to(self, device: torch.device) -> Self:
         return self.convert(lambda name, tensor: tensor if name in ON_HOST else tensor.to(device))
@@ -95,7 +106,7 @@ class TrainingState:
 
     def convert(self, change: Callable[[str, Tensor], Tensor]) -> Self:
         """Replace every tensor with what `change` makes of its field's name and of it. A copy keeps the old ones."""
-        vars(self).update(vars(_converted(self, change)))
+        vars(self).update(vars(_converted(self, change)), _assigner=None)
         return self
 
     def rng(self, purpose: Purpose) -> np.random.Generator:
@@ -104,7 +115,7 @@ class TrainingState:
 
 
 def _converted(part: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
-    values = {field.name: getattr(part, field.name) for field in fields(part)}
+    values = {each.name: getattr(part, each.name) for each in fields(part)}
     for name, value in values.items():
         if isinstance(value, Tensor):
             values[name] = change(name, value)

@@ -54,7 +54,7 @@ class PointBatch:
         ones = torch.ones(len(self.points), device=self.points.device)
         return int(self.world.all_reduce(self.errors(ones).count_nonzero())[0])
 
-    def step_totals(self, assigner: Assigner, axes: Tensor, error_limit: Tensor | float = torch.inf) -> Measurement:
+    def step_totals(self, assigner: Assigner, axes: Tensor, error_limit: Tensor | None = None) -> Measurement:
         """Measure the batch for a mini-batch step. The `sums` are the pulls and the spreads of `StepTotals`."""
         found, centers = assigner.step_totals(self.points, self.weights, axes), assigner.centers
         sums = [found.pulls, found.spreads]
@@ -62,10 +62,12 @@ class PointBatch:
 
     def summed(
         self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor],
-        error_limit: Tensor | float = torch.inf,
+        error_limit: Tensor | None = None,
     ) -> Measurement:  # fmt: skip
         """Add up the processes' totals in one all-reduce, and read the few numbers that the host decides by."""
-        outliers = (self.errors(distances) > error_limit).sum(dtype=torch.float64)
+        outliers = (
+            extras.new_zeros(()) if error_limit is None else (self.errors(distances) > error_limit).sum().double()
+        )
         magnitude = extras[:, WEIGHT] @ centers.norm(dim=1).double().square()
         counts = send(torch.tensor([len(self.points), *self.votes], dtype=torch.float64), extras.device)
         sum_of = extras.sum(0)

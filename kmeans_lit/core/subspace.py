@@ -21,7 +21,9 @@ def choose_subspace(
 
     It is no narrower than the one `before`, which stays if the batch is too small to judge by.
     """
-    scored = len(centers) if routes is None else len(routes.anchors) + routes.probes * len(centers) / len(routes.anchors)
+    scored = (
+        len(centers) if routes is None else len(routes.anchors) + routes.probes * len(centers) / len(routes.anchors)
+    )
     sizes = batch.kernel.subspace_sizes(scored, centers.shape[1]) if centers.dtype == torch.float32 else []
     sizes = [size for size in sizes if before is None or size >= len(before.basis)]
     if not sizes:

@@ -18,6 +18,7 @@ ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not 
 SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
+LISTED_BLOCKS = 2**18  # the order of so few is worked out once, and not for each step
 LANES, LANES_PER_PROCESS = 32, 8  # the larger applies. Each holds an open row group.
 LANE_ROWS = 16  # the least that a lane gives to a batch
 
@@ -114,8 +115,17 @@ class BatchPlan:
         mine = mine[world.share(len(mine))]
         if not shuffled:
             return np.array([mine.start]), np.array([mine.stop])
-        starts = np.sort(permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))) * self.block
+        if blocks <= LISTED_BLOCKS:
+            order = self._order[mine.start : mine.stop]
+        else:
+            order = permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))
+        starts = np.sort(order) * self.block
         return starts, np.minimum(starts + self.block, self.rows)
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        blocks = math.ceil(self.rows / self.block)
+        return permute(np.arange(blocks), blocks, (self.seed, 0))
 
     @cached_property
     def _line(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -24,7 +24,7 @@ from kmeans_lit.data.loader import Loader
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.kernels.sparse import SparseRows
-from kmeans_lit.kernels.torch import add_by_slot
+from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
@@ -70,9 +70,12 @@ class Labeller:
             labels, squares = self._label(rows)
             if squares is not None:
                 return labels, squares
-        labels, points = labels.to(rows.device), self.exact.points(rows)
-        squares = residuals(points, self.exact.state.centers, labels).square_().sum(1)
-        self.exact.scaler.settle_zero_rows(points, squares)
+        labels, squares = labels.to(rows.device), rows.new_empty(len(rows), dtype=torch.float64)
+        size = max(1, (CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // rows.shape[1])
+        for tile, own, out in zip(rows.split(size), labels.split(size), squares.split(size), strict=True):
+            points = self.exact.points(tile)
+            torch.sum(residuals(points, self.exact.state.centers, own).square_(), 1, out=out)
+            self.exact.scaler.settle_zero_rows(points, out)
         return labels, squares
 
     def labels(self, rows: Any) -> np.ndarray:
@@ -120,7 +123,7 @@ class Labeller:
         return Description(all_labels, float(inertia), weights, errors_by_cluster, nearest.compute().numpy())
 
     def _label(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Rank in float32, and again in float64 the rows that float32 would blur. Return squares too, if none is lost."""
+        """Rank in float32, and again in float64 the rows that this blurs. Return the squares too, if they are good."""
         if isinstance(rows, SparseRows):
             return self._label_exactly(rows)
         quick, blurs = self._in_float32()
@@ -188,9 +191,7 @@ class Labeller:
 
 
 def batches_of(dataset: Dataset, device: torch.device, more_cells: int = 0) -> Loader:
-    """On a CPU, each row has room for its float64 point, and for that less its center."""
-    in_float64 = 4 * dataset.row_cells if device == CPU else 0
-    return Loader.in_order(dataset, World(), device, more_cells=in_float64 + more_cells)
+    return Loader.in_order(dataset, World(), device, more_cells=more_cells)
 
 
 def _share_of(results: np.ndarray, batch: Batch) -> Tensor:

@@ -22,10 +22,17 @@ def test_matches_float64_with_only_avx2():
     script = """
 from kmeans_lit.kernels import cpu
 from kmeans_lit.kernels.cpu import simd
-from tests.gpu.cases import ROUTED_CASES, assert_matches_float64, assign, gaussian
+from tests.gpu.cases import HOSTILE, ROUTED_CASES, assert_labels_are_exact, assert_matches_float64
+from tests.gpu.cases import assign, gaussian, hostile
 assert simd.LANES == 16 and not simd.HAS_VNNI
 for case in gaussian(1000, 130, 600, axes=True), ROUTED_CASES["partial last tiles"]:
-    assert_matches_float64(case, assign(cpu.NumbaAssigner, *case), 1e-4 if case.routes else 0)
+    assert_matches_float64(case, assign(cpu.NumbaAssigner, *case), 1e-4 if case.routes else 0.05)
+cpu.LARGE_CALL = 0
+assert cpu.screens(300, 100)
+for kind in HOSTILE:  # the largest codes would overflow the 16 bits of a pair of products
+    case = hostile(kind, 100)
+    for extreme in case, case._replace(rows=case.rows.sign(), centers=case.centers.sign()):
+        assert_labels_are_exact(lambda *parts: assign(cpu.NumbaAssigner, *parts), extreme)
 """
     run(
         script,

@@ -1,5 +1,6 @@
 """The CPU kernel's paths for many centers: the int8 screen, the search by differences, and routes."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,11 +13,13 @@ from kmeans_lit.kernels.base import UTILITY
 from kmeans_lit.kernels.cpu import NumbaAssigner, grouped, jit
 from kmeans_lit.kernels.cpu.simd import HAS_BYTE_PRODUCTS
 from kmeans_lit.kernels.torch import TiledAssigner
+from kmeans_lit.kernels.torch.search import principal_subspace
 from tests.gpu.cases import (
     CASES,
     GROUPED,
     HOSTILE,
     ROUTED_CASES,
+    Case,
     assert_bad_rows_stay_apart,
     assert_labels_are_exact,
     assert_matches_float64,
@@ -155,6 +158,75 @@ def test_neither_threads_nor_other_rows_change_a_result(screened, probes, monkey
     assert all(map(torch.equal, *results))
     some = kernel(*case._replace(rows=case.rows[5::7].contiguous()))
     assert torch.equal(some.labels, results[0][0][5::7]) and torch.equal(some.distances, results[0][1][5::7])
+
+
+@pytest.fixture
+def bounded(screened, monkeypatch):
+    """Let every exact call begin in a subspace, however little that rules out."""
+    monkeypatch.setattr(cpu, "SUBSPACE_WORK", 1)
+    monkeypatch.setattr(cpu, "MOST_UNSURE", 1)
+    monkeypatch.setattr(grouped, "BOUNDED_PANEL_SIZE", 50)
+    monkeypatch.setattr(NumbaAssigner, "subspace_sizes", classmethod(lambda cls, scored, width: [15]))
+
+
+def with_leading_axes(case, decay=0.8):
+    width = case.centers.shape[1]
+    turn = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q
+    squeeze = decay ** torch.arange(width)[:, None] * turn
+    return case._replace(rows=case.rows @ squeeze, centers=case.centers @ squeeze)
+
+
+@pytest.mark.parametrize("decay", [None, 0.9, 0.5])
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_bounds_from_a_subspace_keep_labels_exact(bounded, kind, decay):
+    case = (with_leading_axes(hostile(kind), decay) if decay else hostile(kind))._replace(tally=False)
+    assert_labels_are_exact(kernel, case)
+    assert_labels_are_exact(kernel, priced(case, 0.1))
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e-19, 1e17, 1e19])
+def test_bounds_from_a_subspace_hold_at_the_ends_of_float32(bounded, scale):
+    case = with_leading_axes(hostile("plain")).map(lambda part: part * scale)
+    assert_labels_are_exact(kernel, case._replace(tally=False))
+
+
+def test_bounds_from_a_subspace_settle_most_rows_and_keep_bad_ones_apart(bounded, monkeypatch):
+    case, unsure = with_leading_axes(gaussian(500, 48, 300, tally=False)), []
+    assert_bad_rows_stay_apart(kernel, case=case)
+    monkeypatch.setattr(cpu, "_settle", lambda search, rows, *found: unsure.append((found[-1] == cpu.UNSURE).mean()))
+    kernel(*case)
+    assert max(unsure, default=0) < 0.02
+
+
+def step_in_subspace(case, alignment=0.3):
+    subspace = replace(principal_subspace(case.centers, 15), alignment=alignment)
+    assigner = NumbaAssigner(case.centers, case.routes, case.prices, subspace)
+    return assigner.step_totals(case.rows, case.weights, torch.zeros_like(case.centers))
+
+
+@pytest.mark.parametrize("change", [lambda case: case, partial(priced, scale=0.2), partial(routed, groups=5, probes=5)])
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_step_in_a_subspace_matches_float64_where_the_rest_is_small(screened, change, offset):
+    case = with_leading_axes(gaussian(700, 48, 300, weights=True))
+    case = change(case._replace(rows=case.rows + offset, centers=case.centers + offset))
+    assert_step_matches_float64(case, step_in_subspace(case), INT8_ERROR, 0.02)
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_a_row_on_a_center_gets_it_in_any_subspace(screened, kind):
+    centers = hostile(kind).centers
+    assert not step_in_subspace(Case(centers, centers), alignment=0).distances.any()
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(HOSTILE), st.integers(1, 140), st.integers(2, 150), st.integers(2, 12), st.integers(0, 1000))
+def test_the_n_nearest_are_those_of_float64(screened, kind, width, k, n, seed):
+    case = hostile(kind, width, k, seed)
+    labels, squares = NumbaAssigner(case.centers).nearest(case.rows, min(n, k))
+    expected = squared_distances(case)
+    torch.testing.assert_close(squares, expected.sort(1).values[:, :n], rtol=1e-13, atol=0)
+    torch.testing.assert_close(squares, expected.gather(1, labels.long()), rtol=1e-13, atol=0)
+    assert ((squares.diff() > 0) | (labels.diff() > 0)).all()  # ties come in order, and no center comes twice
 
 
 def test_an_error_in_a_thread_is_raised(monkeypatch):

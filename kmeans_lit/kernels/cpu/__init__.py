@@ -19,7 +19,10 @@ LARGE_CALL = 2**26  # the least rows x K x D that repays working in stages
 PACKING_ROWS = 128  # laying out the centers for float32 takes as long as scoring so many rows
 PROJECTED_WIDTHS = (16, 24, 32, 64, 96, 128, 192, 256, 384, 512)  # whole blocks of floats, and from 32 on of codes
 SUBSPACE_WORK = 2**34  # rows x K x D of exact labels, after which looking for a subspace is a small part of the job
-TRIAL_ROWS, MOST_UNSURE = 256, 0.2  # a subspace serves exact labels if it leaves no more than this share of so many rows
+TRIAL_ROWS, MOST_UNSURE = (
+    256,
+    0.1,
+)  # a subspace serves exact labels if it leaves no more than this share of so many rows
 NO_WEIGHTS, NO_PRICES, NO_MARGINS, NO_TOTALS = np.empty(0), np.empty(0), np.empty(0, np.float32), np.empty((0, 0))
 
 
@@ -48,7 +51,9 @@ class NumbaAssigner(Assigner):
             projecting = (1.4 * projected + 30) * width  # the row and its share of the centers, and measuring a few
             return projecting + scoring_work(scored, projected) < 0.75 * scoring_work(scored, width)
 
-        return [projected - 1 for projected in PROJECTED_WIDTHS if width / 16 < projected <= width / 3 and pays(projected)]
+        return [
+            projected - 1 for projected in PROJECTED_WIDTHS if width / 16 < projected <= width / 3 and pays(projected)
+        ]
 
     @cached_property
     def _prices(self) -> np.ndarray:
@@ -102,7 +107,9 @@ class NumbaAssigner(Assigner):
         """Return the n nearest centers of each row, for n above 1, and its float64 squared distances to them."""
         labels, squares = np.empty((len(rows), n), np.int32), np.empty((len(rows), n))
         searches = [self._screen] * (self._is_large(len(rows)) and screens(*self.centers.shape))
-        _cascade([*searches, self._float_search], rows.float().numpy(), labels, squares, np.empty(len(rows), np.float32))
+        _cascade(
+            [*searches, self._float_search], rows.float().numpy(), labels, squares, np.empty(len(rows), np.float32)
+        )
         return torch.from_numpy(labels), torch.from_numpy(squares)
 
     def _is_large(self, count: int) -> bool:
@@ -140,7 +147,10 @@ class NumbaAssigner(Assigner):
         if due and (sizes := self.subspace_sizes(*self.centers.shape)):
             widest, some = principal_subspace(self.centers, sizes[-1]), rows[:: 1 + len(rows) // TRIAL_ROWS].copy()
             for size in reversed(sizes):
-                search, margins = self._search(replace(widest, basis=widest.basis[:size]), False), np.empty(len(some), "f4")
+                search, margins = (
+                    self._search(replace(widest, basis=widest.basis[:size]), False),
+                    np.empty(len(some), "f4"),
+                )
                 search.nearest(some, np.empty((len(some), 1), np.int32), np.empty((len(some), 1)), margins)
                 if (margins == UNSURE).mean() > MOST_UNSURE:
                     break

@@ -55,7 +55,7 @@ class Rounding(NamedTuple):
 def check_bounds(lists: Shortlists, blur: float, labels: Any, costs: Any, margins: Any, start: int, stop: int) -> None:
     """Fill in the N x n `labels` of rows `start` to `stop`, and their `margins`. If n is above 1, also their `costs`.
 
-    Otherwise the best key wins unchecked if no other can be as near, or if the radii are under `blur` times its distance.
+    For n = 1 the best key wins unchecked if no other can be as near, or the radii are under `blur` times its distance.
     """
     rows, row_terms, lengths, _, terms, prices, extents, members, sizes, mask, probed, keys, places = lists
     slack = 1e-5 + 1e-7 * rows.shape[1]

@@ -1,4 +1,4 @@
-"""The nearest centers among many: make the points cheap, route the rows, shortlist their groups' members, and decide."""
+"""The nearest centers among many: prepare the points, route the rows, shortlist their groups' members, and decide."""
 
 from typing import Any
 
@@ -38,7 +38,10 @@ class GroupedCenters:
         self._rough = rough or routes is not None
         self._alignment = subspace.alignment if subspace and self._rough else None
         if subspace:
-            self._basis, self._origin = pack_basis(subspace.basis.numpy()), np.zeros(len(subspace.basis) + 1, np.float32)
+            self._basis, self._origin = (
+                pack_basis(subspace.basis.numpy()),
+                np.zeros(len(subspace.basis) + 1, np.float32),
+            )
         elif screen:
             self._origin = middle(centers)
         self._scored = self._prepare(centers)
@@ -98,7 +101,7 @@ class GroupedCenters:
 
     def _panels(self) -> Groups:
         """Cut the centers into groups. Long ones are rounded coarsely, and go apart lest they loosen all bounds."""
-        k, width = self._centers.shape
+        k = len(self._centers)
         size = min(PANEL_SIZE, max(FLOAT_PANEL_SIZE, PANEL_BYTES // (4 * self._scored.words.shape[1])))
         if self._alignment is not None:
             return Groups.cut([np.arange(k)], size)

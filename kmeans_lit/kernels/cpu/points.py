@@ -111,7 +111,11 @@ def _project(points: Any, origin: Any, packed: Any, projected: Any, lengths: Any
     spare = np.zeros(lines * LANES + LINE, np.float32)
     skip = -(np.int64(spare.ctypes.data) // 4) % LINE
     scratch = spare[skip : skip + lines * LANES].reshape(lines, LANES)
-    tile, turned, stride = scratch[: full + BLOCK], scratch[full + BLOCK :], LINE * (LANES * full // (LINE * len(packed)) + 1)
+    tile, turned, stride = (
+        scratch[: full + BLOCK],
+        scratch[full + BLOCK :],
+        LINE * (LANES * full // (LINE * len(packed)) + 1),
+    )
     for first in range(start * LANES, stop * LANES, LANES):
         transpose(points, first, min(LANES, len(points) - first), tile)
         whole = inside = splat(0)

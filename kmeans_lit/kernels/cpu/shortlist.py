@@ -46,7 +46,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def cut(cls, classes: list[np.ndarray], most: int) -> "Groups":
-        """Deal each array of centers into groups of at most `most`. Neighbors in space often have neighboring numbers."""
+        """Deal each array of centers into groups of at most `most`. That parts neighbors, whose numbers are close."""
         counts = [-(-len(centers) // most) for centers in classes]
         parts = [centers[at::count] for centers, count in zip(classes, counts, strict=True) for at in range(count)]
         members = np.full((len(parts), max(map(len, parts))), -1, np.int32)
@@ -174,7 +174,7 @@ def _gather(rows: Any, terms: Any, rests: Any, tiles: Any, number: int, tile: An
 
 @inlined
 def _estimate(bound: Any, row_rest: Any, rests: Any, center: int) -> Any:
-    """The `bound` takes the rests of the row and the center as parallel. Add what their usual angle makes, and the price."""
+    """The `bound` takes the rests of the row and the center as parallel. Add for their angle, and the price."""
     _, center_rests, prices = rests
     usual = multiply_add(row_rest, splat(center_rests[np.uintp(center)]), bound)
     most = multiply(bound, splat(MOST_ESTIMATED))
