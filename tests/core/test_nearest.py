@@ -26,7 +26,7 @@ def assert_exact(points, centers, n):
     true = cdist(points.astype(float), centers.astype(float), "sqeuclidean")
     np.testing.assert_array_equal(found, true.argsort(1, kind="stable")[:, :n])
     np.testing.assert_allclose(squares, np.sort(true, 1)[:, :n], rtol=1e-5)
-    assert found.dtype == torch.int32 and squares.numpy().dtype == centers.dtype
+    assert found.dtype == torch.int32 and squares.dtype == torch.float64
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 60])

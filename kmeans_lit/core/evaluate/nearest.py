@@ -26,8 +26,9 @@ def nearest_centers(
 ) -> tuple[Tensor, Tensor]:
     """Return each point's nearest centers, N x n in int32, and its squared distances to them. N x K is never held.
 
-    The first column is `model.nearest(points)`, which a caller who has it passes as `first`. `points` may then be
-    float64 even if the centers are not. Centers that tie come in order of their numbers. `n` is from 1 to K.
+    The first column is `model.nearest(points)`, which a caller who has it passes as `first`. The distances then
+    have its dtype, and not float64, and `points` may be float64 even if the centers are not. Centers that tie come in
+    order of their numbers. `n` is from 1 to K.
     """
     kernel: Any = None if points.dtype == torch.float64 else model.assigner_for(points)
     if kernel is not None and 1 < n <= kernel.most_ranked:
@@ -37,7 +38,7 @@ def nearest_centers(
     else:
         labels, squares = model.nearest(points) if first is None else first
         if n == 1 or not len(points):
-            return labels[:, None].repeat(1, n), squares[:, None].repeat(1, n)
+            return labels[:, None].repeat(1, n), (squares if first else squares.double())[:, None].repeat(1, n)
         rank = _rank_all if is_sparse(points) else _rank_shortlists
         nearest, distances = (part.to(labels.device) for part in rank(model, points, labels.long(), n))
     if first is not None:  # the kernel rounded it, perhaps to above the second
