@@ -11,20 +11,19 @@ from torch import Tensor
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, picked, threads_for
 from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, Representatives
-from kmeans_lit.core.evaluate.nearest import all_squares, nearest_centers
+from kmeans_lit.core.evaluate.nearest import all_squares, exact_squares, nearest_centers
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.precision import ROUNDING, rounding_squares
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.stats import Moments
-from kmeans_lit.core.totals import residuals
 from kmeans_lit.data.dataset import Dataset, all_finite
 from kmeans_lit.data.loader import Loader
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.estimator.inputs import float_type
 from kmeans_lit.kernels.sparse import SparseRows
-from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 TRUSTED_ROUNDINGS = 1e4  # float32 is trusted with a row that lies so many roundings of its center away from it
@@ -66,21 +65,15 @@ class Labeller:
         rows = batch.rows
         if isinstance(rows, SparseRows):
             return self.exact.nearest(self.exact.points(rows))
-        if labels is None:
-            labels, squares = self._label(rows)
-            if squares is not None:
-                return labels, squares
-        labels, squares = labels.to(rows.device), rows.new_empty(len(rows), dtype=torch.float64)
-        size = max(1, (CPU_TILE_CELLS if rows.is_cpu else GPU_TILE_CELLS) // rows.shape[1])
-        for tile, own, out in zip(rows.split(size), labels.split(size), squares.split(size), strict=True):
-            points = self.exact.points(tile)
-            torch.sum(residuals(points, self.exact.state.centers, own).square_(), 1, out=out)
-            self.exact.scaler.settle_zero_rows(points, out)
+        labels = self._label(rows) if labels is None else labels.to(rows.device)
+        points = self.exact.points(rows) if self.distance == "cosine" else rows
+        squares = exact_squares(points, self.exact.state.centers, labels)
+        self.exact.scaler.settle_zero_rows(points, squares)
         return labels, squares
 
     def labels(self, rows: Any) -> np.ndarray:
         batches = batches_of(Dataset.of_checked(rows), self.device)
-        return torch.cat([self._label(batch.to(self.device).rows)[0] for batch in batches]).cpu().numpy()
+        return torch.cat([self._label(batch.to(self.device).rows) for batch in batches]).cpu().numpy()
 
     def nearest(self, rows: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         labels, distances = np.empty((len(rows), n), np.int32), self._empty_distances(rows, n)
@@ -122,8 +115,8 @@ class Labeller:
         all_labels = torch.cat(labels).cpu().numpy()
         return Description(all_labels, float(inertia), weights, errors_by_cluster, nearest.compute().numpy())
 
-    def _label(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Rank in float32, and again in float64 the rows that this blurs. Return the squares too, if they are good."""
+    def _label(self, rows: Tensor) -> Tensor:
+        """Rank in float32, and again in float64 the rows that float32 would blur."""
         if isinstance(rows, SparseRows):
             return self._label_exactly(rows)
         quick, blurs = self._in_float32()
@@ -131,14 +124,12 @@ class Labeller:
             labels, squares = quick.nearest(quick.points(rows))
         except UserError:  # the rows are too large for float32
             return self._label_exactly(rows)
-        if self._is_lossless(rows):  # a square of 0 may still have underflowed
-            return labels, squares.double() if squares.is_cpu and squares.mean() > LEAST_SQUARE**0.5 else None
-        if len(doubtful := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
-            labels[doubtful] = self._label_exactly(rows[doubtful])[0]
-        return labels, None
+        if not self._is_lossless(rows) and len(doubtful := (squares <= blurs.index_select(0, labels)).nonzero()[:, 0]):
+            labels[doubtful] = self._label_exactly(rows[doubtful])
+        return labels
 
-    def _label_exactly(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self.exact.nearest(self.exact.points(rows))
+    def _label_exactly(self, rows: Tensor) -> Tensor:
+        return self.exact.nearest(self.exact.points(rows))[0]
 
     def _is_lossless(self, rows: Tensor) -> bool:
         return float_type(self.centers) == np.float32 and not self.quick.scaler.rounds(rows)

@@ -58,10 +58,18 @@ class ArrayMatrix:
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.dtype = array, array.dtype
         self.shape: tuple[int, int] = array.shape
+        self._gathers_in_threads = array.flags.carray and array.dtype in (np.float16, np.float32, np.float64)
 
     def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         if len(starts) == 1 and out is None:
             return self.array[starts[0] : stops[0]]
+        if self._gathers_in_threads and (stops - starts).sum() * self.shape[1] >= LONG_RANGE**2:
+            import torch
+
+            places = torch.from_numpy(positions(starts, stops))
+            out = np.empty((len(places), self.shape[1]), self.dtype) if out is None else out
+            torch.index_select(torch.from_numpy(self.array), 0, places, out=torch.from_numpy(out))
+            return out
         if len(starts) and (stops[0] - starts[0]) * self.array.shape[1] >= LONG_RANGE:
             return np.concatenate([self.array[start:stop] for start, stop in zip(starts, stops, strict=True)], out=out)
         if self.array.flags.c_contiguous:  # `take` is much faster on narrow rows, but copies any other array whole

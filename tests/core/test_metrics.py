@@ -21,7 +21,7 @@ def labelled(labels, points=None, squares=None, classes=None, first=0):
 @pytest.fixture(params=["torch", "compiled"])
 def _either_way(request, monkeypatch):
     if request.param == "compiled":
-        monkeypatch.setattr(metrics, "COMPILED_CELLS", 0)
+        monkeypatch.setattr("kmeans_lit.core.evaluate.nearest.COMPILED_CELLS", 0)
 
 
 @pytest.mark.usefixtures("_either_way")

@@ -4,9 +4,8 @@ A whole weight counts as that many rows.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +14,12 @@ from torchmetrics import Metric
 
 from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.evaluate.labelling import Labelled
-from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, squares_between
+from kmeans_lit.core.evaluate.nearest import CANCELLED, LEAST_PRODUCT_ROWS, exact_squares, squares_between
 from kmeans_lit.core.precision import precision_lost, rounding_squares
-from kmeans_lit.core.stats import COMPILED_CELLS
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import SparseRows
-from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS, add_by_slot
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 
 MOST_COMPARED = 4096  # clusters that Davies-Bouldin sets against all others, so that its cost is linear in K
@@ -56,21 +54,7 @@ class Summed(Metric):
                 totals = kernel.totals_of(labelled.points[fitted], labels, weights)
                 offsets += totals[:, :-EXTRAS].addcmul_(totals[:, WEIGHT, None].clone(), centers, value=-1)
             return labels, weights, kernel.squares_to(labelled.points[fitted], labels).to(weights)
-        points, squares = picked(labelled.points, fitted), torch.empty_like(weights)
-        compiles = points.is_cpu and points.numel() >= COMPILED_CELLS
-        size = max(1, (CPU_TILE_CELLS if points.is_cpu else GPU_TILE_CELLS) // centers.shape[1])
-        tiles = (part.split(size) for part in (points, labels, weights, squares))
-        for tile, own, masses, out in zip(*tiles, strict=True):
-            if compiles:
-                tile = tile.to(torch.promote_types(tile.dtype, torch.float32))
-                parts = tile, own, masses, centers, centers[:0] if offsets is None else offsets, out
-                _compiled_measure()(*(part.numpy() for part in parts))
-            else:
-                residuals = centers.index_select(0, own).neg_().add_(tile)
-                out.copy_(residuals.square().sum(1))
-                if offsets is not None:
-                    add_by_slot(offsets, own, residuals.mul_(masses[:, None]))
-        return labels, weights, squares
+        return labels, weights, exact_squares(picked(labelled.points, fitted), centers, labels, weights, offsets)
 
 
 class Inertia(Summed):
@@ -264,26 +248,6 @@ def silhouette(points: Tensor, labels: Tensor, weights: Tensor) -> float | None:
         outside = (sums / sizes[:, None]).scatter_(0, own[None], torch.inf).amin(0)
         total += float(weights[block] @ ((outside - inside) / torch.maximum(inside, outside)).nan_to_num())
     return total / float(weights.sum())
-
-
-@cache
-def _compiled_measure() -> Callable[..., None]:
-    """At a small K, torch's several trips through the rows would take longer than labelling them."""
-    from kmeans_lit.kernels.cpu.jit import borrowing
-
-    return borrowing(_measure)
-
-
-def _measure(points: Any, labels: Any, weights: Any, centers: Any, offsets: Any, squares: Any) -> None:
-    """`Summed.measure`, on arrays. Without rows, `offsets` is left out."""
-    for row, label in enumerate(labels):
-        square = 0.0
-        for column in range(points.shape[1]):
-            square += (points[row, column] - centers[label, column]) ** 2
-        squares[row] = square
-        if len(offsets):
-            for column in range(points.shape[1]):
-                offsets[label, column] += weights[row] * (points[row, column] - centers[label, column])
 
 
 def _rows_per_weight(rows: Tensor, weight: Tensor) -> Tensor:

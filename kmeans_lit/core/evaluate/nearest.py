@@ -9,8 +9,10 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import without_autocast
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.stats import COMPILED_CELLS
 from kmeans_lit.kernels.base import rounding_slack
 from kmeans_lit.kernels.sparse import is_sparse
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.kernels.torch.search import kept_bits
 
 CPU_TILE_CELLS = 2**21
@@ -46,6 +48,27 @@ def nearest_centers(
         distances = distances.to(first[1]).cummax(1).values
     model.scaler.settle_zero_rows(points, distances, nearest := nearest.int())
     return nearest, distances
+
+
+def exact_squares(
+    points: Tensor, centers: Tensor, labels: Tensor, weights: Tensor | None = None, offsets: Tensor | None = None
+) -> Tensor:
+    """Return the points' squared distances from their float64 centers. Add their weighted differences to `offsets`."""
+    squares, compiles = centers.new_empty(len(points)), points.is_cpu and points.numel() >= COMPILED_CELLS
+    for span in _tiles(len(points), (CPU_TILE_CELLS if points.is_cpu else GPU_TILE_CELLS) // centers.shape[1]):
+        tile, own, masses = points[span], labels[span].long(), squares[:0] if weights is None else weights[span]
+        if compiles:  # at a small K, torch's several trips through the rows would take longer than labelling them
+            from kmeans_lit.kernels.cpu.tally import measure_in_float64
+
+            tile = tile.to(torch.promote_types(tile.dtype, torch.float32)).contiguous()
+            parts = tile, centers, own, masses, centers[:0] if offsets is None else offsets, squares[span]
+            measure_in_float64(*(part.numpy() for part in parts))
+        else:
+            residuals = centers.index_select(0, own).neg_().add_(tile)
+            squares[span] = residuals.square().sum(1)
+            if offsets is not None:
+                add_by_slot(offsets, own, residuals.mul_(masses[:, None]))
+    return squares
 
 
 def all_squares(model: Model, points: Any, origin: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:

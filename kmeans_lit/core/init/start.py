@@ -133,7 +133,8 @@ def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
     passes, cosine = _search_passes(sample, params), params.distance == "cosine"
     if not passes and params.init == "k-means++" and LEAST_TWO_LEVEL_K <= k <= len(points):
-        mended = params.algorithm == "minibatch" and params.relocate is not False  # then better seeds gain nothing
+        # Relocation makes up for plainer seeds, if it has enough rows to judge by.
+        mended = params.algorithm == "minibatch" and params.relocate is not False and drawn_from >= SEEDING_ROWS * k
         return two_level_seeds(points, weights, k, kernel, cosine, rng, most_trials=2 if mended else math.inf)
     if not passes:
         return seeds()

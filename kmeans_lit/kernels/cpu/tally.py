@@ -179,6 +179,25 @@ def _tally_row(job: Job, number: int, margin: float, totals: np.ndarray, width: 
         flat[np.uintp(at_total + width + 2)] += weight * margin if len(centers) > 1 else 0.0
 
 
+def measure_in_float64(rows: Any, centers: Any, labels: Any, weights: Any, offsets: Any, squares: Any) -> None:
+    """Fill in `squares`, and add the weighted differences to any `offsets`. Threads would clash on those."""
+    work = 0 if len(offsets) else VALUE_WORK * rows.shape[1]
+    spread(_measure_in_float64, len(rows), work, rows, centers, labels, weights, offsets, squares)
+
+
+@borrowing
+def _measure_in_float64(
+    rows: Any, centers: Any, labels: Any, weights: Any, offsets: Any, squares: Any, start: int, stop: int
+) -> None:
+    for number in range(start, stop):
+        row, label, square = np.uintp(number), np.uintp(labels[number]), 0.0
+        for d in range(rows.shape[1]):
+            square += (rows[row, d] - centers[label, d]) ** 2
+        squares[row] = square
+        for d in range(rows.shape[1] if len(offsets) else 0):
+            offsets[label, d] += weights[row] * (rows[row, d] - centers[label, d])
+
+
 @borrowing
 def add_column_sums(rows: np.ndarray, origin: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> None:
     """Add each of N x D values, less its column's `origin`, to the float64 `sums`, and its square to `squares`."""
