@@ -20,6 +20,7 @@ from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
+from kmeans_lit.kernels.base import Subspace
 from kmeans_lit.tabular.preparation import Preparation
 from kmeans_lit.variants import fitter_for
 from kmeans_lit.variants.bounds import Bounded
@@ -41,7 +42,8 @@ PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
         "passes", "steps", "pass_inertia", "pass_blur", "inertia", "stopped",
     )),
     "router": (Router, ("coarse_centers", "groups", "probes", "tolerated_misses")),
-    "minibatch": (MiniBatch, ("running", "schedule", "drift")),
+    "minibatch": (MiniBatch, ("running", "schedule", "drift", "subspace")),
+    "subspace": (Subspace, ("origin", "basis", "alignment")),
     "running_stats": (RunningStats, ("counts", "axes", "averages")),
     "schedule": (Schedule, ("k", "sampled", "searched", "rows", "steps", "pass_steps", "since_relocation")),
     "drift_test": (DriftTest, ("mean", "variance", "weight")),

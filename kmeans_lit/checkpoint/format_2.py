@@ -108,7 +108,8 @@ def _mini_batches(fit: dict[str, Any], halves: Tensor, sampled: int) -> dict[str
     schedule = {"kind": "schedule", "k": len(halves), "sampled": sampled, "searched": fit["searched"]}
     schedule |= {"rows": 0, "steps": 0, "pass_steps": math.inf, "since_relocation": 0.0}
     drift = {"kind": "drift_test", "mean": torch.zeros_like(fit["centers"][0]), "variance": 0.0, "weight": 0.0}
-    return {"kind": "minibatch", "running": running, "schedule": schedule, "drift": None if fit["shuffled"] else drift}
+    parts = {"running": running, "schedule": schedule, "drift": None if fit["shuffled"] else drift, "subspace": None}
+    return {"kind": "minibatch", **parts}
 
 
 def _axes(halves: Tensor) -> Tensor:
