@@ -11,7 +11,7 @@ DEFAULT_TOL = 1e-4
 WINDOW = 1.2  # times sqrt(N K), at the start
 STEPS_PER_WINDOW = 1.5
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
-RELOCATION_INTERVAL = 0.7  # in windows
+RELOCATION_INTERVAL = 0.5  # in windows
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
 MEMORY_PASSES, MEMORY_ROWS = 0.5, 20  # see `Schedule.memory`. The rows are per cluster.
 

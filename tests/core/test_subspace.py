@@ -33,7 +33,8 @@ def test_rows_with_leading_axes_get_a_subspace_that_costs_no_inertia(distance):
 
 
 def test_rows_without_leading_axes_get_none_and_nor_does_routing_off():
-    assert subspace_of(KMeans(K, random_state=0).partial_fit(NOISE)) is None
+    noise = torch.from_numpy(NOISE)
+    assert choose_subspace(noise[:K] / 3, None, PointBatch(noise, None, cpu.NumbaAssigner, World())) is None
     assert subspace_of(KMeans(K, routing="off", random_state=0).partial_fit(ROWS)) is None
 
 
