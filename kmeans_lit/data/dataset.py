@@ -286,6 +286,8 @@ def read_options(data: Any, options: dict[str, Any]) -> tuple[Any, DataConfig]:
     if isinstance(data, str | os.PathLike):
         data, options = None, options | {"path": os.fspath(data)}
     config = DataConfig(**{name: plain(value) for name, value in options.items()})
+    config.missing_values = [str(value) for value in np.atleast_1d(np.array(config.missing_values or [], object))]
+    require_whole("data.last_year", config.last_year or 1100, 1100)
     require_choice("data.scale", config.scale, ("none", "standard", "auto"))
     require_choice("data.missing", config.missing, ("error", "drop", "mean"))
     require_choice("data.date_order", config.date_order or "dmy", ("dmy", "mdy"))

@@ -17,7 +17,7 @@ from kmeans_lit.io.arrays import array_source, memory_array, stacked_files, with
 from kmeans_lit.io.cache import prepare_cache
 from kmeans_lit.io.cache.fetching import fetched
 from kmeans_lit.io.changes import FileStamps, reporting_os_errors
-from kmeans_lit.io.fitted import Reading, as_fitted, with_reading
+from kmeans_lit.io.fitted import Reading, open_as_fitted
 from kmeans_lit.io.formats import FileFormat, format_of
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.paths import find_shards, side_files
@@ -45,8 +45,11 @@ def open_files(
     files, notes = find_shards(config.path, side_files(config))
     files, unfetched = fetched(root := locate(config.path), files, config, progress)
     config = _with_side_copies(replace(config, path=str(root)), progress)  # from here on it holds no credentials
-    with FileStamps(*files, *side_files(config)).reading():
-        config, kept = as_fitted(config, fitted, expected, partial(_open_shard, files[0]), files)
+
+    def open_first(config: DataConfig) -> Any:
+        return format_of(files[0], config).open(files[0], config)
+
+    def open_all(config: DataConfig) -> Source:
         file_format = _common_format(files, config)
         if file_format.is_table:
             from kmeans_lit.io.tables import open_table_files
@@ -56,7 +59,10 @@ def open_files(
             shards = for_each(files, lambda file: file_format.open(file, config))
             source = array_source(str(root), stacked_files(files, shards, config, progress), config, progress)
         source = replace(source, notes=source.notes + notes + unfetched, files=[file.absolute() for file in files])
-        return with_side_arrays(with_reading(source, config, kept), config, progress)
+        return with_side_arrays(source, config, progress)
+
+    with FileStamps(*files, *side_files(config)).reading():
+        return open_as_fitted(open_all, open_first, config, fitted or {}, expected, files)
 
 
 def open_memory(data: Any, config: DataConfig, *, expected: Expected = None, fitted: Reading | None = None) -> Source:
@@ -67,18 +73,14 @@ def open_memory(data: Any, config: DataConfig, *, expected: Expected = None, fit
         from kmeans_lit.io.formats.arrow import FrameTable
         from kmeans_lit.io.tables import open_frame
 
-        table = FrameTable(data)
-        config, kept = as_fitted(config, fitted, expected, lambda _: table)
-        source = open_frame(table, config, expected)
+        whole: Any = FrameTable(data)
+        open_whole = partial(open_frame, whole, expected=expected)
     else:
         whole = memory_array("The input", data)
-        config, kept = as_fitted(config, fitted, expected, lambda _: whole)
-        source = array_source("The input", whole, config)
-    return with_side_arrays(with_reading(source, config, kept), config)
-
-
-def _open_shard(file: Path, config: DataConfig) -> Any:
-    return format_of(file, config).open(file, config)
+        open_whole = partial(array_source, "The input", whole)
+    return open_as_fitted(
+        lambda config: with_side_arrays(open_whole(config), config), lambda _: whole, config, fitted or {}, expected, []
+    )
 
 
 def _with_side_copies(config: DataConfig, progress: bool = False) -> DataConfig:

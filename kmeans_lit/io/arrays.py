@@ -139,7 +139,7 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
 
 
 def _with_gaps(matrix: Matrix, missing_values: list[str]) -> Matrix:
-    if not (numbers := [float(value) for value in missing_values if re.fullmatch(r"-?\d+\.?\d*", str(value))]):
+    if not (numbers := [float(value) for value in missing_values if re.fullmatch(r"-?\d+\.?\d*", value)]):
         return matrix
     if nonzeros_of(matrix) is not None:
         raise UserError("data.missing_values is for dense rows, and these are sparse. Leave it out.")

@@ -1,7 +1,7 @@
 """A model keeps how its input was read. New input is read the same way, wherever it does not show otherwise."""
 
-import codecs
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,28 +17,39 @@ LAYOUT = ("key", "dtype", "width", "first_index", "sheet", "delimiter", "header"
 OPTIONS = (*LAYOUT, "decimal", "encoding", "missing_values", "summary_rows", "last_year")
 
 # Those of the options that were used. Also, for a column of vectors, "vectors": its name, and then those of any others.
-# Or, for features without names, their "positions" among the "stored_width" columns.
+# Or, for features without names, their "positions" among the "stored_width" columns, and whether the fit "skips_data".
 Reading = dict[str, Any]
+Opener = Callable[[DataConfig], Any]
 
 
-def with_reading(source: Source, config: DataConfig, kept: Reading) -> Source:
-    """Record the options that `source` was opened with, and tell those that were `kept` from a model."""
-    told = " ".join(f"data.{name}={value}" for name, value in kept.items())
-    notes = [f"Read as the model's input was: {told}."] if kept else []
-    is_plain = source.embedded and config.columns is None and not _given(config)  # and then needs no second look
-    return replace(source, reading={} if is_plain else _given(config) | source.reading, notes=source.notes + notes)
-
-
-def as_fitted(
-    config: DataConfig, fitted: Reading | None, expected: Expected, open_first: Callable[[DataConfig], Any],
-    files: Sequence[Path] = (),
-) -> tuple[DataConfig, Reading]:  # fmt: skip
-    """Return the options to read with, and those among them that are the model's. `open_first` opens one shard."""
-    if not fitted:
-        return config, {}
+def open_as_fitted(
+    open_all: Opener, open_first: Opener, config: DataConfig, fitted: Reading, expected: Expected, files: Sequence[Path]
+) -> Source:
+    """Open an input, and record how. `open_first` opens one of its shards, without reading the rows."""
     kept = {name: fitted[name] for name in OPTIONS if name in fitted and name not in _given(config)}
     if "encoding" in kept and all(map(_is_utf8, files)):
         del kept["encoding"]
+    if (
+        kept.get("skip_rows")
+        and not fitted.get("skips_data")
+        and _starts_with_data(open_first, replace(config, **kept))
+    ):
+        del kept["skip_rows"]
+    if kept or fitted.keys() & {"vectors", "positions"}:
+        config, kept = _what_suits(open_first, config, kept, fitted, expected)
+    source = open_all(config)
+    reading = _given(config) | source.reading
+    if config.skip_rows and "positions" in reading:
+        reading["skips_data"] = _starts_with_data(open_first, config)
+    told = " ".join(f"data.{name}={value}" for name, value in kept.items())
+    notes = [f"Read as the model's input was: {told}."] if kept else []
+    return replace(source, reading=reading, notes=source.notes + notes)
+
+
+def _what_suits(
+    open_first: Opener, config: DataConfig, kept: Reading, fitted: Reading, expected: Expected
+) -> tuple[DataConfig, Reading]:
+    """Return the options to read with, and those of `kept` among them: as many as find the model's columns."""
     for dropped in ((), ("decimal",), LAYOUT, (*LAYOUT, "decimal")):
         tried = {name: value for name, value in kept.items() if name not in dropped}
         try:
@@ -78,6 +89,13 @@ def _features(table: Any, config: DataConfig, fitted: Reading, expected: Expecte
     return features or list(range(len(table.types)))
 
 
+def _starts_with_data(open_first: Opener, config: DataConfig) -> bool:
+    with suppress(UserError):
+        shard = open_first(replace(config, skip_rows=None, header=None))
+        return getattr(shard, "first_place", 0) == 1
+    return False
+
+
 def _shows_other_mark(table: Any, columns: list[int], decimal: str) -> bool:
     """Read on until some number shows its decimal mark."""
     from kmeans_lit.tabular.cells import DECIMAL_MARKS, marks_shown
@@ -93,13 +111,9 @@ def _is_utf8(file: Path) -> bool:
     """Text in another encoding hardly ever is, unless both give the same. UTF-16 shows itself by its zeros."""
     from kmeans_lit.io.formats.text import TextFile
 
-    with TextFile(file, None).binary() as stream:
-        try:
-            return not any(
-                "\0" in text for text in codecs.iterdecode(iter(partial(stream.read, 1 << 20), b""), "utf-8")
-            )
-        except UnicodeError:
-            return False
+    with suppress(UserError), TextFile(file, None).text() as text:
+        return not any("\0" in piece for piece in iter(partial(text.read, 1 << 20), ""))
+    return False
 
 
 def _given(config: DataConfig) -> Reading:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -37,14 +36,6 @@ class Decoder:
         self.coders = {
             at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == Kind.CATEGORY
         }
-
-    def concluded(self) -> ColumnChoice:
-        """Return the choice with all the categories that were met."""
-        readings = [
-            one._replace(values=self.coders[at].values, closed=True) if at in self.coders else one
-            for at, one in self.readings.items()
-        ]
-        return replace(self.choice, readings=readings)
 
     def decode(self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None) -> np.ndarray:
         """`numbers` are the features of `choice.summable`, if they have been decoded already."""

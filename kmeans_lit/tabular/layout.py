@@ -58,7 +58,7 @@ class LaidOutTable(Table):
     def read_header(self, rows: list[TextRow], config: DataConfig) -> None:
         """Find the names and the first line of data among `rows`, none of which is blank."""
         head = _Head(self.name, rows := [_without(config.missing_values, row) for row in rows])
-        head.refuse_header_below(next((at for at, row in enumerate(rows) if head.is_mostly_numbers(row)), len(rows)))
+        head.refuse_header_below(head.first_numbers(rows), config)
         header = None if config.header is False else head.find_header(config)
         if header is not None:
             above, below = rows[:header], rows[header + 1 :]
@@ -79,7 +79,7 @@ class LaidOutTable(Table):
         if header is not None and len(below) > 1 and head.is_units(below[0]):
             self.notes.append(f"Skipped {below[0]} of {self.name}, which holds units or a second header.")
             below = below[1:]
-        head.refuse_header_below(len(rows) - len(below))
+        head.refuse_header_below(len(rows) - len(below), config)
         self.names = None if header is None else distinct_names(head.names_in(rows[header]) or [])
         self.stored_types = [pa.string()] * head.width
         last = rows[-len(below) - 1] if header is not None else None
@@ -87,7 +87,9 @@ class LaidOutTable(Table):
 
 
 def _without(missing_values: list[str], row: TextRow) -> TextRow:
-    return row._replace(cells=["NA" if cell.strip() in missing_values else cell for cell in row.cells])
+    return row._replace(
+        cells=["NA" if cell.strip().lower() in map(str.lower, missing_values) else cell for cell in row.cells]
+    )
 
 
 class _Head:
@@ -105,9 +107,7 @@ class _Head:
 
     def find_header(self, config: DataConfig) -> int | None:
         rows = self.rows if config.skip_rows is None else self.rows[:1]
-        data = next((index for index, row in enumerate(rows) if self.is_mostly_numbers(row)), len(rows))
-        if not self.numeric:
-            data = 1
+        data = self.first_numbers(rows) if self.numeric else 1
         candidates = [index for index in range(data) if self._may_be_header(rows[index])]
         if candidates:
             # Titles and the names of groups of columns are fewer than the names of the columns.
@@ -145,11 +145,13 @@ class _Head:
                 "If it is the header, mend it; if it is a title, set data.header=false."
             )
 
-    def refuse_header_below(self, first: int) -> None:
+    def refuse_header_below(self, first: int, config: DataConfig) -> None:
         """Only a header has a different word in every cell. Below what seems to be the `first` data, it is unclear."""
+        if not self.numeric or config.categories or config.columns:  # with which a row of words may be data
+            return
         for row in reversed(self.rows[first : min(LAST_HEADER, 1 + len(self.rows) // 2)]):
             words = {cell for cell in row.cells if is_word(cell) and re.search(r"\w", cell)}
-            if self.numeric and 1 < self.width == len(row.cells) == len(words):
+            if 1 < self.width == len(row.cells) == len(words):
                 raise UserError(
                     f"{self.name}, {row}: {row.cells[self.numeric[0]][:40]!r} is not a number. If that line is the "
                     f"header, set data.skip_rows={row.line - 1}. If not, correct it, or see data.missing_values."
@@ -186,8 +188,10 @@ class _Head:
         cells = [cells[column] for column in self.numeric]
         return sum(map(is_number_like, cells)), sum(map(is_word, cells))
 
-    def is_mostly_numbers(self, row: TextRow) -> bool:
-        return len(row.cells) == self.width and 2 * self._count(row.cells)[0] > len(self.numeric)
+    def first_numbers(self, rows: list[TextRow]) -> int:
+        """Return the place of the first row that is mostly numbers."""
+        full = ((at, row.cells) for at, row in enumerate(rows) if len(row.cells) == self.width)
+        return next((at for at, cells in full if 2 * self._count(cells)[0] > len(self.numeric)), len(rows))
 
     def _is_title(self, row: TextRow) -> bool:
         if len(row.cells) != self.width:

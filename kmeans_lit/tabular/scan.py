@@ -17,7 +17,7 @@ from kmeans_lit.progress import progress_bar
 from kmeans_lit.tabular.cells import holds
 from kmeans_lit.tabular.census import SAMPLE_CELLS, Census, Doubt, tally
 from kmeans_lit.tabular.choice import ColumnChoice, choose_columns
-from kmeans_lit.tabular.columns import Expected, Kind, commonest_spellings, unlabelled_note
+from kmeans_lit.tabular.columns import Expected, commonest_spellings, unlabelled_note
 from kmeans_lit.tabular.decode import Decoder, in_pieces
 from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
 from kmeans_lit.tabular.table import CellBlock, Table, common_type, is_number
@@ -69,9 +69,9 @@ def scan(tables: list[Table], config: DataConfig, expected: Expected, store: Row
     begun = {leader: blocks} if leader.may_hold_summaries or store.cells is not None else {}
     while True:
         try:
-            choice = choose(first)
+            decoder = Decoder(choice := choose(first))
             counting = _new_censuses(tables, choice.watched, censuses)
-            result = _decode_all(tables, begun, choice, {*censuses}, counting, answer, store, progress)
+            result = _decode_all(tables, begun, decoder, {*censuses}, counting, answer, store, progress)
             censuses |= counting
             if (final := choose(first) if counting else choice).decoding == choice.decoding:
                 break
@@ -82,7 +82,7 @@ def scan(tables: list[Table], config: DataConfig, expected: Expected, store: Row
             _count_all(tables, counting, progress)
             censuses |= counting
         begun = {}
-    if not (choice := _with_categories(final, result.choice, censuses)).features:
+    if not (choice := _with_categories(final, decoder, censuses)).features:
         categories = "set data.scale=auto to use categories and dates, " if choice.preparable else ""
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
         raise UserError(
@@ -107,13 +107,13 @@ def _count_all(tables: list[Table], counting: dict[int, Census], progress: bool)
             bar.update(len(block))
 
 
-def _with_categories(choice: ColumnChoice, decoded: ColumnChoice, censuses: dict[int, Census]) -> ColumnChoice:
+def _with_categories(choice: ColumnChoice, decoder: Decoder, censuses: dict[int, Census]) -> ColumnChoice:
     """Return the choice with the categories that were met in decoding."""
-    readings = list(decoded.readings)
-    for at, (column, one) in enumerate(zip(choice.features, readings, strict=False)):
-        if one.kind == Kind.CATEGORY and column in censuses and not choice.readings[at].closed:
-            readings[at] = one._replace(values=commonest_spellings(one.values, censuses[column].sample().to_pylist()))
-    return replace(choice, readings=readings)
+    readings = dict(zip(choice.features, choice.readings, strict=False))
+    for column, coder in decoder.coders.items():
+        cells = censuses[column].sample().to_pylist() if column in censuses and not coder.closed else []
+        readings[column] = readings[column]._replace(values=commonest_spellings(coder.values, cells), closed=True)
+    return replace(choice, readings=list(readings.values()))
 
 
 def _describe(table: Table) -> str:
@@ -142,12 +142,11 @@ def _first_rows(table: Table, head: list[CellBlock], choose: Callable[..., Colum
 
 
 def _decode_all(
-    tables: list[Table], begun: dict[Table, Iterator[CellBlock]], choice: ColumnChoice,
+    tables: list[Table], begun: dict[Table, Iterator[CellBlock]], decoder: Decoder,
     known: set[int], counting: dict[int, Census], answer: str, store: RowStore, progress: bool,
 ) -> Scan:  # fmt: skip
-    known_rows = sum(table.rows or 0 for table in tables)
+    choice, known_rows, unlabelled = decoder.choice, sum(table.rows or 0 for table in tables), Counter[str]()
     store.start(choice, known_rows)
-    decoder, unlabelled = Decoder(choice), Counter[str]()
     collects = any(not coder.closed for coder in decoder.coders.values())
     # Parquet knows its rows, so only the classes, the categories and the columns in doubt must be read now.
     skims = not store.keeps_rows and all(table.groups for table in tables) and not collects
@@ -188,7 +187,7 @@ def _decode_all(
     if needed and not sum(counts):
         raise UserError(f"{tables[0].name} has no rows of data.")
     classes = list(decoder.classes.codes)
-    return Scan(decoder.concluded(), counts, skipped, classes, notes)
+    return Scan(choice, counts, skipped, classes, notes)
 
 
 def _doubt_decimal_marks(table: Table, block: CellBlock, columns: set[int]) -> None:

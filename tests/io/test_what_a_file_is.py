@@ -139,6 +139,10 @@ def test_a_stop_at_a_second_header_names_the_rows_to_skip(head, load_text, rows)
     assert source.columns == head.splitlines()[-1].split(";")[2:] and rows(source.features).tolist() == BODY
 
 
+def test_a_row_of_words_is_data_among_categories(load_text):
+    assert load_text("plan,size\nPro,XL\n" + "Free,1\nPro,2\n" * 5, categories=["size"]).features.shape == (11, 1)
+
+
 def test_a_word_for_no_value_can_be_named(load_text, rows, carried, any_size):
     text = "价格,评分,店\n暂无,-,-\n" + "100,2.5,甲\n" * 5 + "7,暂无,乙\n"
     with pytest.raises(UserError, match=r"'暂无' is not a number.*data.missing_values"):

@@ -42,7 +42,7 @@ class SparseArchive(NamedTuple):
 HEAD_BYTES = 4096
 IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:RIFF....WEBP|BM....\0{4})"
 # A label and then pairs such as 3:0.5, not all of which could be times of day.
-LIBSVM_LINE = re.compile(rb"^(?=.*:(?!\d\d\s))[-+\d.,e]+( +(qid|\d+):[-+\d.eE]+){2}", re.MULTILINE)
+LIBSVM_LINE = re.compile(rb"^(?=.*:(?!\d\d\s))[-+\d.,e]+([ \t]+(qid|\d+):[-+\d.eE]+){2}", re.MULTILINE)
 
 FORMATS = {
     "npy": FileFormat("binary:open_npy", False, (".npy",), b"\x93NUM"),

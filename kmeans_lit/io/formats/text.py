@@ -36,8 +36,7 @@ LEAST_LENGTH = 8  # shorter vectors, without a line of counts, are taken for a t
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 ATTRIBUTE = re.compile(rf"@attribute\s+({QUOTED}|[^\s{{]+)\s*(\{{|[a-z]+)", re.IGNORECASE)
-VALUE = re.compile(rf" *({QUOTED}|[^,\t%]*) *(,\t*|\t+|%.*|$)")
-SPACED_VALUE = re.compile(rf"{QUOTED}|%.*|[^,\s%]+")
+VALUE = re.compile(rf"{QUOTED}|%.*|[^,\s%]+")
 INSTANCE_WEIGHT = re.compile(r"[,\s]\s*\{([^{}'\"]*)\}\s*(%.*)?$")
 NUMERIC = ("numeric", "real", "integer")
 OTHERS = {"{": "nominal", "string": "text", "date": "dates or times"}
@@ -248,14 +247,8 @@ class ArffTable(TextFileTable):
             found = INSTANCE_WEIGHT.search(line)
             line, weights = (line[: found.start()], [found[1]]) if found else (line, ["1"])
         values, width = line.split(","), len(self.types) - len(weights)
-        if re.search("['\"%\t]", line):
-            values = []
-            for found in VALUE.finditer(line):
-                values.append(found[1])
-                if not found[2] or found[2].startswith("%"):
-                    break
-        if len(values) != width:
-            values = [value for value in SPACED_VALUE.findall(line) if not value.startswith("%")]
+        if len(values) != width or re.search("['\"%]", line):
+            values = [value for value in VALUE.findall(line) if not value.startswith("%")]
         if len(values) != width:
             raise UserError(f"{self.locate(place)} has {len(values)} values for {width} attributes. Mend or remove it.")
         return ["" if value == "?" else _unquoted(value) for value in map(str.strip, values + weights)]
