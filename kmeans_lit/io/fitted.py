@@ -38,7 +38,8 @@ def open_as_fitted(
     if kept or fitted.keys() & {"vectors", "positions"}:
         config, kept = _what_suits(open_first, config, kept, fitted, expected)
     source = open_all(config)
-    reading = _given(config) | source.reading
+    is_plain = source.embedded and config.columns is None and not _given(config)  # which spares it a second opening
+    reading = {} if is_plain else _given(config) | source.reading
     if config.skip_rows and "positions" in reading:
         reading["skips_data"] = _starts_with_data(open_first, config)
     told = " ".join(f"data.{name}={value}" for name, value in kept.items())
@@ -50,6 +51,7 @@ def _what_suits(
     open_first: Opener, config: DataConfig, kept: Reading, fitted: Reading, expected: Expected
 ) -> tuple[DataConfig, Reading]:
     """Return the options to read with, and those of `kept` among them: as many as find the model's columns."""
+    chosen = config
     for dropped in ((), ("decimal",), LAYOUT, (*LAYOUT, "decimal")):
         tried = {name: value for name, value in kept.items() if name not in dropped}
         try:
@@ -65,7 +67,7 @@ def _what_suits(
         except UserError:
             continue
     tried = {name: value for name, value in kept.items() if name not in LAYOUT}  # reading it will say what is wrong
-    return replace(config, **tried), tried
+    return replace(chosen, **tried), tried
 
 
 def _columns(shard: Any, fitted: Reading) -> list | None:
@@ -92,7 +94,7 @@ def _features(table: Any, config: DataConfig, fitted: Reading, expected: Expecte
 def _starts_with_data(open_first: Opener, config: DataConfig) -> bool:
     with suppress(UserError):
         shard = open_first(replace(config, skip_rows=None, header=None))
-        return getattr(shard, "first_place", 0) == 1
+        return getattr(shard, "first_place", 0) == 1 and any(shard.blocks([0]))  # which refuses a ragged line
     return False
 
 
