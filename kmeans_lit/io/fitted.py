@@ -29,11 +29,8 @@ def open_as_fitted(
     kept = {name: fitted[name] for name in OPTIONS if name in fitted and name not in _given(config)}
     if "encoding" in kept and all(map(_is_utf8, files)):
         del kept["encoding"]
-    if (
-        kept.get("skip_rows")
-        and not fitted.get("skips_data")
-        and _starts_with_data(open_first, replace(config, **kept))
-    ):
+    skips_titles = kept.get("skip_rows") and not fitted.get("skips_data")
+    if skips_titles and _starts_with_data(open_first, replace(config, **kept)):
         del kept["skip_rows"]
     if kept or fitted.keys() & {"vectors", "positions"}:
         config, kept = _what_suits(open_first, config, kept, fitted, expected)

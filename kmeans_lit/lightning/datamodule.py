@@ -51,7 +51,8 @@ class KMeansDataModule(lightning.LightningDataModule):
         """Return the input as `model` takes it, or else as it is. All processes must ask for it `checked` at once."""
         model, key, progress = model or self.default_model, None, shows_progress(self.trainer)
         if model is not None and not (None in self._opened and _suits(self._opened[None], model)):
-            key = tuple(model.columns or ()), model.preparation, repr(model.reading), model.origin is None
+            reading = repr((model.origin or model).reading)  # which a refit's start does not change
+            key = tuple(model.columns or ()), model.preparation, reading, model.origin is None
         if key not in self._opened:
             self._opened[key] = open_dataset(self._data, self.config, model, progress)
         if checked and self._opened[key].survey is None:
@@ -69,7 +70,7 @@ class KMeansDataModule(lightning.LightningDataModule):
             raise UserError(f"The checkpoint was not made with scale={self.config.scale}. Resume with the same.")
         start_fit(fitter, dataset := self.dataset(model, checked=True), shows_progress(self.trainer))
         assert fitter.model is not None
-        fitter.model.preparation = dataset.preparation
+        fitter.model.preparation, fitter.model.reading = dataset.preparation, dataset.source.reading
 
     def setup(self, stage: str) -> None:
         if stage == "fit":

@@ -113,6 +113,13 @@ def test_a_new_file_that_shows_otherwise_is_read_as_it_is(tmp_path):
         predict(tmp_path, path, encoding="utf-8")
 
 
+def test_a_refit_reads_alike_and_hands_that_on(tmp_path):
+    german(sales(np.random.default_rng(0))).to_csv(path := tmp_path / "x.csv", index=False, sep="\t", encoding="cp1252")
+    train(tmp_path / "before", {"path": path, "decimal": "comma", "encoding": "cp1252"}, k=2)
+    labels = fit(tmp_path, path, {"init": str(tmp_path / "before/model.ckpt")})
+    assert labels.tolist() == np.load(tmp_path / "before/labels.npy").tolist() == predict(tmp_path, path)[0].tolist()
+
+
 def test_no_row_is_skipped_for_a_title_that_the_new_file_lacks(tmp_path):
     (path := tmp_path / "x.csv").write_text("2 3\n" + (body := "5 1 7\n90 2 4\n6 1 1\n"))
     labels = fit(tmp_path, path, skip_rows=1)
