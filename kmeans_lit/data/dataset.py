@@ -160,8 +160,10 @@ class Dataset:
             self._refuse(~rows.isfinite() if missing == "error" else rows.isinf(), rows, starts, stops)
             if missing == "drop":
                 kept = ~gaps.any(1).numpy()
-            else:  # a row with no value at all, such as a heading, would only be a copy of the mean
-                kept = ~gaps.all(1).numpy() if gaps.all(1).any() else None
+            else:
+                # A row with no value in any of several columns, such as a heading, would only be a copy of the mean.
+                if self.readable.shape[1] > 1 and (empty := gaps.all(1)).any():
+                    kept = ~empty.numpy()
                 rows = rows if self.fill is None else torch.where(gaps, self.fill.to(rows.dtype), rows)
         batch = Batch(rows, self._weights(starts, stops, kept))
         if fitted_only and batch.weights is not None and not batch.weights.all():

@@ -159,7 +159,7 @@ def test_a_run_that_took_true_and_false_for_text_resumes_with_its_own_columns(tm
     (path := tmp_path / "t.csv").write_text("x,flag,y\n" + "".join(f"{x},{x * y > 0},{y}\n" for x, y in rows))
     data = {"path": path, "batch_size": 50}
     with monkeypatch.context() as as_in_format_1:
-        as_in_format_1.setattr("kmeans_lit.tabular.kinds.ReadingChoice._is_truth", lambda *_: False)
+        as_in_format_1.setattr("kmeans_lit.tabular.kinds.is_true_or_false", lambda *_: False)
         as_in_format_1.setattr("kmeans_lit.tabular.kinds.ReadingChoice.auto_reads", lambda *_: False)
         whole = train(tmp_path / "whole", data, {"sample_size": 10}, {"max_steps": 3}, k=3)
         train(tmp_path / "out", data, {"sample_size": 10}, {"max_steps": 1}, k=3)
