@@ -11,6 +11,7 @@ import pytest
 from kmeans_lit import KMeansModule, checkpoint
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.data.preparing import open_dataset
 from kmeans_lit.runs import jobs
 from kmeans_lit.runs.training import read_checkpoint
 from tests.fixtures.v3 import write as v3
@@ -144,6 +145,9 @@ def test_format_3_opens_whole(path):
     assert plain(module.get_extra_state()) == plain(stored_model(path))
     if path.stem == "table":
         np.testing.assert_array_equal(module(pd.read_csv(ROOT / v3.TABLE)), np.load(v3.FOLDER / "table.npy"))
+    elif path.stem == "reading":
+        dataset = open_dataset(None, DataConfig(path=str(path.with_suffix(".csv"))), module.model)
+        assert dataset.source.features.array[:2, 0].tolist() == sorted(module.centers[:, 0].tolist()) == [500, 1500]
     elif path.stem != "held-cut":
         np.testing.assert_array_equal(module.centers, answers[f"{path.stem}-centers"])
         np.testing.assert_array_equal(module(answers["rows"]), answers[f"{path.stem}-labels"])
