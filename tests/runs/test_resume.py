@@ -17,9 +17,9 @@ from tests.support import ROOT, train
 ROWS = np.random.default_rng(0).random((2000, 4))
 
 
-def run(out, algorithm="minibatch", rows=ROWS, k=9, **options):
+def run(out, algorithm="minibatch", rows=ROWS, k=9, holdout=0, **options):
     model = {"algorithm": algorithm, "sample_size": 40, "tol": 1e-3}
-    return train(out, {"path": rows, "batch_size": 500}, model, k=k, resume=True, **options)
+    return train(out, {"path": rows, "batch_size": 500, "holdout": holdout}, model, k=k, resume=True, **options)
 
 
 def files(out):
@@ -53,6 +53,18 @@ def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, at_step, 
     assert not (tmp_path / "out/summary.json").exists()
     assert run(tmp_path / "out", algorithm)["epochs"] == whole["epochs"] > 2
     assert (tmp_path / "out/centers.npy").read_bytes() == (tmp_path / "whole/centers.npy").read_bytes()
+
+
+@pytest.mark.parametrize("algorithm", ["minibatch", "lloyd"])
+@pytest.mark.parametrize("step", [6, 8])
+def test_validation_changes_no_bit_of_a_resumed_run(tmp_path, at_step, algorithm, step):
+    whole = run(tmp_path / "whole", algorithm, holdout=0.2, trainer={"limit_val_batches": 0})
+    at_step(step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(Interrupted):
+        run(tmp_path / "out", algorithm, holdout=0.2)
+    assert run(tmp_path / "out", algorithm, holdout=0.2)["epochs"] == whole["epochs"] > 2
+    assert (tmp_path / "out/centers.npy").read_bytes() == (tmp_path / "whole/centers.npy").read_bytes()
+    assert "val_inertia" in (tmp_path / "out/logs/version_1/metrics.csv").read_text()
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}, {"max_steps": 8}, {"max_time": 0}])
