@@ -80,7 +80,7 @@ def main(argv: list[str] | None = None) -> int:
     if ranks.is_child():
         lifeline.follow(os.getppid())
     ranks.made_up_folders.clear()
-    stopping.requeues = ranks.is_main()
+    stopping.requeues, stopping.has_saved = ranks.is_main(), False
     with stopping.raising(KeyboardInterrupt):
         status = _run(arguments)
         if status and (ranks.joined() or stopping.left_waiting()):
@@ -138,12 +138,14 @@ def _stop(message: str) -> None:
 def _requeue(message: str) -> None:
     if ranks.made_up_folders:
         _say(f"{message}\nJob {ranks.slurm_job()} is not requeued, since without out=FOLDER it would only start over.")
-        return
-    _say(f"Interrupted. Requeueing job {ranks.slurm_job()}.")
-    try:
-        ranks.requeue()
-    except UserError as error:
-        _say(f"Error: {error}")
+    elif int(os.environ.get("SLURM_RESTART_COUNT", 0)) and not stopping.has_saved:
+        _say(f"{message}\nJob {ranks.slurm_job()} is not requeued again, since it saved nothing. Give it more time.")
+    else:
+        _say(f"Interrupted. Requeueing job {ranks.slurm_job()}.")
+        try:
+            ranks.requeue()
+        except UserError as error:
+            _say(f"Error: {error}")
 
 
 def _report_error(message: str) -> None:

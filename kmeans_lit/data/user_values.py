@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.config import DataConfig
+from kmeans_lit.config import DataConfig, names_a_checkpoint
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.model import Model
@@ -38,8 +37,7 @@ def read_init(init: Any) -> str | Tensor:
 
 def checkpoint_named(init: Any) -> Path | None:
     """Return where the model is, if `init` names one."""
-    named = isinstance(init, str | os.PathLike) and re.search(r"\.ckpt($|\?)", str(init), re.IGNORECASE)
-    return locate(init) if named else None
+    return locate(init) if names_a_checkpoint(init) else None
 
 
 def classes_in(batch: Any, rows: int) -> Tensor | None:

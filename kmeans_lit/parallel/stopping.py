@@ -16,6 +16,7 @@ WAKE_SECONDS = 0.2  # a signal that comes just before a wait, or to another thre
 WAITER = "kmeans-lit-waiter"
 
 received: set[int] = set()  # since the outermost `raising` began
+has_saved = False  # whether this command has saved a checkpoint or results
 requeues = True  # whether this is the process that requeues the job
 
 

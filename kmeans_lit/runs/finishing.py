@@ -14,6 +14,7 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import shows_progress
+from kmeans_lit.parallel import stopping
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.encoding import EncodedData
 from kmeans_lit.runs.folder import Folder, writing_to
@@ -109,6 +110,7 @@ def _write(stage: Stage, results: Results, folder: Folder, began: float | None) 
     text = json.dumps(stage.summary, indent=2, ensure_ascii=False, allow_nan=False)
     (stage.folder / SUMMARY).write_text(text + "\n", encoding="utf-8")
     folder.publish(results.names)
+    stopping.has_saved = True
     for note in notes:
         if note not in results.told:
             print(note, flush=True)

@@ -65,7 +65,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     trainer, limits = fitting_trainer(config, checkpointer)
     choose_kernel(config.model.kernel, trainer.strategy.root_device, work=0)
 
-    opened = {} if opened is None else opened
+    in_sweep, opened = opened is not None, {} if opened is None else opened
     data = _open(config, start, trainer, opened)
     source = data.dataset().source
     held_out, to_label = (data.held_out, data.to_label) if isinstance(data, EncodedData) else (None, None)
@@ -75,7 +75,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
     options = checkpointer.options = resuming.binding_options(config, params)
     folder.protect([*source.files, *([] if config.model.init in SEEDINGS else [locate(config.model.init)])])
-    results = plan_results(config.results, params, source)
+    results = plan_results(config.results, params, source, in_sweep=in_sweep)
     finished, checkpoint, missing = resuming.work_left(folder, results.names, options, limits)
     results = results.adding_to(finished, missing)
     if checkpoint and start is None and (own := _model_of_other_columns(checkpoint, source)):

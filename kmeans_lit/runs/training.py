@@ -17,6 +17,7 @@ from kmeans_lit.errors import Interrupted, UserError, require_choice, require_wh
 from kmeans_lit.io.remote import locate
 from kmeans_lit.lightning.processes import Signals, share_signals
 from kmeans_lit.lightning.trainer import check_trainer, make_timer, make_trainer
+from kmeans_lit.parallel import stopping
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.tracking import Record, build_group
@@ -98,7 +99,7 @@ class Checkpointer(lightning.Callback):
                 self.folder.write(name, contents)
                 for old in saved_in(out)[:-KEPT]:
                     self.folder.remove_if_ours(old.relative_to(out).as_posix())
-        self._saved_at = time.monotonic()
+        self._saved_at, stopping.has_saved = time.monotonic(), True
 
 
 def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[lightning.Trainer, Limits]:

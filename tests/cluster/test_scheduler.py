@@ -108,6 +108,13 @@ def test_a_job_that_is_not_requeued_still_saves(start, job, monkeypatch, code, a
     assert job() == calls and list(Path().rglob("step-*.ckpt"))
 
 
+@pytest.mark.parametrize(("place", "when", "calls"), [(SEEDING, "True", []), (STEP, "call == 6", ["requeue 77"])])
+def test_a_requeued_job_is_requeued_again_only_if_it_got_further(start, job, monkeypatch, place, when, calls):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    output = fail([start(MEDDLE, place, signalling("SIGUSR1", when), *RUN)])
+    assert job() == calls and ("Give it more time" in output) == (not calls)
+
+
 def test_a_requeue_that_kills_scontrol_with_the_job_is_no_failure(job, monkeypatch):
     monkeypatch.setenv("SCONTROL_IS_KILLED", "1")
     ranks.requeue()

@@ -25,7 +25,9 @@ VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**35  # rows x rows x columns
 
 
-def plan_results(config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True) -> Results:
+def plan_results(
+    config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True, in_sweep: bool = False
+) -> Results:
     """List all that a command writes beside its summary. `config` has passed `check_results`."""
     outputs = [Output(list(CODES if params.books else LABELS), observer=label_files, source=True)]
     if fitted and params.books:
@@ -52,7 +54,7 @@ def plan_results(config: ResultsConfig, params: Hyperparameters, source: Source,
             setting = None if config.columns is None else columns
             outputs.append(Output(names, write=partial(write, columns), optional=True, setting=setting))
     if fitted and not params.books:  # after the tables, which bring the representatives' ids
-        outputs.append(Output(["clusters.png", "snapshot.npz"], write=write_picture))
+        outputs.append(Output(["clusters.png", "snapshot.npz"], write=partial(write_picture, in_sweep)))
     return Results(outputs)
 
 

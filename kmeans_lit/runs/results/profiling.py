@@ -33,14 +33,15 @@ from kmeans_lit.tabular.preparation import PreparedColumn
 from kmeans_lit.wording import percent, printable
 
 
-def write_picture(stage: Stage) -> str | None:
+def write_picture(in_sweep: bool, stage: Stage) -> str | None:
     """Draw the sampled rows. Add their scores to the summary, and what the clusters are like."""
     assert stage.sample is not None and stage.measures is not None
     model, summary, measures, (sample, weights, positions) = stage.model, stage.summary, stage.measures, stage.sample
     points, scaler = model.points(sample), model.scaler
     labels = torch.from_numpy(read_back(stage, positions.numpy())[0])  # under size bounds they may not be the nearest
     summary |= {"silhouette": silhouette(points.cpu(), labels, weights), "silhouette_rows": len(sample)}
-    summary |= elbow_scores(_as_array(points), labels, weights)
+    if in_sweep:  # the elbow takes some more fits, and serves only to compare K
+        summary |= elbow_scores(_as_array(points), labels, weights)
     view = RunView(
         columns=model.columns,
         sample=_as_array(sample),
