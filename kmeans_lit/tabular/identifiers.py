@@ -152,4 +152,6 @@ def holds_date_numbers(table: Table, column: int, cells: pa.Array) -> bool:
 
 
 def _is_zero_padded(cells: pa.Array) -> bool:
-    return cells.type == pa.string() and matching(cells, r"^\s*0\d{3,}\s*$").sum() >= MIN_ROWS_TO_TRUST_A_COUNT
+    if cells.type != pa.string() or matching(cells, r"^\s*0\d{3,}\s*$").sum() < MIN_ROWS_TO_TRUST_A_COUNT:
+        return False
+    return not matching(cells, r"^\s*\d{1,3}\s*$").any()

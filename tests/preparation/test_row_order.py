@@ -40,20 +40,26 @@ CELLS = {
 
 
 def mixed_table(rng):
-    columns = {"size": [str(n * 7 % 11) for n in range(ROWS)]}
-    for name in rng.choice(["spend", "No.", "customer_id", "year", "signup date", "plan"], 2, replace=False):
-        first, second = (CELLS[kind] for kind in rng.choice(list(CELLS), 2))
-        cut = rng.choice([1, 40, 80, ROWS - 1, ROWS, ROWS])
-        columns[str(name)] = [(first if n < cut else second)(n) for n in range(ROWS)]
+    """Only one column may be at fault, since of several faults the first is reported."""
+    odd, sound = map(str, rng.choice(["spend", "No.", "customer_id", "year", "signup date", "plan"], 2, replace=False))
+    first, second = (CELLS[kind] for kind in rng.choice(list(CELLS), 2))
+    if rng.random() < 0.5:
+        first = CELLS[rng.choice(["empty", "whole"])]
+    cut, cell = rng.choice([1, 40, 80, ROWS - 1, ROWS]), CELLS[rng.choice(["counter", "truth", "plan", "iso date"])]
+    columns = {
+        "size": [str(n * 7 % 11) for n in range(ROWS)],
+        odd: [(first if n < cut else second)(n) for n in range(ROWS)],
+        sound: [cell(n) for n in range(ROWS)],
+    }
     return pd.DataFrame(columns)
 
 
 def outcome(opened, frame, delimiter, **options):
-    """Return the columns and the rows in the frame's own order, or else the options that the stop names."""
+    """Return the columns and the rows in the frame's own order, or else the column that the stop names."""
     try:
         dataset, _ = opened(frame.to_csv(index=False, sep=delimiter), **options)
     except UserError as error:
-        return {"stop": bool(re.search(r"line \d+|column", str(error)))}
+        return {"stop": re.search(r"column '(.*?)'", str(error))[1]}
     rows = dataset.source.features.read(np.array([0]), np.array([len(frame)]))[np.argsort(frame.index)]
     return {"columns": dataset.source.columns, "left out": dataset.source.left_out, "rows": rows.round(9).tolist()}
 
@@ -64,7 +70,7 @@ def few_first_rows(monkeypatch):
     monkeypatch.setattr("kmeans_lit.io.formats.delimited.HEAD_ROWS", 20)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_CASES", 60))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_CASES", 120))))
 def test_shuffled_and_reversed_rows_give_the_same_values_or_stop_alike(seed, opened, few_first_rows, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr("kmeans_lit.tabular.census.SAMPLE_CELLS", [50, 10_000][seed % 2])
