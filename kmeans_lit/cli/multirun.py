@@ -150,6 +150,8 @@ class _Task:
             outlives_sweep = self.launcher not in _ON_THIS_MACHINE and ranks.is_main()
             with locking(self.out / name, sweep=False, in_sweep=True) if outlives_sweep else nullcontext():
                 summary = train(options, self.opened)
+            if self.launcher not in _ON_THIS_MACHINE:  # the process ends with this job
+                lifeline.leave()
         except StoreOutage as error:  # each further job would wait for the store as long
             raise _Abandoned(error) from None
         except UserError as error:

@@ -2,7 +2,7 @@
 
 import filecmp
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
@@ -51,9 +51,8 @@ def open_data(config: TrainConfig | PredictConfig, trainer: lightning.Trainer) -
     """Return the command's input. All processes must call this."""
     if config.datamodule or config.encoder:
         lightning.seed_everything(0, verbose=False)  # every job and every process must get the same rows
-    data = build(config.datamodule) if config.datamodule else KMeansDataModule(**asdict(config.data))
-    if not isinstance(data, lightning.LightningDataModule):
-        raise UserError(f"data._target_ must give a LightningDataModule, not {type(data).__name__}.")
+    own = config.datamodule
+    data = build("data", own, lightning.LightningDataModule) if own else KMeansDataModule(**asdict(config.data))
     if not isinstance(data, KMeansDataModule):
         return _from_loaders(data, config, _Writer(trainer, config.encoder))
     if config.encoder is None:
@@ -111,7 +110,8 @@ class _Writer:
     """Every process reads all batches and writes all rows, and they take turns to encode."""
 
     def __init__(self, trainer: lightning.Trainer, encoder: dict[str, Any] | None) -> None:
-        self.trainer, self.world, self.encode = trainer, World.of(trainer), encoder and Encoder(build(encoder))
+        self.trainer, self.world = trainer, World.of(trainer)
+        self.encode = encoder and Encoder(build("model.encoder", encoder, Callable))
         if trainer.strategy.launcher:
             trainer.strategy.launcher.launch(trainer.strategy.setup_environment)
 

@@ -30,12 +30,12 @@ from kmeans_lit.report.notes import describe_input, dominance_notes, unused_note
 from kmeans_lit.runs import resuming
 from kmeans_lit.runs.encoding import EncodedData, open_data
 from kmeans_lit.runs.finishing import finish, finish_prediction
-from kmeans_lit.runs.folder import Folder, removing_if_empty
+from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
-from kmeans_lit.runs.results.outputs import Output
+from kmeans_lit.runs.results.outputs import SUMMARY, Output
 from kmeans_lit.runs.results.plan import check_results, plan_results
 from kmeans_lit.runs.summary import check_classes
-from kmeans_lit.runs.tracking import CONFIG, log_results, tracking, write_config
+from kmeans_lit.runs.tracking import CONFIG, log_results, write_config
 from kmeans_lit.runs.training import Checkpointer, Limits, fitting_trainer, limit_reached, read_checkpoint
 from kmeans_lit.wording import printable
 
@@ -51,7 +51,7 @@ NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 @reporting_full_gpu("data.batch_size, model.sample_size or k")
 def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None) -> dict[str, Any]:
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
-    began, folder = time.monotonic(), _folder(config.out)
+    began, folder = time.monotonic(), folder_at(locate(config.out))
     module = _new_module(config)
     check_results(config.results, params := module.fitter.params)
     config, start = replace(config, k=params.k), module.fitter.model
@@ -90,19 +90,19 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         folder.require_free(results.names)
         unrecorded = replace(config, logger=None, callbacks=None, composed={}, trainer=config.trainer | NO_STEPS)
         trainer, _ = fitting_trainer(unrecorded, checkpointer)
-    with tracking(trainer):
-        # Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind.
-        with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
-            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-        facts = _facts(trainer, module, data, limits, options)
-        results = replace(results, told=data.told)
-        if to_label:  # the results of each row are for these other rows
-            per_row = plan_results(config.results, params, to_label.dataset().source, fitted=False)
-            summary = finished or finish(trainer, module, data, folder, facts, began, results.without(per_row.names))
-            summary = finish_prediction(trainer, module, to_label, folder, replace(per_row, finished=summary))
-        else:
-            summary = finish(trainer, module, data, folder, facts, began, results)
-        log_results(trainer, summary, config.score, folder)
+    # Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind.
+    with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    facts = _facts(trainer, module, data, limits, options)
+    results = replace(results, told=data.told)
+    if to_label:  # the results of each row are for these other rows
+        per_row = plan_results(config.results, params, to_label.dataset().source, fitted=False)
+        of_the_fit = replace(results, kept=frozenset(per_row.names) - {SUMMARY})
+        summary = finished or finish(trainer, module, data, folder, facts, began, of_the_fit)
+        summary = finish_prediction(trainer, module, to_label, folder, replace(per_row, finished=summary))
+    else:
+        summary = finish(trainer, module, data, folder, facts, began, results)
+    log_results(trainer, summary, config.score, folder)
     data.told.update(summary["notes"])
     return format_1.upgrade_summary(folder.path, summary) | {"basis": facts["basis"]}
 
@@ -111,9 +111,7 @@ def _facts(
     trainer: lightning.Trainer, module: KMeansModule, data: KMeansDataModule, limits: Limits, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the summary's entries on the fit itself, and print its notes."""
-    model = module.model.to(trainer.strategy.root_device)
-    dataset = data.dataset().as_fitted(model)
-    source = dataset.source
+    model, source = module.model, data.dataset().source
     notes = [] if model.scaler.standardized else dominance_notes(model.scaler.deviation.numpy(), source.columns)
     notes = unused_notes(source) + notes
     _tell("\n".join(printable(note) for note in notes if note not in data.told), trainer)
@@ -125,7 +123,7 @@ def _facts(
         "stopped": model.state.stopped or limit_reached(trainer, model.state.passes, limits),
         "limits": limits,
         "options": options,
-        "basis": resuming.basis(options, dataset),
+        "basis": resuming.basis(options, data.dataset()),
     }
 
 
@@ -135,7 +133,7 @@ def _facts(
 @reporting_full_gpu("results.nearest")
 def predict(config: PredictConfig) -> dict[str, Any]:
     """Label new rows with a saved model. Return the summary."""
-    folder = _folder(config.out)
+    folder = folder_at(locate(config.out))
     if config.ckpt is None:
         raise UserError("Name the model to predict with, as in ckpt=runs/a/model.ckpt.")
     if config.data.scale != "none" or config.data.holdout or config.data.categories or config.data.log:
@@ -145,8 +143,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
         )
     resuming.refuse_used(folder.path, "Choose another out.")
     trainer = make_trainer({name: config.trainer[name] for name in PLACEMENT if name in config.trainer}, [Signals()])
-    device = trainer.strategy.root_device
-    choose_kernel(config.kernel, device, work=0)
+    choose_kernel(config.kernel, device := trainer.strategy.root_device, work=0)
     module = _earlier_module(saved := locate(config.ckpt), config, config.kernel)
     check_results(config.results, params := module.fitter.params)
     model, data = module.model.to(device), open_data(config, trainer)
@@ -206,12 +203,6 @@ def _model_of_other_columns(checkpoint: Path, source: Source) -> Model | None:
     """Return the saved model if it has other columns than `source`, as when an earlier release began the run."""
     model = _saved_module(read_checkpoint(checkpoint), "auto").fitter.model if source.own else None
     return model if model and model.preparation is None and model.columns not in (None, source.columns) else None
-
-
-def _folder(out: str | None) -> Folder:
-    if not out:
-        raise UserError("Name the folder for the results, as in out=runs/a.")
-    return folder_at(locate(out))
 
 
 def _open(

@@ -1,15 +1,15 @@
 """Loggers and callbacks from their configs, and what a run tells its trackers and its config.yaml."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from typing import Any
 
 import lightning
+import numpy as np
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from matplotlib.image import imread
 from omegaconf import OmegaConf, read_write
 
@@ -23,15 +23,18 @@ from kmeans_lit.runs.results.outputs import Stage
 CONFIG = "config.yaml"
 
 
-def build(config: Any) -> Any:
+def build(option: str, config: Any, kind: Any) -> Any:
     """Return the object that a config with a `_target_` describes."""
     try:
-        return instantiate(config, _convert_="all")
+        built = instantiate(config, _convert_="all")
     except InstantiationException as error:
         raise UserError(" ".join(str(error).splitlines())) from None
+    if not isinstance(built, kind):
+        raise UserError(f"{option} needs a _target_ that gives a {kind.__name__}, not a {type(built).__name__}.")
+    return built
 
 
-def build_group(group: str, config: TrainConfig, folder: Folder) -> list[Any]:
+def build_group(group: str, kind: type, config: TrainConfig, folder: Folder) -> list[Any]:
     """Return the loggers or the callbacks. They are resolved only now, since logs for a bucket start on a disk."""
     entries = getattr(config, group) or {}
     if isinstance(entries, str):  # an experiment may name one of our files
@@ -43,7 +46,8 @@ def build_group(group: str, config: TrainConfig, folder: Folder) -> list[Any]:
             hydra.runtime.output_dir = str(folder.local)
     places = {"out": str(folder.path), "paths": {"output_dir": str(folder.local)}}
     node = OmegaConf.create(config.composed | places | {"k": config.k, group: entries})[group]
-    return [build(entry) for entry in ([node] if "_target_" in node else node.values()) if entry is not None]
+    parts = [node] if "_target_" in node else node.values()
+    return [build(group, part, kind) for part in parts if part is not None]
 
 
 def config_file(config: CommandConfig) -> bytes:
@@ -61,6 +65,7 @@ class Record(lightning.Callback):
 
     def __init__(self, folder: Folder, config: TrainConfig) -> None:
         self.folder, self.config, self.done = folder, config, False
+        _end_wandb_run(1)  # that of an earlier job, which failed
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         with World.of(trainer).failing_together(), writing_to(self.folder.path):
@@ -74,39 +79,36 @@ class Record(lightning.Callback):
     on_fit_end = on_train_start  # a resumed fit may have no step left
 
 
-@contextmanager
-def tracking(trainer: lightning.Trainer) -> Iterator[None]:
-    """End W&B's run with the job, or a sweep's next job would go on in it."""
-    status = 1
-    try:
-        yield
-        status = 0
-    finally:
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                logger.experiment.finish(status)
-
-
 def log_results(trainer: lightning.Trainer, summary: dict[str, Any], score: str, folder: Folder) -> None:
-    """Give the trackers the final scores, and the picture, for which Lightning's loggers have no common method."""
+    """Give the trackers the final scores and the picture."""
     trackers = [logger for logger in trainer.loggers if not isinstance(logger, CSVLogger)]  # it has a line per epoch
     if not (trackers and trainer.is_global_zero):
         return
     scores = {name: summary[name] for name in SCORES if name != "inertia" and summary.get(name) is not None}
     scores |= {"final_inertia": summary["inertia"]}
     file, step = folder.path / "clusters.png", trainer.global_step
-    picture = imread(io.BytesIO(file.read_bytes()))[..., :3] if file.exists() else None
     with folder.keeping_logs():
         for logger in trackers:
             logger.log_metrics(scores, step)
             if isinstance(logger, TensorBoardLogger) and summary.get(score) is not None:
                 logger.log_metrics({"hp_metric": summary[score]}, step)  # what its table of options shows
-            if picture is not None:
-                match logger:
-                    case TensorBoardLogger():
-                        logger.experiment.add_image("clusters", picture, step, dataformats="HWC")
-                    case MLFlowLogger():
-                        logger.experiment.log_image(logger.run_id, picture, file.name)
-                    case WandbLogger():
-                        logger.log_image("clusters", [(picture * 255).astype("uint8")])
+            if file.exists():
+                _log_picture(logger, imread(io.BytesIO(file.read_bytes()))[..., :3], step)
             logger.finalize("success")
+    _end_wandb_run(0)
+
+
+def _log_picture(logger: Logger, picture: np.ndarray, step: int) -> None:
+    """Lightning's loggers have no common method for this."""
+    if isinstance(logger, TensorBoardLogger):
+        logger.experiment.add_image("clusters", picture, step, dataformats="HWC")
+    elif isinstance(logger, MLFlowLogger):
+        logger.experiment.log_image(logger.run_id, picture, "clusters.png")
+    elif isinstance(logger, WandbLogger):
+        logger.log_image("clusters", [(picture * 255).astype("uint8")])
+
+
+def _end_wandb_run(status: int) -> None:
+    """Lightning leaves it open, and a sweep's next job would go on in it."""
+    if wandb := sys.modules.get("wandb"):
+        wandb.finish(status)

@@ -10,6 +10,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from kmeans_lit.config import CheckpointConfig, TrainConfig
@@ -112,8 +113,8 @@ def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[li
     callbacks = [*([timer] if timer else []), Signals(), Record(folder, config), checkpointer]
     trainer = make_trainer(
         options,
-        callbacks + build_group("callbacks", config, folder),
-        logger=build_group("logger", config, folder) or False,
+        callbacks + build_group("callbacks", lightning.Callback, config, folder),
+        logger=build_group("logger", Logger, config, folder) or False,
         enable_autolog_hparams=False,  # `Record` gives the loggers all options
         plugins=[CheckedLoading()],
         default_root_dir=str(folder.local / "logs"),  # for a profiler's traces

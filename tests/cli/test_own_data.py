@@ -138,7 +138,8 @@ def test_our_own_datamodule_may_be_the_target(cli, rows):
     [
         ("data.columns=[0]", "unexpected keyword argument 'columns'"),
         ("data.label=y", "no columns"),
-        ("data._target_=builtins.dict", "data._target_"),
+        ("data._target_=argparse.Namespace", "gives a LightningDataModule"),
+        ("+logger.wandb.offline=true", "logger needs a _target_"),
         ("model.encoder._target_=my_parts.Absent", "my_parts.Absent"),
     ],
 )

@@ -107,3 +107,5 @@ def test_the_wheel_runs_outside_the_checkout(run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["site", sysconfig.get_path("purelib")]))
     run("-S", "site/bin/kmeans-lit", "train", "-m", "k=4", "experiment=iris_holdout", "out=a", fresh=True)
     assert names("a") == SWEEP_FILES | {"k-4"}
+    assert Path("site/kmeans_lit/py.typed").exists()
+    assert len(list(Path("site").rglob("*.yaml"))) == len(list(ROOT.glob("conf/**/*.yaml")))
