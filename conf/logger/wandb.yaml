@@ -7,5 +7,3 @@ wandb:
   group: null
   tags: null
   offline: false
-  settings:
-    x_disable_meta: true  # the metadata has the command line, and so the credentials of its URLs

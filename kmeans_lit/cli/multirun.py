@@ -15,7 +15,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from itertools import islice
@@ -70,6 +70,8 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
         overrides.append(f"hydra.sweeper.direction={'maximize' if SCORES[options.score].sign > 0 else 'minimize'}")
     elif launcher == "BasicLauncher" and "max_batch_size" in config.hydra.sweeper:
         overrides.append("hydra.sweeper.max_batch_size=20")  # or it composes all jobs before it starts one
+    if launcher != "BasicLauncher":
+        _create_mlflow_experiment(config)
     with scratch_folder() if launcher in _ON_THIS_MACHINE else _shared_scratch(out) as scratch:
         task = _Task(out, scratch, list(swept), options.seed, launcher, searching)
         overrides += [*config.hydra.overrides.hydra, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={quote(str(scratch))}"]
@@ -81,6 +83,14 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
         outcomes = [json.loads(path.read_text(), parse_constant=str) for path in scratch.glob("*.json")]
     if ranks.is_main():
         _conclude(folder, outcomes, options.score)
+
+
+def _create_mlflow_experiment(config: DictConfig) -> None:
+    """Jobs that start at once would each try to create it and its database, and some would fail."""
+    with suppress(Exception):  # there is no such logger, the experiment exists, or the jobs will say what is wrong
+        logger = config.logger.mlflow
+        client = import_module("mlflow").MlflowClient(logger.tracking_uri)
+        client.create_experiment(logger.experiment_name, logger.get("artifact_location"))
 
 
 @contextmanager

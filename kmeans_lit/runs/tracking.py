@@ -1,6 +1,7 @@
 """Loggers and callbacks from their configs, and what a run tells its trackers and its config.yaml."""
 
 import io
+import os
 import sys
 from typing import Any
 
@@ -65,6 +66,7 @@ class Record(lightning.Callback):
 
     def __init__(self, folder: Folder, config: TrainConfig) -> None:
         self.folder, self.config, self.done = folder, config, False
+        os.environ.setdefault("WANDB_X_DISABLE_META", "true")  # or it records the command line, with any credentials
         _end_wandb_run(1)  # that of an earlier job, which failed
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:

@@ -74,6 +74,15 @@ def test_a_sweep_gives_mlflow_and_tensorboard_a_run_for_each_job(cli):
         assert events.Images("clusters")[0].width > 500
 
 
+def test_parallel_jobs_find_their_mlflow_experiment_made(cli, recorded):
+    from mlflow import MlflowClient
+
+    store = f"sqlite:///{Path('store.db').absolute()}"
+    launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=1"
+    assert cli("train", "-m", "k=2", "logger=mlflow", f"logger.mlflow.tracking_uri={store}", *launcher).status == 0
+    assert MlflowClient(store).get_experiment_by_name("kmeans-lit")
+
+
 def test_wandb_gets_a_run_for_each_job_and_no_credential(start):
     login = f"https://me:{SECRETS[0]}@tracker.invalid/x?sig={SECRETS[1]}"
     finish(start(TRAIN, "-m", "k=2,3", "logger=wandb", "out=a", f"+hydra.job.env_set.PLACE='{login}'"))
