@@ -6,9 +6,10 @@ defaults:
 hydra:
   mode: MULTIRUN
   sweeper:
-    n_trials: 20
+    n_trials: 40
     n_jobs: 1
     sampler:
       seed: 0  # so that a resumed search asks for the same jobs again
     params:
-      k: int(interval(2,20))
+      # The elbow peaks at one K alone. Optuna tries all of a list before long, and only a part of an interval.
+      k: 2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20

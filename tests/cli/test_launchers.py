@@ -55,6 +55,11 @@ def test_an_optuna_search_finds_the_blobs_and_resumes(cli):
     assert sweep("a") == found
 
 
+def test_the_default_search_finds_the_four_blobs(cli):
+    assert cli("train", "hparams_search=optuna", "out=a").status == 0
+    assert sweep("a")["best_k"] == 4
+
+
 @pytest.mark.parametrize(("score", "side"), [("calinski_harabasz", 1), ("davies_bouldin", -1)])
 def test_optuna_climbs_the_chosen_score(cli, recorded, failures, monkeypatch, score, side):
     import optuna
