@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -236,16 +237,17 @@ def adjusted_rand(counts: Tensor) -> float:
 def silhouette(points: Tensor, labels: Tensor, weights: Tensor) -> float | None:
     """Return the mean silhouette of a sample, which scikit-learn cannot weigh. It costs M x M distances."""
     weights = weights * _rows_per_weight(torch.tensor(len(weights)), weights.sum())
-    labels = labels.unique(return_inverse=True)[1]
-    sizes, points, total = labels.bincount(weights), points.double(), 0.0
+    labels, order = labels.unique(return_inverse=True)[1].sort(stable=True)  # so that a cluster's sum is one stretch
+    points, weights, total = points[order].double(), weights[order], 0.0
+    sizes, starts = labels.bincount(weights), np.unique(labels.numpy(), return_index=True)[1]
     if not 1 < len(sizes) < round(float(weights.sum())):
         return None
     tiles = _sparse_squares(points) if isinstance(points, SparseRows) else squares_between(points, points)
     for block, squares in tiles:
-        own, gaps = labels[block], squares.sqrt_().T * weights[:, None]
-        sums, others = gaps.new_zeros(len(sizes), len(own)).index_add_(0, labels, gaps), weights[block].clamp(max=1)
-        inside = sums.gather(0, own[None])[0] / (sizes[own] - others)
-        outside = (sums / sizes[:, None]).scatter_(0, own[None], torch.inf).amin(0)
+        own, others = labels[block, None], weights[block].clamp(max=1)
+        sums = torch.from_numpy(np.add.reduceat(squares.sqrt_().mul_(weights).numpy(), starts, axis=1))
+        inside = sums.gather(1, own)[:, 0] / (sizes[labels[block]] - others)
+        outside = (sums / sizes).scatter_(1, own, torch.inf).amin(1)
         total += float(weights[block] @ ((outside - inside) / torch.maximum(inside, outside)).nan_to_num())
     return total / float(weights.sum())
 

@@ -22,7 +22,7 @@ from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
 VIEW_ROWS = 10_000
-SILHOUETTE_WORK = 2**35  # rows x rows x columns
+SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
 
 def plan_results(
