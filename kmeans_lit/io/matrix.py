@@ -1,7 +1,9 @@
 """Rows of numbers that can be read by position, wherever they are stored."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +15,7 @@ from kmeans_lit.io.remote import Url
 from kmeans_lit.io.remote.store import several_at_a_time
 
 LONG_RANGE = 2**10  # values; ranges this long are copied whole, and shorter ones row by row
+MANY_RANGES = 512  # of a file, in one read
 STREAMED_AT_ONCE = 16  # shards
 SMALL_BYTES = 2**28  # binary files of this size in all are read once, on opening
 
@@ -86,14 +89,20 @@ class FileMatrix:
 
     def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         row_bytes = self.shape[1] * self.dtype.itemsize
-        firsts, lengths = (self.offset + starts * row_bytes).tolist(), ((stops - starts) * row_bytes).tolist()
+        firsts, lengths = self.offset + starts * row_bytes, (stops - starts) * row_bytes
         rows = np.empty(((stops - starts).sum(), self.shape[1]), self.dtype) if out is None else out
         unfilled = rows.reshape(-1).view(np.uint8).data
         if isinstance(self.path, Url) and self.path.copy is None:
-            self.path.read_ranges(firsts, lengths, unfilled)
+            self.path.read_ranges(firsts.tolist(), lengths.tolist(), unfilled)
             return rows
         with self.stamps.reading(), self.path.open("rb", buffering=0) as file:
-            for first, length in zip(firsts, lengths, strict=True):
+            done = 0
+            if len(firsts) >= MANY_RANGES and os.name == "posix" and isinstance(file, FileIO):
+                from kmeans_lit.io.scattered import read_whole_ranges
+
+                done = read_whole_ranges(file.fileno(), firsts, lengths, rows.ctypes.data)
+            unfilled = unfilled[lengths[:done].sum() :]
+            for first, length in zip(firsts[done:].tolist(), lengths[done:].tolist(), strict=True):
                 file.seek(first)
                 while length:  # one call moves at most 2 GB
                     if not (got := file.readinto(unfilled[:length])):
