@@ -128,8 +128,8 @@ class Fitter:
         points, weights = scaler.transform(batch.rows, self.device, dtype), batch.weights
         if weights is not None and weight_unit != 1:
             weights = weights / weight_unit
-        if scaler.cosine:  # a zero row has no direction, and should pull no center
-            directed = points.any(1).double()
+        if (zero := scaler.zero_rows(points)) is not None:  # they should pull no center
+            directed = (~zero).double()
             weights = directed if weights is None else weights * directed
         kernel = kernel_for(self.params.kernel, points, self.params.k)
         return PointBatch(points, weights, kernel, self.world, self.requests.votes())

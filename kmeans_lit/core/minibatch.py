@@ -45,7 +45,7 @@ class MiniBatch(Method):
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         running, schedule = self.running, self.schedule
-        if self.drift is not None and self.drift.rejects(found, running.counts):
+        if self.drift is not None and self.drift.rejects(found, running.counts, state.cosine):
             state.method = Stream.after(running, max(schedule.sampled, schedule.rows))
             return state.method.update(state, batch, found, budget)
         schedule.advance(found.rows, budget)

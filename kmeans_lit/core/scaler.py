@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,8 @@ class Scaler:
             return self._transform_sparse(rows, device, dtype)
         if self._shifts:
             offset, factor = self._on(device)
+            if self._shifts_in_float32 and rows.dtype == dtype == torch.float32:  # which rounds just as float64 would
+                offset = offset.float()
             rows = rows.to(device) - offset
             rows = rows.mul_(factor) if self._scales else rows
         if self.cosine:
@@ -90,7 +93,9 @@ class Scaler:
 
     def zero_rows(self, points: Tensor) -> Tensor | None:
         """Under cosine, mark the points that have no direction."""
-        return ~points.any(1) if self.cosine else None
+        if not self.cosine:
+            return None
+        return ~points.any(1) if isinstance(points, SparseRows) else points.norm(dim=1) == 0  # the quicker
 
     def settle_zero_rows(self, points: Tensor, squares: Tensor, labels: Tensor | None = None) -> None:
         """Put zero rows at right angles to every center, in their N or N x n `squares` and `labels`.
@@ -118,6 +123,10 @@ class Scaler:
             values = values / rows.per_entry(rows.reduced(np.maximum, np.abs(values))).astype(np.float64)
             values /= rows.per_entry(np.sqrt(rows.reduced(np.add, np.square(values))))
         return (rows if values is rows.csr.data else rows.holding(values)).to(device, dtype)
+
+    @cached_property
+    def _shifts_in_float32(self) -> bool:
+        return not self._scales and torch.equal(self.offset.float().double(), self.offset)
 
     def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         if device not in self._placed:

@@ -60,13 +60,12 @@ class Labeller:
     def quick(self) -> Model:
         return self._in_float32()[0]
 
-    def rule(self, batch: Batch, _: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the batch's labels, unless they are given, and its squared distances in float64."""
+    def rule(self, batch: Batch, points: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the batch's labels, unless they are given, and the float64 squared distances of its `points`."""
         rows = batch.rows
         if isinstance(rows, SparseRows):
             return self.exact.nearest(self.exact.points(rows))
         labels = self._label(rows) if labels is None else labels.to(rows.device)
-        points = self.exact.points(rows) if self.distance == "cosine" else rows
         squares = exact_squares(points, self.exact.state.centers, labels)
         self.exact.scaler.settle_zero_rows(points, squares)
         return labels, squares
@@ -103,8 +102,9 @@ class Labeller:
         totals, inertia = centers.new_zeros(len(centers), 2), centers.new_zeros(())
         nearest = Representatives(World(), centers)
         for batch in batches:
-            rows = batch.to(self.device).rows  # which stand in for their points, since those are twice the size
-            part = Labelled(batch, rows, *rule(batch, rows), self.exact.scaler)
+            points = batch.to(self.device).rows  # which serve as they are, unless their directions are needed
+            points = self.exact.points(points) if self.distance == "cosine" else points
+            part = Labelled(batch, points, *rule(batch, points), self.exact.scaler)
             nearest.update(part)
             errors = part.squares * part.weights
             terms = torch.stack([part.weights, errors], 1)
@@ -135,7 +135,8 @@ class Labeller:
         return float_type(self.centers) == np.float32 and not self.quick.scaler.rounds(rows)
 
     def _rank_exactly(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
-        return nearest_centers(self.exact, self.exact.points(rows), n, self.rule(Batch(rows), rows))
+        points = self.exact.points(rows)
+        return nearest_centers(self.exact, points, n, self.rule(Batch(rows), points))
 
     def _rank_quickly(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
         """Rank points in float32. Where rounding to those may show in the order or the distances, rank again."""
@@ -182,7 +183,9 @@ class Labeller:
 
 
 def batches_of(dataset: Dataset, device: torch.device, more_cells: int = 0) -> Loader:
-    return Loader.in_order(dataset, World(), device, more_cells=more_cells)
+    """On a CPU, each row has room for its float64 point."""
+    in_float64 = 2 * dataset.row_cells if device == CPU else 0
+    return Loader.in_order(dataset, World(), device, more_cells=in_float64 + more_cells)
 
 
 def _share_of(results: np.ndarray, batch: Batch) -> Tensor:

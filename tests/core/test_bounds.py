@@ -183,13 +183,12 @@ def test_a_refit_from_more_rows_than_the_sample_keeps_its_clusters():
     assert again.inertia_ < 1.003 * first.inertia_ and np.mean(again.labels_ == first.labels_) > 0.9
 
 
-def test_many_clusters_are_as_good_from_their_neighbors_as_from_all_centers(monkeypatch):
-    rows = np.random.default_rng(0).standard_normal((6000, 4))
-    whole = KMeans(200, min_size=30, random_state=0).fit(rows)
-    monkeypatch.setattr(flow, "NEIGHBORS", 40)
-    near = KMeans(200, min_size=30, random_state=0).fit(rows)
-    assert_within(near.labels_, 200, 30, 30)
-    assert near.inertia_ < 1.01 * whole.inertia_
+def test_a_rows_options_in_a_flow_are_its_cheapest_centers():
+    rng = np.random.default_rng(0)
+    rows, centers, prices = rng.standard_normal((600, 4), "f4"), rng.standard_normal((700, 4), "f4"), rng.normal(size=700)
+    costs = np.square(rows[:, None].astype(float) - centers).sum(2) + prices
+    options = flow._options(torch.from_numpy(rows), torch.from_numpy(centers), prices)
+    np.testing.assert_array_equal(options, costs.argsort(1)[:, : flow.OPTIONS])
 
 
 def test_the_module_labels_its_fitted_rows():

@@ -150,3 +150,10 @@ def test_a_resumed_fit_ends_when_its_generator_is_used_up(tmp_path):
     again = stock_trainer(max_epochs=50)
     again.fit(KMeansModule(10, sample_size=100), iter(chunks), ckpt_path=saver.best_model_path)
     assert again.current_epoch <= 3
+
+
+def test_a_steady_stream_of_directions_is_not_taken_to_drift():
+    rows, model = np.random.default_rng(0).normal(size=(40_000, 64)), KMeans(20, distance="cosine", random_state=0)
+    for chunk in np.split(rows, 8):
+        model.partial_fit(chunk)
+    assert not model.module_.model.state.method.rows_drift

@@ -85,7 +85,7 @@ class NumbaAssigner(Assigner):
         if not staged:
             score_all(job, self._packed, self._prices, totals.numpy())
         else:
-            searches = [self._rough_search] if self.routes else [self._screen] * screened
+            searches = [self._rough_search if self.routes else self._screen] if self.routes or screened else []
             if not (self.routes or tally) and (bounds := self._bounds_for(job.rows)):  # they give no margins
                 searches.insert(0, bounds)
             self._label(job, searches)
@@ -104,9 +104,10 @@ class NumbaAssigner(Assigner):
         return StepTotals(*map(torch.from_numpy, (job.labels, job.distances, *sums)))
 
     def nearest(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
-        """Return the n nearest centers of each row, for n above 1, and its float64 squared distances to them."""
+        """Return the n nearest centers of each row, and for n above 1 their float64 squared distances plus prices."""
         labels, squares = np.empty((len(rows), n), np.int32), np.empty((len(rows), n))
-        searches = [self._screen] * (self._is_large(len(rows)) and screens(*self.centers.shape))
+        screened = self._is_large(len(rows)) and screens(*self.centers.shape)
+        searches = [self._screen] if screened else []
         _cascade(
             [*searches, self._float_search], rows.float().numpy(), labels, squares, np.empty(len(rows), np.float32)
         )

@@ -7,12 +7,11 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.cpu.jit import compiled
-from kmeans_lit.kernels.torch import CPU_TILE_CELLS, GPU_TILE_CELLS
 from kmeans_lit.variants.bounds.transport import transport
 
 OPTIONS = 4  # the centers that a row may move to in one flow. 10: the same inertia in twice the time
-NEIGHBORS = 256  # that they are chosen from at large K. Among all of 4,096 that takes over three times as long.
 
 
 class Bounds(NamedTuple):
@@ -62,7 +61,7 @@ def cheapest_flow(
     order = known[0][rows].argsort(kind="stable")  # so that a cluster's points lie together in memory
     rows, pieces, fallbacks = rows[order], pieces[order], fallbacks[order]
 
-    cheapest = _options(points, known[0], centers, torch.from_numpy(prices).to(centers))
+    cheapest = _options(points, centers, prices)
     options = np.column_stack([np.column_stack([*known, cheapest])[rows], fallbacks])
     squares = paired_squares(points.cpu().numpy(), rows, centers.cpu().numpy(), options)
     sent, prices = transport(options, squares, pieces, *bounds, prices)
@@ -70,26 +69,10 @@ def cheapest_flow(
     return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)
 
 
-def _options(points: Tensor, homes: np.ndarray, centers: Tensor, prices: Tensor) -> np.ndarray:
-    """Return each point's cheapest centers. Of many, it scores only those that are cheapest for its home's center."""
-    points, bases = points.to(centers), centers.square().sum(1) + prices
-    if len(centers) <= 2 * NEIGHBORS:
-        return _cheapest(points, centers, bases, min(OPTIONS, len(centers))).cpu().numpy()
-    order = torch.from_numpy(homes.argsort(kind="stable")).to(points.device)
-    found = centers.new_empty(len(points), OPTIONS, dtype=torch.long)
-    members = order.split(np.bincount(homes, minlength=len(centers)).tolist())
-    for rows, near in zip(members, _cheapest(centers, centers, bases, NEIGHBORS), strict=True):
-        found[rows] = near[_cheapest(points[rows], centers[near], bases[near], OPTIONS)]
-    return found.cpu().numpy()
-
-
-def _cheapest(points: Tensor, centers: Tensor, bases: Tensor, count: int) -> Tensor:
-    """Options need no exact ranking, so one product will do. `bases` are the centers' squared lengths plus prices."""
-    tile = max(256, (CPU_TILE_CELLS if centers.is_cpu else GPU_TILE_CELLS) // len(centers))
-    found = centers.new_empty(len(points), count, dtype=torch.long)
-    for some, part in zip(points.split(tile), found.split(tile), strict=True):
-        part[:] = torch.addmm(bases, some, centers.T, alpha=-2).topk(count, largest=False).indices
-    return found
+def _options(points: Tensor, centers: Tensor, prices: np.ndarray) -> np.ndarray:
+    """Return each point's cheapest centers. They need no more digits than float32 has."""
+    kernel = NumbaAssigner(centers.float().cpu(), prices=torch.from_numpy(prices))
+    return kernel.nearest(points.cpu(), min(OPTIONS, len(centers)))[0].numpy()
 
 
 def places_in_clusters(labels: np.ndarray) -> np.ndarray:
