@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "core": {"errors", "config", "parallel", "kernels"},
     "variants": {"errors", "parallel", "kernels", "core"},
     "export": {"errors", "kernels", "core", "variants"},
-    "io": {"errors", "config", "progress", "wording", "tabular"},
+    "io": {"kernels", "errors", "config", "progress", "wording", "tabular"},
     "tabular": {"errors", "config", "progress", "wording"},
     "data": BASE | FITTING | {"io", "tabular"},
     "checkpoint": BASE | FITTING | {"tabular", "io", "data", "report"},

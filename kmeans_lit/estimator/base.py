@@ -54,6 +54,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     devices: Any
     distance: str
     kernel: str
+    routing: str
     cluster_centers_: np.ndarray
     _history: History | None = None
     _prepared: Labeller | None = None  # for the centers as they were at the last call
@@ -237,13 +238,18 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         history, centers = self._history, labeller.centers
         ours = history is not None and history.checksum == checksum(centers)
         fitter = history.fitter if history is not None and history.streaming else None
-        if ours and fitter is not None and fitter.params.distance == self.distance:
+        if ours and fitter is not None and self._still_asks_for(fitter.params):
             return fitter
         params = self._hyperparameters(k=len(centers), init=centers, seed=0 if history is None else history.seed)
         params.relocate = self._stream_relocation(params.relocate)
         if params.relocate == "auto":  # centers that the user gave keep their numbers
             params.relocate = ours and self._seeds()
         return start_stream(params, history, batch, device)
+
+    def _still_asks_for(self, params: Hyperparameters) -> bool:
+        """`set_params` may have been called since a stream began."""
+        same = (self.distance, self.kernel, self.routing) == (params.distance, params.kernel, params.routing)
+        return same and self._stream_relocation(self.relocate) in ("auto", params.relocate)
 
     def _stream_relocation(self, relocate: str | bool) -> str | bool:
         return relocate

@@ -1,11 +1,13 @@
 """Many short reads of a file, compiled. From Python, each would take the interpreter's lock away from the fit."""
 
+from typing import Any
+
 import numpy as np
 from numba import types
 
 from kmeans_lit.kernels.cpu.jit import borrowing
 
-_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
+_pread: Any = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
 
 
 @borrowing

@@ -84,14 +84,25 @@ def e_means(epochs: int) -> Fit:
     return fit
 
 
-def superkmeans() -> Fit:
+def superkmeans(**options: Any) -> Fit:
     from superkmeans import SuperKMeans
 
     def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
-        model = SuperKMeans(k, rows.shape[1], seed=seed)
+        model = SuperKMeans(k, rows.shape[1], seed=seed, **options)
         centers = model.train(rows)
-        model.assign(rows, centers)
+        model.assign_training_points(rows, centers)  # its quickest labels
         return centers
+
+    return fit
+
+
+def rabitq() -> Fit:
+    from rabitqlib import QGKMeans
+
+    def fit(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+        model = QGKMeans(rows.shape[1], k, seed=seed, final_assignment="exact")
+        model.train(rows)
+        return model.centroids
 
     return fit
 
@@ -122,6 +133,8 @@ FITTERS: dict[str, Callable[[], Fit]] = {
     "kmeans_lit": ours,
     "kmeans_lit, streamed": ours_streamed,
     "kmeans_lit, 5 epochs": partial(ours, max_iter=5),
+    "kmeans_lit, 4 epochs": partial(ours, max_iter=4),
+    "kmeans_lit, 3 epochs": partial(ours, max_iter=3),
     "kmeans_lit, 2 epochs": partial(ours, max_iter=2),
     "kmeans_lit, 1 epoch": partial(ours, max_iter=1),
     "e-means, 25 epochs": partial(e_means, 25),
@@ -133,6 +146,8 @@ FITTERS: dict[str, Callable[[], Fit]] = {
     "faiss": faiss,
     "faiss.SuperKmeans": partial(faiss, "SuperKmeans"),
     "superkmeans": superkmeans,
+    "superkmeans, 8 bits": partial(superkmeans, quantizer="sq8"),
+    "QGKMeans": rabitq,
     "bkmeans": bkmeans,
     "torchgmm": torchgmm,
 }

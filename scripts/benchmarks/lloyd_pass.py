@@ -16,7 +16,15 @@ from threadpoolctl import threadpool_limits
 
 from kmeans_lit import KMeans
 
-SHAPES = [(1_000_000, 2, 50, 60), (1_000_000, 16, 64, 40), (200_000, 128, 1024, 8), (50_000, 768, 1024, 5)]
+# Rows, columns, K and passes.
+SHAPES = [
+    (1_000_000, 3, 8, 60),
+    (1_000_000, 3, 64, 40),
+    (500_000, 20, 16, 40),
+    (500_000, 20, 100, 30),
+    (200_000, 128, 1024, 8),
+    (50_000, 768, 1024, 5),
+]
 SHORT, REPEATS = 1, 3
 
 

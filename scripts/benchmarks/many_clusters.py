@@ -9,13 +9,15 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from subprocess import run
 from typing import Any
 
 import numpy as np
+from fitters import warn_of_slow_blas
 from scale import command, main, peak_megabytes
-from workloads import contexts, mixture
+from workloads import WORKLOADS, contexts, mixture
 
 from kmeans_lit import KMeans
 
@@ -72,13 +74,17 @@ def growth(folder: Path) -> None:
 
 
 def labels(folder: Path) -> None:
-    from sklearn.metrics import pairwise_distances_argmin
-    from superkmeans import SuperKMeans
+    import faiss
 
-    model = KMeans(4096, max_iter=1, random_state=0).fit(rows := contexts())
-    for name, work in {"scikit-learn": pairwise_distances_argmin, "superkmeans": SuperKMeans(4096, 384).assign}.items():
-        ours, theirs = seconds(model.predict, rows), seconds(work, rows, model.cluster_centers_)
-        print(f"Labelling contexts takes {ours:.2f} s, and {name} {theirs:.2f} s: {theirs / ours:.1f}x")
+    warn_of_slow_blas()
+    for name in ("pixels", "patches", "tokens", "contexts"):
+        rows, k = WORKLOADS[name][0](), WORKLOADS[name][1]
+        model = KMeans(k, max_iter=2, random_state=0).fit(rows)
+        for n, work in (1, model.predict), (5, partial(model.nearest, n=5)):
+            ours, theirs = seconds(work, rows), seconds(faiss.knn, rows, model.cluster_centers_, n)
+            print(
+                f"{name}, the nearest {n}: {ours:.3f} s, and faiss.knn {theirs:.3f} s: {ours / theirs:.2f}", flush=True
+            )
 
 
 def processes(folder: Path) -> None:

@@ -17,9 +17,13 @@ from matplotlib.figure import Figure
 from workloads import WORKLOADS, exact_inertia, mixture
 
 # Where these take many minutes.
-TOO_SLOW = {"patches": ("bkmeans", "torchgmm"), "contexts": ("scikit-learn KMeans", "MiniBatchKMeans")}
+TOO_SLOW = {
+    "patches": ("bkmeans", "torchgmm"),
+    "contexts": ("scikit-learn KMeans", "MiniBatchKMeans", "superkmeans, 8 bits"),
+}
+LEAST_COLUMNS = {"faiss.SuperKmeans": 32, "superkmeans, 8 bits": 32, "QGKMeans": 64}
 CURVES = {
-    "kmeans_lit": ("kmeans_lit, 1 epoch", "kmeans_lit, 2 epochs", "kmeans_lit, 5 epochs", "kmeans_lit"),
+    "kmeans_lit": ("kmeans_lit, 1 epoch", *(f"kmeans_lit, {epochs} epochs" for epochs in (2, 3, 4, 5)), "kmeans_lit"),
     "e-means": ("e-means, 1 epoch", "e-means, 2 epochs", "e-means", "e-means, 25 epochs"),
 }
 UNSEEN_SHARE = 0.075
@@ -46,9 +50,9 @@ def serve(method: str, workload: str, seeds: int, pipe: Connection) -> None:
     rows, k, small = split(workload)[0], WORKLOADS[workload][1], mixture(20_000, 64, 8)
     began = time.perf_counter()
     fit = FITTERS[method]()
-    fit(small[: 2000 if method in ("bkmeans", "torchgmm") else None], 8, 0)
+    fit(small[: 2000 if method in ("bkmeans", "torchgmm") else None], 40, 0)
     if method.startswith("kmeans_lit"):  # Numba loads or compiles each path on first use
-        fit(np.ascontiguousarray(rows[: 8 * k]), k, 0)
+        fit(rows, k, seeds)
     pipe.send(time.perf_counter() - began)
     for seed in range(seeds):
         began = time.perf_counter()
@@ -92,7 +96,7 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
             (handles[f"{name}, by epochs"],) = axes.plot(*line, "o-", color=color, zorder=4)
         for number, peer in enumerate(name for name in FITTERS if not name.startswith(tuple(CURVES))):
             if peer in points:
-                style = {"color": f"C{number + (number > 2)}", "marker": "sX^vD<>"[number], "s": 70}
+                style = {"color": f"C{number + (number > 2)}", "marker": "sX^vD<>P*"[number], "s": 70}
                 handles[peer] = axes.scatter(*points[peer], zorder=3, **style)
         axes.set(xscale="log", title=workload, xlabel="seconds", ylabel="inertia over that of kmeans_lit")
         axes.tick_params(which="minor", labelbottom=False)
@@ -125,7 +129,7 @@ def main() -> None:
         (rows, unseen), k, done = split(workload), WORKLOADS[workload][1], results.setdefault(workload, {})
         print(f"\n{workload}: {len(rows):,} x {rows.shape[1]}, K={k}, {options.threads} threads")
         print(f"{'':24}{'seconds':>9}{'time':>8}{'inertia':>9}{'unseen':>9}{'empty':>7}{'start-up':>10}{'seeds':>7}")
-        narrow = {"faiss.SuperKmeans"} if rows.shape[1] < 32 else set()  # it refuses such rows
+        narrow = {method for method, least in LEAST_COLUMNS.items() if rows.shape[1] < least}
         for method in (method for method in options.methods if method not in too_slow | narrow):
             result = measure(method, workload, rows, unseen, options)
             if result is None:

@@ -96,5 +96,6 @@ WORKLOADS: dict[str, tuple[Callable[[], np.ndarray], int]] = {
     "contexts": (contexts, 4096),
     "mixture": (lambda: mixture(200_000, 32, 500), 200),
     "heavy_tails": (lambda: heavy_tails(200_000, 20), 100),
+    "gaussian": (lambda: np.random.default_rng(0).standard_normal((100_000, 256), np.float32), 1024),
     "large_k": (lambda: mixture(1_000_000, 64, 20_000), 16_384),
 }

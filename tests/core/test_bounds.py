@@ -185,7 +185,11 @@ def test_a_refit_from_more_rows_than_the_sample_keeps_its_clusters():
 
 def test_a_rows_options_in_a_flow_are_its_cheapest_centers():
     rng = np.random.default_rng(0)
-    rows, centers, prices = rng.standard_normal((600, 4), "f4"), rng.standard_normal((700, 4), "f4"), rng.normal(size=700)
+    rows, centers, prices = (
+        rng.standard_normal((600, 4), "f4"),
+        rng.standard_normal((700, 4), "f4"),
+        rng.normal(size=700),
+    )
     costs = np.square(rows[:, None].astype(float) - centers).sum(2) + prices
     options = flow._options(torch.from_numpy(rows), torch.from_numpy(centers), prices)
     np.testing.assert_array_equal(options, costs.argsort(1)[:, : flow.OPTIONS])

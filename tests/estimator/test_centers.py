@@ -210,3 +210,11 @@ def test_sorting_the_clusters_renumbers_predictions():
         model.cluster_centers_ = model.cluster_centers_[model.cluster_centers_[:, 0].argsort()]
         found.append(model.predict(ROWS))
     np.testing.assert_array_equal(*found)
+
+
+def test_a_stream_follows_a_change_of_its_other_arguments_and_goes_on_without_one():
+    rows = np.random.default_rng(0).normal(size=(500, 4))
+    model = KMeans(5, random_state=0).partial_fit(rows).partial_fit(rows)
+    assert model.module_.model.state.steps == 2 and model.module_.model.state.max_relocations
+    model.set_params(relocate=False, kernel="torch").partial_fit(rows)
+    assert model.module_.model.kernel == "torch" and not model.module_.model.state.max_relocations
