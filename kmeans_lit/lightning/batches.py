@@ -1,13 +1,13 @@
 """From a loader's batches to rows. Lightning has no public hooks for a module that must see to its loaders."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
 import lightning
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_any, tree_map_only
 
@@ -77,25 +77,20 @@ class ReadingModule(GradientFreeModule):
             taken = Batch(read_rows(taken.rows, model).rows, taken.weights)
         return taken.select(torch.arange(0)) if self._is_padding else taken
 
-    def rows_in(self, loader: Iterable) -> Iterable[Batch]:
-        """Return a loader's rows outside Lightning's loops, by way of the same hooks."""
 
-        def rows_of(batch: Any) -> Batch:
-            batch = self._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
-            return self.rows_of(self._apply_batch_transfer_handler(batch))
+class Rereading:
+    """The rows of the training loaders outside Lightning's loops, by way of the same hooks, any number of times."""
 
-        return _Mapped(rows_of, loader)
+    def __init__(self, module: ReadingModule) -> None:
+        theirs: Any = module.trainer.fit_loop._combined_loader
+        self.module, self.loader = module, CombinedLoader(theirs.iterables, theirs._mode)
+        self.unread: Iterator = iter(())
 
-
-@dataclass
-class _Mapped:
-    """`map`, but it can be read any number of times."""
-
-    function: Callable
-    values: Iterable
-
-    def __iter__(self) -> Iterator:
-        return map(self.function, self.values)
+    def __iter__(self) -> Iterator[Batch]:
+        module, self.unread = self.module, (batch for batch, _, _ in self.loader)
+        for batch in self.unread:
+            batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
+            yield module.rows_of(module._apply_batch_transfer_handler(batch))
 
 
 def _process_dataloader(trainer: lightning.Trainer, loader: Any) -> Any:

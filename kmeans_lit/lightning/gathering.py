@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 
 class Gathering(DataLoader):
@@ -33,7 +33,10 @@ def _in_memory(dataset: Any) -> bool:
         return _in_memory(dataset.dataset)
     if type(dataset) is TensorDataset:
         return all(map(_in_memory, dataset.tensors))
-    if type(dataset) is np.ndarray:
+    if type(dataset) is StackDataset:
+        parts: Any = dataset.datasets
+        return all(map(_in_memory, parts.values() if isinstance(parts, dict) else parts))
+    if type(dataset) in (np.ndarray, np.memmap):
         return dataset.dtype.kind in "fiu"
     return type(dataset) is torch.Tensor and dataset.layout == torch.strided
 
@@ -41,8 +44,11 @@ def _in_memory(dataset: Any) -> bool:
 def _gather(dataset: Any, places: Any) -> Any:
     if isinstance(dataset, Subset):
         return _gather(dataset.dataset, [dataset.indices[place] for place in places])
-    if isinstance(dataset, TensorDataset):
-        return [_gather(part, places) for part in dataset.tensors]
+    if isinstance(dataset, TensorDataset | StackDataset):
+        parts = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+        if isinstance(parts, dict):
+            return {name: _gather(part, places) for name, part in parts.items()}
+        return [_gather(part, places) for part in parts]
     places = np.array(places, np.int64) % len(dataset)
     if isinstance(dataset, np.ndarray):
         return torch.from_numpy(dataset[places])

@@ -19,6 +19,7 @@ from kmeans_lit.data.loader import Loader
 from kmeans_lit.data.user_values import checkpoint_named, read_init, read_rows
 from kmeans_lit.errors import UserError
 from kmeans_lit.export import PlainModel
+from kmeans_lit.lightning.batches import Rereading
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.encoder import Encoder
 from kmeans_lit.lightning.origin import options_from, starting_model
@@ -139,7 +140,7 @@ class KMeansModule(ValidatingModule):
 
     def on_train_start(self) -> None:
         self._pass_is_whole = not self.fitter.mid_pass or self._resume_loader()
-        self._validation_period = self.trainer.check_val_every_n_epoch
+        self._validation_period, self._is_filled = self.trainer.check_val_every_n_epoch, False
         self._epoch_was_resumed = self.trainer.ckpt_path is not None  # it may have no step left
         self._epoch_began, self._epoch_first_step = time.perf_counter(), self.global_step
 
@@ -165,15 +166,22 @@ class KMeansModule(ValidatingModule):
         self._pass_is_whole, self._draft = self._pass_is_whole or last, None
         self._hand_down()
         trainer.should_stop |= self.fitter.stopped
+        if self._is_at_limit(self.global_step + 1):  # a callback may save this step before `on_train_batch_end`
+            self._fill_empty_clusters()
         return self.anchor.detach()
+
+    def _is_at_limit(self, steps: int) -> bool:
+        trainer = self.trainer
+        return steps == trainer.max_steps or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
 
     def on_train_batch_end(self, *_: Any) -> None:
         """Have the last model validated. Lightning does that when it is told to stop, if the epoch is due."""
         trainer = self.trainer
-        trainer.should_stop |= trainer.global_step == trainer.max_steps
-        trainer.should_stop |= trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        if trainer.should_stop and trainer.fit_loop._can_stop_early and self._validation_period != 1:
-            trainer.check_val_every_n_epoch = None
+        trainer.should_stop |= self._is_at_limit(self.global_step)
+        if trainer.should_stop and trainer.fit_loop._can_stop_early:
+            self._fill_empty_clusters()
+            if self._validation_period != 1:
+                trainer.check_val_every_n_epoch = None
 
     def on_train_epoch_end(self) -> None:
         if self.fitter.pass_inertia is not None:
@@ -191,14 +199,29 @@ class KMeansModule(ValidatingModule):
 
     def on_train_end(self) -> None:
         self.trainer.check_val_every_n_epoch = self._validation_period
-        loader: Any = self.trainer.train_dataloader
-        if isinstance(loader, Loader):  # in order, which is quicker
-            loader = Loader.in_order(loader.batches.dataset, self.fitter.world, self.device)
-        # A stream may never end, or come only once, unless it has ended twice already.
-        repeats = self.trainer.num_training_batches == math.inf and self.fitter.started and self.model.state.passes > 1
-        again = self.fills_empty_clusters and (sized_len(loader) or repeats)
-        self.fitter.finish(self.rows_in(loader) if again else None)
+        self._fill_empty_clusters()
+        self.fitter.finish()
         self._hand_down()
+
+    def _fill_empty_clusters(self) -> None:
+        """Do this once, as soon as the fit is known to end, so that its last validation and checkpoint show it."""
+        if self._is_filled or not self.fills_empty_clusters:
+            return
+        trainer, fitter, self._is_filled = self.trainer, self.fitter, True
+        if isinstance(ours := trainer.train_dataloader, Loader):  # in order, which is quicker
+            fitter.finish(Loader.in_order(ours.batches.dataset, fitter.world, self.device))
+            return
+        loaders = (rows := Rereading(self)).loader.flattened
+        # A stream may never end, or come only once, unless it has ended twice already.
+        repeats = trainer.num_training_batches == math.inf and fitter.started and self.model.state.passes > 1
+        # A loader that keeps its place may give only the rest of a pass, and must be left where it was.
+        keeps_place = any(hasattr(loader, "state_dict") for loader in loaders)
+        is_midway = fitter.mid_pass or trainer.limit_train_batches != 1
+        if (repeats or all(map(sized_len, loaders))) and not (keeps_place and is_midway):
+            fitter.finish(rows)
+            self._hand_down()
+            for _ in rows.unread if keeps_place else ():
+                pass
 
     def _hand_down(self) -> None:
         """Once a fit has made its model, that takes over what the one before it says of the input."""

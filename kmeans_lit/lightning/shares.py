@@ -1,11 +1,11 @@
-"""A user's own loader on several processes: every row counts once, and all processes take the same steps."""
+"""A user's own loader on several processes or workers: every row counts once, and all take the same steps."""
 
 import pickle
 import zlib
 from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
 from dataclasses import dataclass, is_dataclass
-from itertools import chain, count, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.parallel.distributed import World
 
-COMPARED = 16  # a process whose first so many batches are another's is taken to read the same stream
+COMPARED = 16  # a reader whose first so many batches are another's is taken to read the same stream
+SUMMED = 10_000  # a stream that has not ended after so many batches is taken to be endless, and is checked no further
 REPEATED = (
-    "Several processes read the same rows, but not in the same batches, so these cannot be counted once. "
-    "Give each process its own rows, by its rank or with a DistributedSampler, or seed their shuffling alike."
+    "Several {} read the same rows, but not in the same batches, so these cannot be counted once. "
+    "Give each its own rows, by {}, or seed their shuffling alike."
 )
 
 
@@ -35,11 +36,11 @@ class Padding:
 
 def shared_out(loader: Any, world: World) -> Any:
     """Return a loader that is as long in every process, and repeats no other's rows."""
-    length = sized_len(loader)
-    if length is not None and has_iterable_dataset(loader):
-        # Its length is only a claim, and each worker may end on a short batch of its own.
-        length += max(0, getattr(loader, "num_workers", 0) - 1)
-    elif world.size == 1:
+    length, is_stream = sized_len(loader), has_iterable_dataset(loader)
+    workers = max(1, getattr(loader, "num_workers", 0)) if is_stream else 1
+    if length is not None and is_stream:
+        length += workers - 1  # it is only a claim, and each worker may end on a short batch of its own
+    elif world.size == workers == 1:
         return loader
     holders = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
     if dealt := any(isinstance(getattr(holder, "sampler", None), DistributedSampler) for holder in holders):
@@ -47,15 +48,47 @@ def shared_out(loader: Any, world: World) -> Any:
     lengths: list[Any] = world.all_gather(length)
     if dealt and len(set(lengths)) == 1:
         return loader
-    return Share(loader, world, None if None in lengths else max(lengths), distinct=dealt or world.size == 1)
+    length = None if None in lengths else max(lengths)
+    return Share(loader, world, length, workers, distinct=dealt or world.size == 1)
+
+
+class _Workers:
+    """A stream's workers take turns. If each of them reads all of it, only the first one's batches count."""
+
+    def __init__(self, loader: Any, count: int) -> None:
+        self.loader, self.count, self._to_sum = loader, count, SUMMED
+
+    def __iter__(self) -> Iterator:
+        turns, sums = zip(cycle(range(self.count)), self.loader), [0] * self.count
+        copies: list = []
+        for worker, batch in turns:  # for as long as they are alike
+            sums[worker] += checksum(batch)
+            if worker and sums[worker] == sums[0]:
+                copies = [*copies, batch][:COMPARED]
+                continue
+            yield batch
+            if worker:
+                break
+        if len(set(sums)) == 1:
+            return
+        if len(copies) < COMPARED:  # so all that were left out are still here
+            yield from copies
+            for worker, batch in turns:
+                sums[worker] += checksum(batch) if self._to_sum > 0 else 0
+                self._to_sum -= 1
+                yield batch
+        if len(copies) == COMPARED or len(set(sums)) == 1:
+            raise UserError(REPEATED.format("of the loader's workers", "torch.utils.data.get_worker_info"))
+        self._to_sum = 0
 
 
 class Share:
     """This process's batches, unless an earlier process has the same, and then `Padding` while another has any."""
 
-    def __init__(self, loader: Any, world: World, length: int | None, distinct: bool) -> None:
+    def __init__(self, loader: Any, world: World, length: int | None, workers: int, distinct: bool) -> None:
         self.loader, self.world, self.length = loader, world, length
-        self._distinct = distinct  # whether the processes are known to have different rows, which spares the checksums
+        self._batches = _Workers(loader, workers) if workers > 1 else loader
+        self._to_sum = 0 if distinct else SUMMED + (length or 0)  # none once the processes are known to differ
         _auto_add_worker_init_fn(loader, world.rank)
         if hasattr(loader, "load_state_dict"):  # Lightning would give all processes the first one's state
             self.state_dict = lambda: loader.state_dict() | {"shares": world.all_gather(loader.state_dict())}
@@ -73,7 +106,7 @@ class Share:
 
     def __iter__(self) -> Iterator:
         self._checksum = 0
-        batches: Iterator = map(self._noted, self.loader)
+        batches: Iterator = map(self._noted, self._batches)
         first, copies = self._compare_first(batches)
         if (padding := self._padding(first)) is None:
             return
@@ -83,8 +116,9 @@ class Share:
             is_last = step == self.length
             is_over = self.length is None and all(self.world.all_gather(batch is padding))
             if (is_last or is_over or any(copies)) and self._copies() != copies:
-                raise UserError(REPEATED)
-            self._distinct |= (is_last or is_over) and not any(copies)
+                raise UserError(REPEATED.format("processes", "its rank or with a DistributedSampler"))
+            if not any(copies):
+                self._to_sum = 0 if is_last or is_over else self._to_sum - 1
             if not is_over:
                 yield padding if copies[self.world.rank] else batch
             if is_last or is_over:
@@ -108,7 +142,7 @@ class Share:
         return Padding(first[0]) if first else None
 
     def _noted(self, batch: Any) -> Any:
-        self._checksum += 0 if self._distinct else checksum(batch)
+        self._checksum += checksum(batch) if self._to_sum > 0 else 0
         return batch
 
     def _copies(self) -> list[bool]:

@@ -1,4 +1,4 @@
-"""A user's own loaders on several real processes."""
+"""A user's own loaders on several real processes and workers."""
 
 import json
 import warnings
@@ -26,6 +26,8 @@ from torch.utils.data import (
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.errors import UserError
+from kmeans_lit.lightning import shares
+from kmeans_lit.parallel.distributed import World
 from tests.processes import finish
 from tests.support import blobs, brute_force, inertia, stock_trainer
 
@@ -100,6 +102,7 @@ CASES = {
     "one shard": (ROWS, lambda: DataLoader(Stream(ROWS, 1), 64), True),
     "the length of all shards": (ROWS, lambda: DataLoader(Sized(ROWS, 5), 32), True),
     "workers": (ROWS, lambda: DataLoader(SizedShare(ROWS, 5), 56, num_workers=2), True),
+    "workers that read it whole": (ROWS, lambda: DataLoader(Sized(ROWS), 56, num_workers=2), True),
     "alike at first": (ALIKE_AT_FIRST, lambda: DataLoader(Stream(by_rank(ALIKE_AT_FIRST)), 4), True),
     "sparse shards": (ROWS, lambda: DataLoader(Stream([scipy.sparse.csr_array(by_rank(ROWS))]), None), True),
 }
@@ -172,3 +175,44 @@ def test_every_row_counts_once(devices, start, tmp_path, monkeypatch):
         assert inertia(ROWS, found["small steps"]) == pytest.approx(inertia(ROWS, torch.stack(means)), rel=1e-3)
         theirs = ("LeafSpec", "GPU available", "many workers")
         assert not [message for message in found["warnings"] if not any(words in message for words in theirs)]
+
+
+class ByWorker(IterableDataset):
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __iter__(self):
+        return iter(self.parts[get_worker_info().id])
+
+
+ZEROS = torch.zeros(10, 3, dtype=ROWS.dtype)
+WORKERS = {
+    "read whole": (Stream(ROWS), ROWS),
+    "read whole, with a length": (Sized(ROWS), ROWS),
+    "alike at first": (ByWorker(torch.cat([ZEROS, ROWS[:99]]), torch.cat([ZEROS, ROWS[99:]])), [ZEROS, ZEROS, ROWS]),
+    "alike but for the end": (ByWorker(torch.cat([ZEROS, ROWS[:3]]), ZEROS), [ZEROS, ZEROS, ROWS[:3]]),
+}
+
+
+@pytest.mark.parametrize("case", WORKERS)
+def test_every_row_counts_once_whatever_the_workers_read(case):
+    stream, rows = WORKERS[case]
+    rows, loader = torch.vstack(list(rows)), DataLoader(stream, 5, num_workers=2)
+    (trainer := stock_trainer(max_epochs=2)).fit(module := KMeansModule(1), loader, loader)
+    np.testing.assert_allclose(module.centers, mean := rows.mean(0, keepdim=True), atol=1e-4)
+    for score in ("inertia", "val_inertia"):
+        assert float(trainer.callback_metrics[score]) == pytest.approx(inertia(rows, mean), rel=1e-5)
+
+
+@pytest.mark.parametrize("other", [ROWS.flip(0), ROWS[:190]], ids=["in another order", "alike for long"])
+def test_workers_whose_copies_cannot_be_left_out_are_refused(other):
+    with pytest.raises(UserError, match="get_worker_info"):
+        stock_trainer().fit(KMeansModule(1), DataLoader(ByWorker(ROWS, other), 10, num_workers=2))
+
+
+def test_an_endless_stream_is_not_checked_for_ever(monkeypatch):
+    summed = []
+    monkeypatch.setattr(shares, "SUMMED", 20)
+    monkeypatch.setattr(shares, "checksum", lambda batch: summed.append(batch) or batch + 1)
+    share = shares.Share(range(1000), World(), None, workers=2, distinct=False)
+    assert list(share) == list(range(1000)) and max(summed) < 30

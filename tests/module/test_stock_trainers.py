@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.errors import UserError
@@ -129,6 +129,60 @@ def test_a_limit_leaves_no_cluster_of_a_repeatable_stream_empty():
     assert len(module(rows).unique()) == 40
 
 
+@pytest.mark.parametrize(
+    ("limit", "saving"),
+    [
+        ({"max_epochs": 1}, {}),
+        ({"max_epochs": 1}, {"monitor": "val_inertia"}),
+        ({"max_steps": 2}, {"every_n_train_steps": 2}),
+        ({"max_time": timedelta(microseconds=1)}, {}),
+    ],
+    ids=str,
+)
+def test_the_checkpoint_and_the_score_at_a_limit_are_those_of_the_final_centers(limit, saving, tmp_path):
+    rng, saver = np.random.default_rng(2), ModelCheckpoint(tmp_path, **saving)
+    rows, module = rng.lognormal(0, 2, (300, 2)), KMeansModule(40, "lloyd", init=30 * rng.normal(size=(40, 2)))
+    trainer = stock_trainer(callbacks=[saver], enable_checkpointing=True, **limit)
+    trainer.fit(module, DataLoader(rows, 100), DataLoader(rows, 100))
+    saved = KMeansModule.load_from_checkpoint(saver.best_model_path)
+    assert len(saved(rows).unique()) == 40 and torch.equal(saved.centers, module.centers)
+    assert float(trainer.callback_metrics["val_inertia"]) == pytest.approx(inertia(rows, module.centers), rel=1e-5)
+
+
+class KeepsItsPlace:
+    done = 0
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        for batch in ROWS.split(100)[self.done :]:
+            self.done = (self.done + 1) % 20
+            yield batch
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@pytest.mark.parametrize("steps", [20, 37])
+def test_a_loader_that_keeps_its_place_is_left_there_and_its_rest_is_not_taken_for_all(steps):
+    start = ROWS[200::400]
+    module, loader = KMeansModule(5, "lloyd", init=start, tol=0, relocate=False), KeepsItsPlace()
+    stock_trainer(max_steps=steps).fit(module, loader)
+    labels = brute_force(ROWS, start)[0]
+    means = torch.stack([ROWS[labels == cluster].mean(0) for cluster in range(5)])
+    assert loader.done == steps % 20 and torch.allclose(module.centers.float(), means, atol=1e-4)
+
+
+def test_the_rows_and_their_weights_may_come_from_two_loaders():
+    weights, module = 1.0 + TRUTH, KMeansModule(1)
+    stock_trainer(max_epochs=2).fit(module, {"rows": LOADER, "weights": DataLoader(weights, 100)})
+    np.testing.assert_allclose(module.centers[0], np.average(ROWS, 0, weights), atol=1e-4)
+
+
 def test_a_batch_cannot_be_none():
     with pytest.raises(UserError, match="cannot be None"):
         stock_trainer().fit(KMeansModule(), iter([ROWS, None]))
@@ -224,10 +278,12 @@ def test_a_data_modules_labels_and_weights_do_too(holdout):
 
 
 PAIRS = TensorDataset(ROWS.view(-1, 3, 1), TRUTH)
+STACKS = StackDataset(rows=ROWS.numpy(), weights=TRUTH), StackDataset(PAIRS, TRUTH)
 
 
 @pytest.mark.parametrize(
-    "dataset", [ROWS, ROWS.numpy(), TRUTH, PAIRS, Subset(Subset(PAIRS, range(-1, -900, -1)), torch.arange(700))]
+    "dataset",
+    [ROWS, ROWS.numpy(), TRUTH, PAIRS, *STACKS, Subset(Subset(PAIRS, range(-1, -900, -1)), torch.arange(700))],
 )
 @pytest.mark.parametrize("order", [{}, {"shuffle": True, "drop_last": True}, {"sampler": torch.arange(5, 25)}])
 def test_rows_in_memory_are_gathered_into_the_loaders_own_batches(dataset, order):
@@ -238,6 +294,12 @@ def test_rows_in_memory_are_gathered_into_the_loaders_own_batches(dataset, order
         torch.manual_seed(0)
         passes.append([list(read), list(read), torch.rand(1)])
     torch.testing.assert_close(*passes, rtol=0, atol=0)
+
+
+def test_so_are_those_of_a_mapped_file(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    loader = gathering(DataLoader(np.load(tmp_path / "rows.npy", mmap_mode="r"), 300))
+    assert type(loader) is Gathering and torch.equal(torch.cat(list(loader)), ROWS)
 
 
 def test_a_dataset_or_a_collation_of_the_users_own_is_left_alone():
