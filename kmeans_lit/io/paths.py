@@ -11,9 +11,6 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import chain, filterfalse
 from pathlib import Path
-from typing import Any
-
-from fsspec.implementations.local import LocalFileSystem
 
 from kmeans_lit.config import LEDGER, DataConfig, is_side_file
 from kmeans_lit.errors import StoreRefusal, UserError
@@ -78,27 +75,6 @@ def find_shards(path: str, beside: Collection[Path]) -> tuple[list[Path], list[s
     return files, notes + check_splits(root, files, chosen=not is_folder)
 
 
-class _FileSystem(LocalFileSystem):
-    """A glob must not miss shards silently, so this follows links to folders and records those it may not list."""
-
-    cachable = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.closed: list[str] = []
-
-    def info(self, path: Any, **options: Any) -> dict[str, Any]:
-        is_folder = os.path.isdir(path)  # noqa: PTH112 (false, not an error, for a link that may not be followed)
-        return super().info(path, **options) | ({"type": "directory"} if is_folder else {})
-
-    def ls(self, path: str, detail: bool = False, **options: Any) -> list:
-        try:
-            return super().ls(path, detail, **options)
-        except PermissionError:
-            self.closed.append(path)
-            raise
-
-
 def _matches(root: Path) -> tuple[Path, Path, list[Path]]:
     """Return the folder in which a glob starts, the rest of it, and what that matches."""
     if isinstance(root, Url):
@@ -111,9 +87,21 @@ def _matches(root: Path) -> tuple[Path, Path, list[Path]]:
 
 def _glob(folder: Path, pattern: Path) -> list[Path]:
     """Return the matches, and the folders that may hide some. `folder` is literal, brackets and all."""
-    top, system = folder.resolve(), _FileSystem()
-    matches = map(Path, {*system.glob(str(glob.escape(str(top)) / pattern)), *system.closed})
-    return [folder / match.relative_to(top) for match in matches if match.is_relative_to(top)]
+
+    def matches(part: Path) -> set[Path]:
+        """Unlike `Path.glob`, this follows links to folders, so that no shard is missed unsaid."""
+        return {folder / name for name in glob.glob(str(part), root_dir=folder, recursive=True, include_hidden=True)}  # noqa: PTH207
+
+    searched = set().union(*map(matches, pattern.parents))
+    return list(matches(pattern).union(filter(_is_closed, searched)))
+
+
+def _is_closed(folder: Path) -> bool:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def _with_partitions(entries: list[Path]) -> list[Path]:

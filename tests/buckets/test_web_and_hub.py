@@ -8,6 +8,7 @@ import json
 import re
 import threading
 import time
+import zipfile
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 import fsspec
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import StoreOutage, StoreRefusal, UserError
@@ -145,10 +147,27 @@ def test_a_change_while_it_is_streamed_stops_the_read(web, ages):
         file.open().read()
 
 
+def zipped(rows):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("rows.npy", npy(rows))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("cache_gb", [1, 0])
+def test_an_archive_that_is_replaced_is_read_anew(web, cache_gb):
+    url = f"zip://*.npy::{web.url}/all.zip"
+    for tag, rows in enumerate([OLD, NEW, NEW[:50]]):
+        web.answer = lambda path, tag=tag, rows=rows: (zipped(rows), {"ETag": tag})
+        np.testing.assert_array_equal(read(url, cache_gb=cache_gb), rows)
+    file = locate(url.replace("*", "rows")).described()
+    web.answer = lambda path: (zipped(OLD[:50]), {"ETag": "another"})
+    with pytest.raises(StoreRefusal, match="input changed"):
+        file.open().read()
+
+
 @pytest.fixture
 def hub(web, monkeypatch):
     """The Hub's own client, and a server with the data set o/n, whose branches are at the last of its `commits`."""
-    constants = pytest.importorskip("huggingface_hub.constants")
     assert constants.ENDPOINT.startswith("http://127.0.0.1:")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": web.url, "token": "dummy"})
@@ -187,6 +206,13 @@ def test_the_hub_is_read_at_one_commit(hub, path, cache_gb, monkeypatch):
     hub.after_read = lambda: hub.commits.append({"0.npy": npy(NEW), "1.npy": npy(NEW)})
     for rows in (OLD, NEW):
         assert (read(f"hf://datasets/{path}", cache_gb=cache_gb).reshape(-1, 200, 3) == rows).all()
+
+
+def test_a_file_is_read_at_the_commit_of_another_of_its_branch(hub):
+    shard = locate("hf://datasets/o/n/0.npy").described()
+    hub.commits.append({"1.npy": npy(NEW)})
+    assert locate("hf://datasets/o/n@main/1.npy").pinned(shard).read_bytes() == npy(OLD)
+    assert locate("hf://datasets/o/n@other/1.npy").pinned(shard).read_bytes() == npy(NEW)
 
 
 def test_a_commit_fetches_only_what_it_changed(hub):

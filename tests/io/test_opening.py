@@ -93,7 +93,9 @@ def test_a_folder_that_may_not_be_listed_is_named(tmp_path, load, monkeypatch):
         (tmp_path / folder).mkdir()
         np.save(tmp_path / folder / "x.npy", [1])
     monkeypatch.setattr(os, "scandir", scandir)
-    assert load(tmp_path / "*/x.npy").notes == ["Not read as shards: closed/."]
+    for pattern in ("*/*.npy", "**/*.npy"):
+        assert load(tmp_path / pattern).notes == ["Not read as shards: closed/."]
+    assert load(tmp_path / "*/x.npy").features.shape == (2, 1)  # a name that is spelt out needs no listing
 
 
 def test_importing_the_readers_loads_no_heavy_library():

@@ -17,8 +17,8 @@ import fsspec
 
 from kmeans_lit.config import URL_SCHEME
 from kmeans_lit.errors import StoreRefusal, UserError, redacted
+from kmeans_lit.io.remote import versions
 from kmeans_lit.io.remote.store import AT_ONCE, RangeStream, read_ranges, request, require_stores, several_at_a_time
-from kmeans_lit.io.remote.versions import TIMES, at_commit, describe, first_of, hub_commit, is_unchanged, version_of
 
 T = TypeVar("T")
 
@@ -61,6 +61,7 @@ class Url:
     inside: str
     tail: str = ""
     commit: str = field(default="", compare=False)  # on the Hub: the one at which it or its folder was found
+    archive: "Url | None" = field(default=None, compare=False)  # that holds it, as that was then
     info: dict[str, Any] | None = field(default=None, compare=False)  # as the store described it; None asks each time
     copy: Path | None = field(default=None, compare=False)  # a local copy, which is read instead
     lease: Any = field(default=None, compare=False)  # keeps the copy in the cache
@@ -80,12 +81,15 @@ class Url:
         return str(self.copy)
 
     def __truediv__(self, name: Any) -> "Url":
-        return Url(self.head, f"{self.inside}/{name}" if self.inside else str(name), self.tail, self.commit)
+        return self._at(f"{self.inside}/{name}" if self.inside else str(name))
+
+    def _at(self, inside: str) -> "Url":
+        return Url(self.head, inside, self.tail, self.commit, self.archive)
 
     name = property(lambda self: PurePosixPath(self.inside).name)
     suffix = property(lambda self: PurePosixPath(self.inside).suffix)
     parts = property(lambda self: (redacted(self.head), *PurePosixPath(self.inside).parts))
-    parent = property(lambda self: Url(self.head, self.inside.rpartition("/")[0], self.tail, self.commit))
+    parent = property(lambda self: self._at(self.inside.rpartition("/")[0]))
     parents = property(lambda self: (self.parent, *self.parent.parents) if self.inside else ())
 
     def resolve(self) -> "Url":
@@ -106,18 +110,28 @@ class Url:
         return AT_ONCE if self.ask(lambda system, _: system.async_impl or self.head.startswith("hf:")) else 4
 
     def ask(self, question: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
-        return request(at_commit(self.head + self.tail, self.commit), at_commit(self.address, self.commit), question)
+        root, address = (versions.at_commit(url, self.commit) for url in (self.head + self.tail, self.address))
+        return request(root, address, question, self.archive and self.archive.version)
 
-    def _pinned(self) -> "Url":
-        return self if self.commit else replace(self, commit=hub_commit(self.address))
+    def pinned(self, *others: object) -> "Url":
+        """Hold on to the present version of its archive or its branch, or to the commit at which `others` read that."""
+        if self.commit or self.archive:
+            return self
+        branch = versions.hub_branch(self.address)
+        known = [url.commit for url in others if isinstance(url, Url) and versions.hub_branch(url.address) == branch]
+        commit = known[0] if known else versions.hub_commit(self.address)
+        if not self.tail.startswith("::"):
+            return replace(self, commit=commit)
+        outermost = re.split(r"::(?=\w+://)", self.tail)[-1]
+        return replace(self, commit=commit, archive=Url(outermost, "", commit=commit).described())
 
     def described(self) -> "Url":
         """Return the file as it is now, unless it has been described before."""
         if self.info:
             return self
-        file = self._pinned()
+        file = self.pinned()
         try:
-            return replace(file, info=file.ask(describe))
+            return replace(file, info=file.ask(versions.describe))
         except StoreRefusal:  # credentials for one prefix may be refused a name that is no file's, and yet list it
             if self.is_web or not file._listed():
                 raise
@@ -125,17 +139,19 @@ class Url:
 
     def stat(self) -> SimpleNamespace:
         info = self.described().info or {}
-        when = first_of(info, TIMES)
+        when = versions.first_of(info, versions.TIMES)
         size = self.copy.stat().st_size if self.copy else info["size"]
         return SimpleNamespace(st_size=size, st_mtime=when if isinstance(when, float | int) else 0)
 
     @property
     def version(self) -> tuple[int, str]:
-        return version_of(self.described().info or {})
+        return versions.version_of(self.described().info or {})
 
     def require_unchanged(self) -> None:
+        if self.archive:
+            return self.archive.require_unchanged()
         with suppress(FileNotFoundError):
-            if is_unchanged(self.described().info or {}, replace(self, info=None).described().info or {}):
+            if versions.is_unchanged(self.described().info or {}, replace(self, info=None).described().info or {}):
                 return
         raise StoreRefusal(CHANGED.format(self))
 
@@ -157,7 +173,7 @@ class Url:
     def iterdir(self) -> list["Url"]:
         """Return what is in the folder, described. A store may know no empty folder, so an absent one is empty."""
         with suppress(FileNotFoundError):
-            return self._pinned()._listed()
+            return self.pinned()._listed()
         return []
 
     def _listed(self) -> list["Url"]:
@@ -219,7 +235,7 @@ class Url:
         return {"cache_type": "none"} if self.head.startswith("hf:") else {}
 
     def read_bytes(self) -> bytes:
-        return self._pinned().ask(lambda system, path: system.cat_file(path, **self._read_options))
+        return self.pinned().ask(lambda system, path: system.cat_file(path, **self._read_options))
 
     def read_text(self) -> str:
         """On S3 a download takes one request and a read two. Elsewhere we read, as FTP's download hides absence."""

@@ -63,12 +63,12 @@ def several_at_a_time(work: Callable[[Any], T], items: Iterable[Any], most: int 
         return list(pool.map(work, items))
 
 
-def request(root: str, url: str, ask: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
+def request(root: str, url: str, ask: Callable[[fsspec.AbstractFileSystem, str], T], version: Any = None) -> T:
     """Return `ask(file system, path in it)` for a `url` in the store at `root`. An absent file is no failure."""
     began = time.monotonic()
     for pause in (*PAUSES, None):
         try:
-            system = _file_system(root, os.getpid(), threading.get_ident())
+            system = _file_system(root, version, os.getpid(), threading.get_ident())
             if url.startswith("hf://buckets/"):  # which has no commits, and whose client never forgets a listing
                 system.invalidate_cache()
             return ask(system, _path_in(system, url))
@@ -92,10 +92,11 @@ def request(root: str, url: str, ask: Callable[[fsspec.AbstractFileSystem, str],
 
 
 @cache
-def _file_system(root: str, process: int, thread: int) -> fsspec.AbstractFileSystem:
+def _file_system(root: str, version: Any, process: int, thread: int) -> fsspec.AbstractFileSystem:
     """Return a client for each process and thread, which fsspec shares between threads where that is safe.
 
     A forked worker needs its own. It must also keep its parent's alive, or it would close their shared sockets.
+    An archive's client reads its directory once, so each `version` of the archive needs its own too.
     """
     options = {scheme: _client_options(scheme) for scheme in _SCHEMES.findall(root)}
     return fsspec.url_to_fs(_quoted(root), use_listings_cache=False, **options)[0]

@@ -64,11 +64,17 @@ def is_unchanged(before: Info, now: Info) -> bool:
     return (before["size"], first_of(before, keys)) == (now["size"], first_of(now, keys))
 
 
+def hub_branch(url: str) -> tuple[str, str | None, str] | None:
+    """Return the name, the kind and the revision of the repository in a URL of the Hub."""
+    found = _HUB_REPOSITORY.search(url)
+    return found and (found["name"], found["type"], unquote(found["revision"] or "main"))
+
+
 def hub_commit(url: str) -> str:
     """Return the commit that the branch in a URL of the Hub is at now, and for any other URL nothing."""
-    if not (repository := _HUB_REPOSITORY.search(url)):
+    if not (branch := hub_branch(url)):
         return ""
-    name, kind, revision = repository["name"], repository["type"], unquote(repository["revision"] or "main")
+    name, kind, revision = branch
     return request("hf://", url, lambda hub, _: hub._api.repo_info(name, repo_type=kind, revision=revision).sha)
 
 
