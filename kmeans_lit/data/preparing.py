@@ -33,7 +33,8 @@ def open_dataset(data: Any, config: DataConfig, model: Model | None = None, prog
         dataset = Dataset.open(data, config, progress=progress)
         asked = config.scale == "auto" or config.categories is not None or config.log is not None
         return _with_learnt(dataset, progress) if asked else dataset
-    preparation, plain = model.preparation, replace(config, scale="none", categories=None, log=None)
+    preparation = model.preparation  # with one, a row of words may be data, as it is with data.categories
+    plain = replace(config, scale="none", categories=None if preparation is None else [], log=None)
     expected = model.columns if preparation is None else _fitted_readings(preparation)
     dataset = replace(Dataset.open(data, plain, expected, progress, model.reading), config=config)
     if preparation is None:

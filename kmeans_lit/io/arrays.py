@@ -1,7 +1,6 @@
 """Make a `Source` of arrays, and add the labels, weights and ids that come as arrays of their own."""
 
 import os
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +26,7 @@ from kmeans_lit.io.paths import side_files
 from kmeans_lit.io.remote import is_streamed, locate
 from kmeans_lit.io.source import OwnColumns, Source, locate_among, locate_in_array
 from kmeans_lit.progress import progress_bar
-from kmeans_lit.tabular.columns import ClassCoder, check_class_count, class_name
+from kmeans_lit.tabular.columns import ClassCoder, check_class_count, class_name, numbers_among
 from kmeans_lit.tabular.roles import assign_roles, check_width, column_name
 
 CELLS_PER_READ = 1 << 20
@@ -139,7 +138,7 @@ def with_side_arrays(source: Source, config: DataConfig, progress: bool = False)
 
 
 def _with_gaps(matrix: Matrix, missing_values: list[str]) -> Matrix:
-    if not (numbers := [float(value) for value in missing_values if re.fullmatch(r"-?\d+\.?\d*", value)]):
+    if not (numbers := numbers_among(missing_values)):
         return matrix
     if nonzeros_of(matrix) is not None:
         raise UserError("data.missing_values is for dense rows, and these are sparse. Leave it out.")

@@ -203,7 +203,7 @@ class _Partition(Table):
 
     def __init__(self, table: Table, values: dict[str, pa.Scalar]) -> None:
         shared = ("name", "path", "unchanged", "notes", "delimiter", "rows", "groups", "saved_index", "place")
-        for name in (*shared, "weight", "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
+        for name in (*shared, "confirm", "weight", "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
             setattr(self, name, getattr(table, name, None))
         self.table, self.width, self.added = table, len(table.types), len(values)
         self.values = dict(enumerate(values.values(), self.width))

@@ -70,6 +70,11 @@ class ColumnChoice:
         return replace(self, features=[self.features[at] for at in kept], readings=[self.readings[at] for at in kept])
 
     @property
+    def scalars(self) -> list[int]:
+        """The features, unless they are vectors, and the weight."""
+        return [*([] if self.embedding else self.features), *([] if self.weight is None else [self.weight])]
+
+    @property
     def decoding(self) -> tuple:
         """All that decides what the rows decode to."""
         return self.features, self.embedding, self.readings, self.decimal or "."

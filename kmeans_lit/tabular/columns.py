@@ -63,6 +63,10 @@ def category_key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip("\0\u200b\ufeff ").rstrip(".,;")
 
 
+def numbers_among(missing_values: Iterable[str]) -> list[float]:
+    return [float(value) for value in missing_values if re.fullmatch(r"(?i)[-+]?(\d*\.?\d+\.?(e[-+]?\d+)?|inf)", value)]
+
+
 class CategoryCoder:
     """Numbers the categories in the order it meets them, regardless of case. Each has its first spelling."""
 

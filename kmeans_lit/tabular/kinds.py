@@ -160,6 +160,11 @@ def is_true_or_false(cells: pa.Array) -> bool:
     return len(cells) > 0 and bool(matching(cells, "(?i)^(true|false)$").all())
 
 
+def _is_mostly_numbers(cells: pa.Array) -> bool:
+    numbers, words = count_numbers_and_words(cells)
+    return numbers >= words
+
+
 def is_calendar_year(table: Table, column: int, cells: pa.Array) -> bool:
     """A column named just `year` says when a row was recorded, while `birth_year` describes the row."""
     if not YEAR_NAME.fullmatch(table.column_name(column)):
@@ -178,8 +183,7 @@ def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
         return Kind.CATEGORY
     if cells.type != pa.string():
         return Kind.NUMBER if is_number(cells.type) else None
-    numbers, words = count_numbers_and_words(cells)
-    if numbers >= words:
+    if _is_mostly_numbers(cells):
         return Kind.AMOUNT
     texts = present(cells).drop_null()
     some = texts.take(np.arange(0, len(texts), 1 + len(texts) // TRIED_CELLS))
@@ -194,9 +198,11 @@ def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
 
 
 def notation_of(tables: list[Table], sample: Sample) -> Notation:
-    """Return how delimited text writes its numbers."""
-    texts = {column: cells for column, cells in sample.items() if column not in tables[0].excluded}
-    if notation := infer_notation(pa.concat_arrays(list(texts.values())), tables[0].delimiter == ";"):
+    """Return how delimited text writes its numbers. A stray 2.1 in a column of words shows nothing."""
+    texts = {at: cells for at, cells in sample.items() if at not in tables[0].excluded and _is_mostly_numbers(cells)}
+    if notation := infer_notation(
+        pa.chunked_array(texts.values(), pa.string()).combine_chunks(), tables[0].delimiter == ";"
+    ):
         return notation
     column = next(column for column, cells in texts.items() if matching(cells, EITHER_MARK).any())
     raise _unclear_decimal_mark(_example(tables, column, EITHER_MARK), sample)

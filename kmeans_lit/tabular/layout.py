@@ -11,6 +11,7 @@ import pyarrow as pa
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import DECIMAL_MARKS, is_number_like, is_word
+from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import Table, distinct_names
 
@@ -82,8 +83,19 @@ class LaidOutTable(Table):
         head.refuse_header_below(len(rows) - len(below), config)
         self.names = None if header is None else distinct_names(head.names_in(rows[header]) or [])
         self.stored_types = [pa.string()] * head.width
+        self.unproven_header = None if header is None or head.numeric or config.header else rows[header]
         last = rows[-len(below) - 1] if header is not None else None
         self.first_place = last.line + last.height if last else below[0].line
+
+    def confirm(self, choice: ColumnChoice) -> None:
+        """Where the first rows hold no number, their first was taken for the header on trust."""
+        names = self.names or []
+        if self.unproven_header and not all(is_word(names[at]) for at in choice.summable.features if at < len(names)):
+            raise _doubt(self.name, self.unproven_header, "has no name for a column of numbers, so it may be data")
+
+
+def _doubt(name: str, row: TextRow, reason: str) -> UserError:
+    return UserError(f"{name}, {row} {reason}. Say which: data.header=true or data.header=false.")
 
 
 def _without(missing_values: list[str], row: TextRow) -> TextRow:
@@ -147,7 +159,7 @@ class _Head:
 
     def refuse_header_below(self, first: int, config: DataConfig) -> None:
         """Only a header has a different word in every cell. Below what seems to be the `first` data, it is unclear."""
-        if not self.numeric or config.categories or config.columns:  # with which a row of words may be data
+        if not self.numeric or config.categories is not None or config.columns:  # then it may be data
             return
         for row in reversed(self.rows[first : min(LAST_HEADER, 1 + len(self.rows) // 2)]):
             words = {cell for cell in row.cells if is_word(cell) and re.search(r"\w", cell)}
@@ -214,7 +226,7 @@ class _Head:
     def _refuse_if_half_numbers(self, row: TextRow) -> None:
         numbers, words = self._count(self.names_in(row) or [])
         if 0 < words <= numbers:
-            raise self._doubt(row, "mixes words and numbers, so it may be a header or a row with a bad cell")
+            raise _doubt(self.name, row, "mixes words and numbers, so it may be a header or a row with a bad cell")
 
     def _refuse_if_numbered(self, row: TextRow) -> None:
         others = [other for other in self.body if other is not row]
@@ -224,7 +236,7 @@ class _Head:
         else:
             numbered = self._is_series(row) and 2 * sum(map(self._is_series, others)) < len(others)
         if numbered:
-            raise self._doubt(row, "may be data, or a header of numbers such as positions or years")
+            raise _doubt(self.name, row, "may be data, or a header of numbers such as positions or years")
 
     def _refuse_years_below_groups(self, header: int) -> None:
         names = self.names_in(self.rows[header]) or []
@@ -247,9 +259,6 @@ class _Head:
             return even and len(values) > 4
         years = all(1800 <= value <= 2200 for value in values) and (min(steps) > 0 or max(steps) < 0)
         return years or (even and len(values) > 3) or (steps == {1} and (values[0] == 0 or len(values) > 2))
-
-    def _doubt(self, row: TextRow, reason: str) -> UserError:
-        return UserError(f"{self.name}, {row} {reason}. Say which: data.header=true or data.header=false.")
 
 
 def split_head(lines: Lines, delimiter: str) -> list[TextRow]:

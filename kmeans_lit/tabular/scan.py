@@ -82,6 +82,8 @@ def scan(tables: list[Table], config: DataConfig, expected: Expected, store: Row
             _count_all(tables, counting, progress)
             censuses |= counting
         begun = {}
+    for table in tables:
+        table.confirm(final)
     if not (choice := _with_categories(final, decoder, censuses)).features:
         categories = "set data.scale=auto to use categories and dates, " if choice.preparable else ""
         left_out = listing([f"{name[:60]!r} ({reason})" for name, reason in choice.left_out.items()])
@@ -155,7 +157,7 @@ def _decode_all(
     if not (choice.features or counting):  # the caller explains
         needed = []
     columns = needed if store.cells is None else range(len(tables[0].types))
-    unproven = set() if choice.decimal or choice.embedding else set(choice.features) - known - set(counting)
+    unproven = set() if choice.decimal else set(choice.scalars) - known - set(counting)
     counts, skipped = [0 if needed else table.rows or 0 for table in tables], [list[int]() for _ in tables]
     summaries, blanks = SummaryFilter(choice, answer), BlankRows()
     with progress_bar("Reading", known_rows or None, progress) as bar:

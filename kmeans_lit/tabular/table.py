@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.cells import Notation
+from kmeans_lit.tabular.columns import numbers_among
 from kmeans_lit.tabular.roles import check_width, column_name
 
 MEMORY_BYTES = 256 << 20  # for all the row groups that are being decoded
@@ -101,8 +102,20 @@ class Table:
     def readable(self, block: CellBlock, columns: Iterable[int] | None = None) -> CellBlock:
         """Return the columns, or all, with the types that `plain_type` gives, and without `missing_values`."""
         chosen = block.columns if columns is None else columns
-        cells = {column: _emptied(as_plain(block.columns[column]), self.missing_values) for column in chosen}
+        cells = {column: self._emptied(as_plain(block.columns[column])) for column in chosen}
         return CellBlock(cells, block.places, block.ends)
+
+    def _emptied(self, cells: pa.Array) -> pa.Array:
+        if not self.missing_values or not (cells.type == pa.string() or is_number(cells.type)):
+            return cells
+        spellings = pa.array([value.strip().lower() for value in self.missing_values])
+        missing = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string()))), spellings)
+        if numbers := numbers_among(self.missing_values):  # -999 may be written -999.00
+            missing = pc.or_(missing, np.isin(self.notation.parse_leniently(cells), numbers))
+        return pc.if_else(missing, "" if cells.type == pa.string() else None, cells)
+
+    def confirm(self, choice: Any) -> None:
+        """Refuse what only the `ColumnChoice` from all rows shows to be misread."""
 
     def locate(self, place: int, column: int | None = None) -> str:
         row = f"{self.name}, {self.place} {place}"
@@ -116,14 +129,6 @@ class Table:
 
     def column_name(self, column: int) -> str:
         return column_name(self.names, column)
-
-
-def _emptied(cells: pa.Array, values: Sequence[str]) -> pa.Array:
-    if not values or not (cells.type == pa.string() or is_number(cells.type)):
-        return cells
-    spellings = pa.array([f"{value}{end}".strip().lower() for value in values for end in ("", ".0", ",0")])
-    missing = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string()))), spellings)
-    return pc.if_else(missing, "" if cells.type == pa.string() else None, cells)
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

@@ -221,3 +221,55 @@ def test_formulas_with_no_saved_values(tmp_path, load):
         for name in unsaved.namelist():
             saved.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", unsaved.read(name)))
     assert load(tmp_path / "saved.xlsx").columns == ["a", "b"]
+
+
+def test_a_formula_with_no_saved_value_far_down(tmp_path, load):
+    book = openpyxl.Workbook()
+    for row in (["a", "b"], *[[1, 2]] * 300, [5, "=A302*2"]):
+        book.active.append(row)
+    book.save(path := tmp_path / "x.xlsx")
+    for columns in (None, ["b"]):
+        with pytest.raises(UserError, match=r"B302 .*no saved value"):
+            load(path, columns=columns)
+    assert load(path, expected=["a"]).columns == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("1 1:0.5\n0 2:7\n", [[0.5, 0], [0, 7]]),
+        ("1 1:80 2:20\r\n0 2:15\r\n", [[80, 20], [0, 15]]),
+        ("+1 " + " ".join(f"{at}:0.25" for at in range(1, 901)), [[0.25] * 900]),
+    ],
+    ids=["single pairs", "two digits", "long line"],
+)
+def test_libsvm_is_known_by_its_lines(text, values, load_text, rows):
+    assert rows(load_text(text).features).toarray().tolist() == values
+
+
+@pytest.mark.parametrize(
+    "text", ["PAR1,b\n1,7\n5,2\n", "ARROW,b\n1,7\n5,2\n", "a b c d\n1 16:9 4:3 7\n5 16:9 4:3 2\n"], ids=range(3)
+)
+def test_text_that_resembles_another_format(text, load_text, rows):
+    assert rows(load_text(text).features).tolist() == [[1, 7], [5, 2]]
+
+
+@pytest.mark.parametrize("content", [b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n", bytes(range(1, 256)) * 4], ids=["pdf", "bytes"])
+def test_a_binary_file_without_zeros(content, load_text):
+    with pytest.raises(UserError, match="is a binary file"):
+        load_text(content)
+
+
+def test_a_gzipped_array_without_its_ending(tmp_path, load):
+    with gzip.open(path := tmp_path / "rows.gz", "wb") as file:
+        np.save(file, COUNTS)
+    with pytest.raises(UserError, match="gunzip"):
+        load(path)
+
+
+def test_a_number_for_no_value_in_any_spelling(tmp_path, load, load_text, rows):
+    np.save(tmp_path / "x.npy", np.array([[1.5, -99.5], [1e20, 4]], "f4"))
+    texts = "a,b\n1.5,-99.50\n1.0E20,4\n", "a;b\n1,5;-99,50\n1,0E20;4\n"
+    named = {"missing_values": ["-99.5", "1e+20"]}
+    for source in (load(tmp_path / "x.npy", **named), *(load_text(text, **named) for text in texts)):
+        np.testing.assert_equal(rows(source.features), [[1.5, np.nan], [np.nan, 4]])

@@ -128,3 +128,22 @@ def test_two_digits_of_a_year_never_leap_a_century_unasked(opened):
     assert born(range(1930, 2006), last_year=2026) == list(range(1930, 2006))
     for years in (range(1950, 2006), range(2020, 2041)):
         assert born(years) == list(years)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_decimal_mark_of_weights_is_told_from_all_rows(step, opened, few_first_rows):
+    with pytest.raises(UserError, match=r"column 'w': '1.500' may have decimals"):
+        opened("a;w\n" + "".join((["3;7\n"] * 400 + ["2;1.500\n"])[::step]), scale="none", weight="w")
+
+
+def test_a_stray_number_among_words_shows_no_decimal_mark(opened):
+    with pytest.raises(UserError, match=r"'1.500' may have decimals"):
+        opened("a;note\n" + "1.500;new\n700;old\n" * 3 + "20;2.1\n", scale="none")
+    assert opened('a,note\n5,new\n9,old\n7,"1,500"\n', scale="none")[1].tolist() == [[5], [9], [7]]
+
+
+def test_a_first_row_is_no_header_because_the_numbers_begin_late(opened, few_first_rows):
+    text = "Ann,\n" * 30 + "Bo,2.5\n" * 30
+    with pytest.raises(UserError, match=r"line 1 .*data.header=false"):
+        opened(text, scale="none")
+    assert len(opened(text, scale="none", header=False)[1]) == len(opened("name,x\n" + text, scale="none")[1]) == 60

@@ -177,3 +177,9 @@ def test_whole_numbers_that_float64_would_blur_are_refused(name, tmp_path):
             with pytest.raises(UserError, match="float64 would blur"):
                 fit(tmp_path, tmp_path / name)
     assert train(tmp_path / "out", {"path": tmp_path / name}, k=2)["inertia"] == pytest.approx(1e24)
+
+
+def test_a_row_of_words_that_was_data_in_the_fit_stays_data(tmp_path):
+    (path := tmp_path / "x.csv").write_text("plan,size\nPro,XL\n" + "Free,1\nPro,2\n" * 5)
+    labels = fit(tmp_path, path, categories=["size"])
+    assert predict(tmp_path, path)[0].tolist() == labels.tolist()

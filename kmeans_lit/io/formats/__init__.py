@@ -41,8 +41,8 @@ class SparseArchive(NamedTuple):
 
 HEAD_BYTES = 4096
 IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:RIFF....WEBP|BM....\0{4})"
-# A label and then pairs such as 3:0.5, not all of which could be times of day.
-LIBSVM_LINE = re.compile(rb"^(?=.*:(?!\d\d\s))[-+\d.,e]+([ \t]+(qid|\d+):[-+\d.eE]+){2}", re.MULTILINE)
+LIBSVM_LINE = re.compile(rb"\s*([-+\d.,e]+(\s+(qid|\d+):[-+\d.eE]+)*\s*)?")  # a label, and pairs such as 3:0.5
+CLOCK = re.compile(rb"\d\d?:[0-5]\d")  # a time of day or a duration, which looks like such a pair
 
 FORMATS = {
     "npy": FileFormat("binary:open_npy", False, (".npy",), b"\x93NUM"),
@@ -53,11 +53,11 @@ FORMATS = {
     "torch": FileFormat("tensors:open_torch", False, (".pt", ".pth"), has_keys=True),
     "safetensors": FileFormat("tensors:open_safetensors", False, (".safetensors",), has_keys=True),
     "hdf5": FileFormat("hdf5:open_hdf5", False, (".h5", ".hdf5", ".hdf", ".h5ad"), b"\x89HDF", has_keys=True),
-    "mtx": FileFormat("sparse:open_matrix_market", False, (".mtx",), b"%%MatrixMarket"),
+    "mtx": FileFormat("sparse:open_matrix_market", False, (".mtx",), b"(?i)%%MatrixMarket"),
     "libsvm": FileFormat("sparse:open_libsvm", False, (".libsvm", ".svm", ".svmlight")),
     "image": FileFormat("image:open_image", False, (), IMAGE),  # no suffixes: a plot beside shards is not one of them
-    "parquet": FileFormat("parquet:ParquetTable", True, (".parquet", ".pq"), b"PAR1"),
-    "arrow": FileFormat("arrow:ArrowTable", True, (".arrow", ".arrows", ".feather", ".ipc"), b"ARRO"),
+    "parquet": FileFormat("parquet:ParquetTable", True, (".parquet", ".pq"), rb"PAR1[^\s!-~]"),
+    "arrow": FileFormat("arrow:ArrowTable", True, (".arrow", ".arrows", ".feather", ".ipc"), b"ARROW1\0"),
     "jsonl": FileFormat("json_lines:JsonTable", True, (".jsonl", ".ndjson")),
     "words": FileFormat("text:WordTable", True, (".vec",)),
     "arff": FileFormat("text:ArffTable", True, (".arff",)),
@@ -83,19 +83,25 @@ def suffix_of(file: Path) -> str:
 def format_of(file: Path, config: DataConfig) -> FileFormat:
     if unread := UNREAD_SUFFIXES.search(file.name):
         raise UserError(f"{file}: {unread[0]} files are not read. Save the rows as .npy, Parquet, CSV or .xlsx.")
-    suffix = suffix_of(file)
-    if file.suffix.lower() == ".gz" and suffix not in MAY_BE_GZIPPED and suffix in (*BY_SUFFIX, *RAW_SUFFIXES):
-        raise UserError(f"{file}: {suffix}.gz files are not read. Unpack it with gunzip.")
-    head = first_bytes(file)
+    suffix, head, is_gzipped = suffix_of(file), first_bytes(file), file.suffix.lower() == ".gz"
     signed = (known for known in FORMATS.values() if known.signature and re.match(known.signature, head))
     known = next(signed, None) or (MAY_BE_GZIPPED | BY_SUFFIX).get(suffix)
-    if known in (None, FORMATS["text"]) and config.delimiter is None and LIBSVM_LINE.search(head):
+    if is_gzipped and (suffix in RAW_SUFFIXES or known not in (None, *MAY_BE_GZIPPED.values())):
+        raise UserError(f"{file}: {suffix}.gz files are not read, unless they hold text. Unpack it with gunzip.")
+    if known in (None, FORMATS["text"]) and config.delimiter is None and _is_libsvm(head):
         known = FORMATS["libsvm"]
     if config.dtype is None and (config.width is None or known == FORMATS["libsvm"]):
         return known or FORMATS["raw" if suffix in RAW_SUFFIXES else "text"]
-    if file.suffix.lower() == ".gz" or (known and (known != FORMATS["text"] or suffix not in (".dat", ".data"))):
+    if is_gzipped or (known and (known != FORMATS["text"] or suffix not in (".dat", ".data"))):
         raise UserError(f"data.dtype and data.width are for headerless binary files, not for {file}. Leave them out.")
     return FORMATS["raw"]
+
+
+def _is_libsvm(head: bytes) -> bool:
+    whole = head.rpartition(b" ")[0] if len(head) == HEAD_BYTES else head  # less a pair that may be cut short
+    lines = re.sub(rb"#.*", b"", whole).splitlines()
+    pairs = [word for line in lines for word in line.split() if b":" in word]
+    return all(map(LIBSVM_LINE.fullmatch, lines)) and not all(map(CLOCK.fullmatch, pairs))
 
 
 def first_bytes(file: Path) -> bytes:

@@ -2,10 +2,11 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from itertools import chain, islice
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -13,11 +14,13 @@ from zipfile import BadZipFile
 import numpy as np
 import openpyxl
 import pyarrow as pa
+from openpyxl.cell.read_only import EMPTY_CELL
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.tabular.cells import Notation, stated_notation
+from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.layout import HEAD_ROWS, LaidOutTable, TextRow
 from kmeans_lit.tabular.table import CellBlock
 from kmeans_lit.wording import listing
@@ -29,6 +32,8 @@ class SheetTable(LaidOutTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.name, self.path, self.unchanged = str(path), path.absolute(), FileStamps(path).reading
         self.notation = stated_notation(config.decimal) or Notation()
+        self.picks_columns = config.columns is not None
+        self.unsaved: dict[int, str] = {}  # by column, the first formula that has no value
         with self._workbook() as book:
             titles = [sheet.title for sheet in book.worksheets]
             if not titles:
@@ -37,9 +42,9 @@ class SheetTable(LaidOutTable):
                     "Save it as an ordinary Excel Workbook (.xlsx), or as CSV."
                 )
             self.sheet = self._choose_sheet(book, titles, config.sheet)
-            rows = list(islice(self._rows(book[self.sheet], (config.skip_rows or 0) + 1), HEAD_ROWS))
-        if config.columns is None:
-            self._refuse_unsaved_formulas()
+            rows = list(islice(self._rows(book, (config.skip_rows or 0) + 1), HEAD_ROWS))
+        if len(rows) < 2:  # the others may be nothing but formulas
+            self._refuse_unsaved(None)
         if not rows:
             raise UserError(f"Sheet '{self.sheet}' of {self.name} is empty. Choose with data.sheet: {listing(titles)}.")
         width = max(len(row.cells) for row in rows)
@@ -51,7 +56,7 @@ class SheetTable(LaidOutTable):
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         width = len(self.types)
         with self._workbook() as book:
-            rows = self._rows(book[self.sheet], self.first_place)
+            rows = self._rows(book, self.first_place)
             while block := [_padded(row, width) for row in islice(rows, 1 + CELLS_PER_BLOCK // width)]:
                 if wide := next((row for row in block if len(row.cells) > width), None):
                     raise UserError(f"{self.locate(wide.line)} has a cell to the right of the table. Remove it.")
@@ -69,35 +74,50 @@ class SheetTable(LaidOutTable):
         except (BadZipFile, KeyError, SyntaxError, EOFError, zlib.error) as error:
             raise UserError(f"{self.name} is truncated, encrypted or not an .xlsx file. Save it again.") from error
 
-    def _refuse_unsaved_formulas(self) -> None:
+    def confirm(self, choice: ColumnChoice) -> None:
+        used = {column for part in choice.parts.values() for column in part.columns}
+        self._refuse_unsaved(used if self.picks_columns or choice.by_model else None)
+        super().confirm(choice)
+
+    def _refuse_unsaved(self, columns: Container[int] | None) -> None:
         """Libraries write formulas without their values, and those would pass for empty cells."""
-        with self._workbook() as values, self._workbook(values=False) as formulas:
-            heads = (chain.from_iterable(book[self.sheet].iter_rows(max_row=HEAD_ROWS)) for book in (values, formulas))
-            for saved, cell in zip(*heads, strict=True):
-                if cell.data_type == "f" and saved.value is None and saved.data_type == "n":
-                    raise UserError(
-                        f"Cell {cell.coordinate} of {self.name} has a formula with no saved value. Open the file in "
-                        "Excel or LibreOffice and save it, or name other columns in data.columns."
-                    )
+        for column, coordinate in self.unsaved.items():
+            if columns is None or column in columns:
+                raise UserError(
+                    f"Cell {coordinate} of {self.name} has a formula with no saved value. Open the file in "
+                    "Excel or LibreOffice and save it, or name other columns in data.columns."
+                )
+
+    @cached_property
+    def _formulas(self) -> set[str]:
+        """Finding them takes a read of its own, which a sheet without valueless cells is spared."""
+        with self._workbook(values=False) as book:
+            return {cell.coordinate for row in _cells(book[self.sheet], 1) for cell in row if cell.data_type == "f"}
 
     def _choose_sheet(self, book: Any, titles: list[str], wanted: Any) -> str:
         if wanted is None:
             shown = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-            return next((sheet.title for sheet in shown if any(self._rows(sheet, 1))), titles[0])
+            return next((sheet.title for sheet in shown if any(map(self._texts, _cells(sheet, 1)))), titles[0])
         if isinstance(wanted, int) and 0 <= wanted < len(titles):
             return titles[wanted]
         if str(wanted) not in titles:
             raise UserError(f"data.sheet: {self.name} has no sheet {wanted!r}. It has: {listing(titles)}.")
         return str(wanted)
 
-    def _rows(self, sheet: Any, first_line: int) -> Iterator[TextRow]:
-        sheet.reset_dimensions()  # some programs state too few rows, which would cut the sheet short
-        for line, values in enumerate(sheet.iter_rows(min_row=first_line, values_only=True), first_line):
-            cells = [self._as_text(value) for value in values]
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                yield TextRow(line, cells)
+    def _rows(self, book: Any, first_line: int) -> Iterator[TextRow]:
+        for line, row in enumerate(_cells(book[self.sheet], first_line), first_line):
+            for column, cell in enumerate(row):
+                is_valueless = cell.value is None and cell.data_type == "n" and cell is not EMPTY_CELL
+                if is_valueless and cell.coordinate in self._formulas:
+                    self.unsaved.setdefault(column, cell.coordinate)
+            if texts := self._texts(row):
+                yield TextRow(line, texts)
+
+    def _texts(self, row: tuple) -> list[str]:
+        texts = [self._as_text(cell.value) for cell in row]
+        while texts and not texts[-1].strip():
+            texts.pop()
+        return texts
 
     def _as_text(self, value: object) -> str:
         if isinstance(value, float):
@@ -105,6 +125,11 @@ class SheetTable(LaidOutTable):
         if isinstance(value, datetime) and value.time() == time():
             value = value.date()
         return "" if value is None else str(value)
+
+
+def _cells(sheet: Any, first_line: int) -> Iterator[tuple]:
+    sheet.reset_dimensions()  # some programs state too few rows, which would cut the sheet short
+    return sheet.iter_rows(min_row=first_line)
 
 
 def _padded(row: TextRow, width: int) -> TextRow:

@@ -29,7 +29,8 @@ MOST_LINE_CHARACTERS = 64 << 20
 
 GZIP_MARK = b"\x1f\x8b"
 WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
-BINARY = re.compile(rb"[\x01-\x08]|\0{4}")  # beside a zero byte, which UTF-16 has too
+# Hive writes \x01 to \x03 as delimiters, and UTF-16 has single zeros.
+BINARY = re.compile(rb"(?s)%PDF-|.*?\0{4}|(?=.*?\0).*?[\x01-\x08]|(?:[^\x04-\x08]*+[\x04-\x08]){8}")
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan")
 SUMMARY = re.compile(r"(sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 LEAST_LENGTH = 8  # shorter vectors, without a line of counts, are taken for a table with a column of names
@@ -114,7 +115,7 @@ def open_text(path: Path, config: DataConfig) -> Any:
 
     file, start = TextFile(path, config.encoding), first_bytes(path)
     is_wide = start.startswith(WIDE_MARKS) or file.encoding.startswith(("utf-16", "utf-32"))
-    if b"\0" in start and BINARY.search(start) and not is_wide:
+    if BINARY.match(start) and not is_wide:
         raise UserError(
             f"{path} is a binary file in a format that is not read, so it gives no rows. Export it as Parquet or CSV "
             "from the program that wrote it, or with pandas (read_spss, read_stata, read_sas, and then to_parquet). "
