@@ -52,7 +52,7 @@ def serve(method: str, workload: str, seeds: int, pipe: Connection) -> None:
     fit = FITTERS[method]()
     fit(small[: 2000 if method in ("bkmeans", "torchgmm") else None], 40, 0)
     if method.startswith("kmeans_lit"):  # Numba loads or compiles each path on first use
-        fit(rows, k, seeds)
+        fit(np.ascontiguousarray(rows[: 16 * k]), k, 0)
     pipe.send(time.perf_counter() - began)
     for seed in range(seeds):
         began = time.perf_counter()
