@@ -5,15 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kmeans_lit.estimator import KMeans, MiniBatchKMeans, Quantizer
+    from kmeans_lit.estimator.batched import kmeans
     from kmeans_lit.lightning.datamodule import KMeansDataModule
     from kmeans_lit.lightning.module import KMeansModule
 
-__all__ = ["KMeans", "KMeansDataModule", "KMeansModule", "MiniBatchKMeans", "Quantizer"]
+__all__ = ["KMeans", "KMeansDataModule", "KMeansModule", "MiniBatchKMeans", "Quantizer", "kmeans"]
 
 _HOMES = {
     "KMeans": "estimator",
     "MiniBatchKMeans": "estimator",
     "Quantizer": "estimator",
+    "kmeans": "estimator.batched",
     "KMeansDataModule": "lightning.datamodule",
     "KMeansModule": "lightning.module",
 }

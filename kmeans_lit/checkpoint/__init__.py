@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kmeans_lit.checkpoint import format_1, format_2
+from kmeans_lit.core.column import Column
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
 from kmeans_lit.core.lloyd import Lloyd, Refit, Textbook
@@ -48,6 +49,7 @@ PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "schedule": (Schedule, ("k", "sampled", "searched", "rows", "steps", "pass_steps", "since_relocation")),
     "drift_test": (DriftTest, ("mean", "variance", "weight")),
     "stream": (Stream, ("running",)),
+    "column": (Column, ("parts", "count")),
     "lloyd": (Lloyd, WHOLE_PASS := ("totals", "farthest", "far_rows", "last_inertia")),
     "textbook": (Textbook, (*WHOLE_PASS, "width", "variance")),
     "refit": (Refit, (*WHOLE_PASS, "given")),

@@ -204,6 +204,8 @@ class Fitter:
         held = self.held
         require_rows(1 if self.given_centers() is not None and held.count else self.params.k, held.count)
         stats, drawn = held.survey(self.params.seed, whole=last)
+        ends = budget.pass_ends and not budget.pass_is_stretch and budget.steps_left >= budget.pass_steps
+        stats = replace(stats, whole_pass=ends)
         if (before := self.model) is not None:  # a loader names no columns, and cannot ask for scaling
             stats = replace(stats, columns=before.columns, missing=before.missing)
             if before.scaler.standardized:

@@ -29,6 +29,7 @@ class DatasetStats:
     columns: list[str] | None = None
     missing: str = "error"
     nonzeros: float | None = None  # per row, if the rows are sparse
+    whole_pass: bool = True  # whether the fit can count on seeing all rows in its first pass
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from kmeans_lit import KMeans, MiniBatchKMeans
 from kmeans_lit.core.devices import threads_for
 from kmeans_lit.core.init import start
 from kmeans_lit.core.init.hartigan import Partition
-from kmeans_lit.core.init.small_search import LockstepRuns, search_small
+from kmeans_lit.core.init.lockstep import Lockstep, plain_numpy
+from kmeans_lit.core.init.small_search import search_small
 from kmeans_lit.kernels import TINY_WORK
 from tests.support import ROOT, blobs
 
@@ -51,8 +52,9 @@ def test_polishing_leaves_no_move_that_pays(seed, cosine):
 @pytest.mark.parametrize("cosine", [False, True])
 def test_each_run_in_lockstep_ends_at_a_fixed_point_and_knows_its_inertia(cosine):
     rows, weights, rng = random_problem(0, 300, cosine)
-    runs = LockstepRuns(rows, weights, cosine, rng)
-    ended = runs.descend(runs.greedy_seeds(5, 4), 1e-14)
+    runs = Lockstep(rows[None], weights[None], cosine, rng)
+    with plain_numpy():
+        ended = list(zip(*runs.descend(runs.seeds(5, 4), 1e-14), strict=True))
     assert len(ended) == 5
     for inertia, centers in ended:
         squares = np.square(rows[:, None] - centers).sum(2)
@@ -97,8 +99,8 @@ def test_tight_clusters_far_apart_are_found_or_left_to_the_kernels(gap, measured
 
 
 def test_restarts_that_agree_end_the_search_sooner(monkeypatch):
-    rounds, swaps = [], LockstepRuns.swaps
-    monkeypatch.setattr(LockstepRuns, "swaps", lambda *args: rounds.append(1) or swaps(*args))
+    rounds, swaps = [], Lockstep.swaps
+    monkeypatch.setattr(Lockstep, "swaps", lambda *args: rounds.append(1) or swaps(*args))
     KMeans(4, random_state=0).fit(blobs(400, 8, 4)[0])
     assert len(rounds) == 1
     KMeans(12, random_state=0).fit(random_problem(0, 400, False)[0])

@@ -107,20 +107,15 @@ def _alike_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[T
         left = left[len(alike) :]
 
 
-def _seed_groups(
-    rows: Tensor, members: Tensor, weights: Tensor, k: int, spare_rows: int, most_trials: float,
-    rng: np.random.Generator,
-) -> Tensor:  # fmt: skip
-    """Run greedy k-means++ in G groups of M `members` at once. Return the G x k positions of the seeds in `rows`.
+def greedy_seeds(measure: Measure, weights: Tensor, k: int, spare_rows: int, most_trials: float, rng: Any) -> Tensor:
+    """Run greedy k-means++ in G groups of M rows at once, given their G x M `weights`. Return G x k places.
 
     Candidates for many centers are drawn at once, so that one matrix product measures them all. They are drawn
     by slightly old distances, but judged by current ones.
     """
-    trials, each = int(min(2 + math.log(k), most_trials)), torch.arange(len(members), device=members.device)
-    weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
+    trials, each = int(min(2 + math.log(k), most_trials)), torch.arange(len(weights), device=weights.device)
     # With few rows to spare, old distances would too often draw only rows that are seeds by now.
-    most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * members.numel())))
-    measure = measure_within(rows, members)
+    most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * weights.numel())))
     # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
     chosen, count = draw(weights, 1, rng).repeat(1, k), 1
     nearest = measure(chosen[:, :1])[:, 0]
@@ -131,7 +126,13 @@ def _seed_groups(
             best = torch.bmm(distances.clamp_(max=nearest[:, None]), weights[..., None])[..., 0].argmin(1)
             chosen[:, count], nearest = rivals[each, best], distances[each, best]
             count += 1
-    return members.gather(1, chosen)
+    return chosen
+
+
+def _seed_groups(rows: Tensor, members: Tensor, weights: Tensor, k: int, *options: Any) -> Tensor:
+    """Return the G x k positions in `rows` of the seeds of G groups of M `members`."""
+    weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
+    return members.gather(1, greedy_seeds(measure_within(rows, members), weights, k, *options))
 
 
 @singledispatch

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.column import Column
+from kmeans_lit.core.devices import read, send
+from kmeans_lit.core.init.borders import optimal_centers
 from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.small_search import polished, search_small
@@ -23,6 +26,7 @@ from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.stream import DriftTest
 from kmeans_lit.core.subspace import choose_subspace
 from kmeans_lit.kernels.base import Assigner
+from kmeans_lit.kernels.sparse import is_sparse
 from kmeans_lit.parallel.distributed import World
 
 SAMPLE_BYTES = 2**26
@@ -70,18 +74,28 @@ def is_small(rows: int, width: int, k: int) -> bool:
     return k <= SMALL_K and rows * k * (width + RANKING_WORK) <= SMALL_WORK
 
 
+def is_column(width: int, params: Hyperparameters) -> bool:
+    """Tell whether the centers can be solved for."""
+    plain = params.algorithm == "minibatch" and params.distance == "euclidean" and not params.bounded
+    return width == 1 and plain and isinstance(params.init, str)
+
+
 def settles_at_start(rows: int, width: int, params: Hyperparameters) -> bool:
-    """Tell whether the search will have all of a small input, so that no mini-batch steps follow."""
+    """Tell whether no mini-batch steps follow, as when the search will have all of a small input."""
+    if params.books:
+        return is_column(width // (params.parts or 1), params)
     whole = rows <= (params.sample_size or default_sample_size(params.k, width))
-    return whole and isinstance(params.init, str) and not params.books and is_small(rows, width, params.k)
+    return is_column(width, params) or (whole and isinstance(params.init, str) and is_small(rows, width, params.k))
 
 
 def choose_centers(sample: Sample, params: Hyperparameters) -> tuple[Tensor, bool]:
     """Return seeds or, where it is affordable, what a local search makes of them. Tell which."""
-    found = _seed_and_search(sample, params) if sample.world.is_leader else torch.empty(0)
+    solvable = is_column(sample.points.shape[1], params) and not is_sparse(sample.points)
+    find = _solve_column if solvable else _seed_and_search
+    found = find(sample, params) if sample.world.is_leader else torch.empty(0)
     if sample.world.size > 1:
         found = sample.world.broadcast(found.cpu()).to(sample.points)
-    return found, _search_passes(sample, params) > 0
+    return found, solvable or _search_passes(sample, params) > 0
 
 
 def choose_method(
@@ -93,19 +107,24 @@ def choose_method(
         relocates = not given and not (textbook and params.init == "random")
     state = TrainingState(centers, Lloyd(), params.distance == "cosine", params.seed, params.tol)
     state.max_relocations = 1 + int(MOST_RELOCATED * k) if relocates and k > 1 else 0
-    misses = TOLERATED_MISSES
+    misses, solved = TOLERATED_MISSES, not given and stats.nonzeros is None and is_column(len(stats.mean), params)
     if textbook:
         state.method = Textbook(width=len(stats.mean))
     elif given and not relocates:  # the noise of mini-batches would let clusters trade places
         state.method, misses = Refit(given=centers), GIVEN_MISSES
-    elif not searched or len(sample.points) < stats.count:  # a search on all the rows leaves them nothing to do
+    elif searched and len(sample.points) >= stats.count:  # a search on all the rows leaves them nothing to do
+        state.method = Lloyd()
+    elif solved and stats.whole_pass:
+        state.method = Column()
+    else:
         drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
         schedule = Schedule(k, len(sample.points), searched)
         state.method, state.shuffled = (
             MiniBatch(RunningStats.empty(centers, state.rng(Purpose.AXES)), schedule, drift),
             True,
         )
-    if not textbook and params.routing == "auto" and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
+    exact = textbook or solved or params.routing == "off"
+    if not exact and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
         state.router = first_router(centers, sample.share(), misses, state.rng(Purpose.ROUTING))
     if isinstance(state.method, MiniBatch) and params.routing == "auto":
         state.method.subspace = choose_subspace(centers, state.routes, sample.share())
@@ -120,6 +139,12 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
     passes = max(FREE_WORK, pass_work) // (rows * row_work + CALL_WORK)
     trusted = rows >= min(sample.drawn_from, TRUSTED_ROWS * k)
     return passes if passes >= FULL_SEARCH and trusted and params.algorithm != "lloyd" else 0
+
+
+def _solve_column(sample: Sample, params: Hyperparameters) -> Tensor:
+    values, weights = read(sample.points.T.double(), sample.weights[None])
+    centers = torch.from_numpy(optimal_centers(values.numpy(), weights.numpy(), params.k))
+    return send(centers.view(-1, 1).to(sample.points.dtype), sample.points.device)
 
 
 def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:

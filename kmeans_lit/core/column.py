@@ -1,0 +1,51 @@
+"""The method for one column that the sample does not hold: a pass keeps its values, and ends at their optimum."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from kmeans_lit.core.devices import read, send
+from kmeans_lit.core.init.borders import bin_borders, in_order, means_between, optimal_centers
+from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.core.schedule import Budget
+from kmeans_lit.core.state import Method, TrainingState
+from kmeans_lit.core.step import Measurement, PointBatch
+from kmeans_lit.kernels.base import EXTRAS
+
+MOST_KEPT = 2**21  # values. More are merged into bins, an eighth as many.
+LEAST_KEPT = 4096  # per cluster. The inertia that bins cost falls as the square of their number.
+
+
+@dataclass
+class Column(Method):
+    parts: list[torch.Tensor] = field(default_factory=list)  # each 2 x N, on the host: values and their weights
+    count: int = 0  # of those values
+
+    def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
+        labels, distances, totals = state.assigner(batch.kernel, state.centers).assign(batch.points, batch.weights)
+        return batch.summed(state.centers, labels, distances, totals[:, -EXTRAS:], [])
+
+    def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
+        values = batch.points[:, 0].double()
+        mine = read(torch.stack([values, batch.errors(torch.ones_like(values))]))[0]
+        self.parts, self.count = self.parts + batch.world.all_gather(mine), self.count + found.rows
+        if self.count > (most := max(MOST_KEPT, LEAST_KEPT * len(state.centers))):
+            bins = _binned(*self._kept(), most // 8)
+            self.parts, self.count = [torch.from_numpy(bins)], bins.shape[1]
+
+    def end_pass(self, state: TrainingState, budget: Budget) -> None:
+        centers = torch.from_numpy(optimal_centers(*self._kept(), len(state.centers))).view(-1, 1)
+        state.centers, state.method = send(centers.to(state.centers.dtype), state.centers.device), Lloyd()
+
+    def drop_pass(self, state: TrainingState) -> None:
+        self.parts, self.count = [], 0
+
+    def _kept(self) -> tuple[np.ndarray, np.ndarray]:
+        values, weights = torch.cat(self.parts, 1).numpy()
+        return values[None], weights[None]
+
+
+def _binned(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    values, weights = in_order(values, weights)
+    return np.concatenate(means_between(values, weights, bin_borders(values, weights, count)))
