@@ -157,7 +157,9 @@ class Dataset:
             kept = None if self.finite else self._complete_rows(rows, starts, stops)
         elif not (self.finite or all_finite(rows)):
             gaps = rows.isnan()
-            self._refuse(~rows.isfinite() if missing == "error" else rows.isinf(), rows, starts, stops)
+            if (bad := ~rows.isfinite() if missing == "error" else rows.isinf()).any():
+                row, column = divmod(int(bad.flatten().byte().argmax()), bad.shape[1])
+                raise self._not_finite(float(rows[row, column]), positions(starts, stops)[row], column)
             if missing == "drop":
                 kept = ~gaps.any(1).numpy()
             else:
@@ -193,11 +195,6 @@ class Dataset:
         order = np.argsort(wanted)
         batch = self.read(wanted[order], wanted[order] + 1)
         return batch.select(torch.from_numpy(np.argsort(order if batch.kept is None else order[batch.kept]))).to(CPU)
-
-    def _refuse(self, bad: Tensor, rows: Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
-        if bad.any():
-            row, column = divmod(int(bad.flatten().byte().argmax()), bad.shape[1])
-            raise self._not_finite(float(rows[row, column]), positions(starts, stops)[row], column)
 
     def _complete_rows(self, rows: SparseRows, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         """Return which sparse rows have no NaN, unless all. Refuse what cannot be dropped."""

@@ -7,7 +7,7 @@ or cells, which `tables` decodes. Arrow and the other table libraries load only 
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from kmeans_lit.io.fitted import Reading, open_as_fitted
 from kmeans_lit.io.formats import FileFormat, format_of
 from kmeans_lit.io.matrix import ArrayMatrix
 from kmeans_lit.io.paths import find_shards, side_files
-from kmeans_lit.io.remote import for_each, locate
+from kmeans_lit.io.remote import Url, for_each, locate
 from kmeans_lit.io.source import Source
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.wording import listing
@@ -44,7 +44,7 @@ def open_files(
     prepare_cache(config)
     files, notes = find_shards(config.path, side_files(config))
     files, unfetched = fetched(root := locate(config.path), files, config, progress)
-    config = _with_side_copies(replace(config, path=str(root)), progress)  # from here on it holds no credentials
+    config = _with_side_copies(replace(config, path=str(root)), progress, files[0])  # now it holds no credentials
 
     def open_first(config: DataConfig) -> Any:
         return format_of(files[0], config).open(files[0], config)
@@ -83,9 +83,13 @@ def open_memory(data: Any, config: DataConfig, *, expected: Expected = None, fit
     )
 
 
-def _with_side_copies(config: DataConfig, progress: bool = False) -> DataConfig:
-    urls = {name: locate(given) for name in ("label", "weight", "ids") if is_url(given := getattr(config, name))}
-    return replace(config, **{name: fetched(url, [url], config, progress)[0][0] for name, url in urls.items()})
+def _with_side_copies(config: DataConfig, progress: bool = False, *shards: Path) -> DataConfig:
+    copies: dict[str, Any] = {}
+    for name in ("label", "weight", "ids"):
+        if is_url(given := getattr(config, name)):
+            url: Any = cast(Url, locate(given)).pinned(*shards, *copies.values())  # on the Hub, at one commit
+            copies[name] = fetched(url, [url], config, progress)[0][0]
+    return replace(config, **copies)
 
 
 def _common_format(files: list[Path], config: DataConfig) -> FileFormat:

@@ -38,26 +38,25 @@ def stacked_files(files: list[Path], shards: list[Any], config: DataConfig, prog
         from kmeans_lit.io.formats.sparse import open_sparse
 
         shards = open_sparse(shards, config, progress)
-    by_kind = {
-        isinstance(shard, SparseArchive) or nonzeros_of(shard.features) is not None: file
-        for file, shard in zip(files, shards, strict=True)
-    }
-    if len(by_kind) > 1:
-        raise UserError(f"Of {by_kind[False]} and {by_kind[True]}, only one is sparse. Give only shards of one kind.")
-    matrices, sparse = [shard.features for shard in shards], True in by_kind
+    is_sparse = [isinstance(shard, SparseArchive) or nonzeros_of(shard.features) is not None for shard in shards]
+    if any(is_sparse) and not all(is_sparse):
+        dense, sparse = (files[is_sparse.index(kind)] for kind in (False, True))
+        raise UserError(f"Of {dense} and {sparse}, only one is sparse. Give only shards of one kind.")
+    matrices = [shard.features for shard in shards]
     for file, matrix in zip(files, matrices, strict=True):
         check_real(str(file), matrix.dtype)
         if (width := matrix.shape[1]) != (first := matrices[0].shape[1]):
             raise UserError(f"{file} has {width} columns, but {files[0]} has {first}. Give only shards of one width.")
-    if sparse:
+    if is_sparse[0]:
         from kmeans_lit.io.formats.sparse import StackedSparseMatrix
-    stacked = StackedSparseMatrix(matrices) if sparse else StackedMatrix(matrices, is_streamed(files[0]))
-    whole = stacked if len(shards) > 1 else matrices[0]
-    features = whole if sparse else loaded_if_small(whole)
+
+        features: Matrix = StackedSparseMatrix(matrices) if len(shards) > 1 else matrices[0]
+    else:
+        features = loaded_if_small(StackedMatrix(matrices, is_streamed(files[0])) if len(shards) > 1 else matrices[0])
     return Source(
         features=features,
         notes=list(dict.fromkeys(note for shard in shards for note in shard.notes)),
-        locate=partial(_locate_in_shards, files, stacked.edges),
+        locate=partial(_locate_in_shards, files, np.cumsum([0, *(matrix.shape[0] for matrix in matrices)])),
         seekable=isinstance(features, ArrayMatrix) or all(shard.seekable for shard in shards),
         files=files,
         reading=shards[0].reading,

@@ -52,7 +52,8 @@ def _what_suits(
     for dropped in ((), ("decimal",), LAYOUT, (*LAYOUT, "decimal")):
         tried = {name: value for name, value in kept.items() if name not in dropped}
         try:
-            shard = open_first(replace(config, **tried))
+            # Picking columns makes a table of what would pass for word vectors.
+            shard = open_first(replace(config, columns=config.columns or fitted.get("positions"), **tried))
             chosen = replace(config, columns=_columns(shard, fitted) if config.columns is None else config.columns)
             if hasattr(shard, "blocks"):  # a table
                 features = _features(shard, chosen, fitted, expected, strict=any(name in LAYOUT for name in tried))
@@ -90,7 +91,7 @@ def _features(table: Any, config: DataConfig, fitted: Reading, expected: Expecte
 
 def _starts_with_data(open_first: Opener, config: DataConfig) -> bool:
     with suppress(UserError):
-        shard = open_first(replace(config, skip_rows=None, header=None))
+        shard = open_first(replace(config, skip_rows=None, header=None, columns=None, categories=None))
         return getattr(shard, "first_place", 0) == 1 and any(shard.blocks([0]))  # which refuses a ragged line
     return False
 

@@ -56,11 +56,9 @@ def _read_with_ids(ids: Ids, own: OwnColumns | None, names: list[str]) -> Iterat
     others = [name for name in names if name != NAME]
     if own is None or not others:
         yield from (pa.record_batch({NAME: block}) for block in ids())
-    elif others == names:
-        yield from own.read(names)
     else:
         for batch, block in side_by_side([own.read(others), ids()]):
-            yield batch.add_column(names.index(NAME), NAME, block)
+            yield batch.append_column(NAME, block).select(names)
 
 
 def _array_blocks(vector: Matrix, kind: pa.DataType | None) -> Iterator[pa.Array]:

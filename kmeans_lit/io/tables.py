@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from kmeans_lit.config import DataConfig, names_a_column
 from kmeans_lit.errors import UserError, require_choice
 from kmeans_lit.io.cache.decoded import cache_entry, uncached_note
 from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.fitted import OPTIONS
 from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, Matrix, StackedMatrix
 from kmeans_lit.io.remote import for_each, is_streamed
 from kmeans_lit.io.shards import DecodingMatrix, Shards
@@ -24,7 +26,7 @@ from kmeans_lit.tabular.choice import NESTED, ColumnChoice
 from kmeans_lit.tabular.columns import Expected, Kind
 from kmeans_lit.tabular.scan import RowStore, Scan, scan
 from kmeans_lit.tabular.summary_rows import ANSWERS
-from kmeans_lit.tabular.table import CellBlock, Table
+from kmeans_lit.tabular.table import CellBlock, Table, plain_type
 
 SMALL_FILE_BYTES = 16 << 20
 SMALL_DECODED_BYTES = 64 << 20
@@ -64,11 +66,8 @@ def open_table_files(
             return table_source(tables, scan_into(places := InPlaceStore(tables)), places.matrices())
 
     roles = [option if names_a_column(option) else None for option in (config.label, config.weight)]
-    dialect = config.encoding, config.delimiter, config.decimal, config.header, config.skip_rows, config.sheet
-    chosen = config.columns, roles, expected, config.scale == "auto", config.categories, config.log, config.date_order
-    entry = cache_entry(
-        stamps, config, chosen, dialect, config.summary_rows, config.missing_values, config.last_year, partitions
-    )
+    options = [getattr(config, name) for name in (*OPTIONS, "columns", "categories", "log", "date_order")]
+    entry = cache_entry(stamps, config, options, roles, config.scale == "auto", expected, partitions)
     result, kept = entry.fill(scan_into)
     source = table_source(tables, result, kept)
     if not source.seekable:
@@ -195,37 +194,26 @@ def with_partitions(tables: list[Table], values: list[dict[str, str | None]]) ->
             columns[key] = cells.cast(pa.int64())
     if not columns:
         return tables
-    return [_Partition(table, {key: columns[key][shard] for key in keys}) for shard, table in enumerate(tables)]
+    return [_extended(table, {key: columns[key][shard] for key in keys}) for shard, table in enumerate(tables)]
 
 
-class _Partition(Table):
-    """A shard with a further column for each of its `key=value` folders."""
+def _extended(table: Table, values: dict[str, pa.Scalar]) -> Table:
+    """Return a shard with a further column for each of its `key=value` folders."""
+    extended, added = copy(table), dict(enumerate(values.values(), len(table.types)))
+    extended.names, extended.added = [*(table.names or [""] * len(table.types)), *values], len(values)
+    extended.stored_types = [*table.stored_types, *(value.type for value in values.values())]
+    extended.types = list(map(plain_type, extended.stored_types))
+    extended.excluded = {**table.excluded, **dict.fromkeys(added, REASON)}
+    for reader in ("blocks", "group_blocks"):
+        setattr(extended, reader, partial(_extended_blocks, table, reader, added))
+    return extended
 
-    def __init__(self, table: Table, values: dict[str, pa.Scalar]) -> None:
-        shared = ("name", "path", "unchanged", "notes", "delimiter", "rows", "groups", "saved_index", "place")
-        for name in (*shared, "confirm", "weight", "first_place", "may_hold_summaries", "may_be_in_place", "typed"):
-            setattr(self, name, getattr(table, name, None))
-        self.table, self.width, self.added = table, len(table.types), len(values)
-        self.values = dict(enumerate(values.values(), self.width))
-        self.names = [*(table.names or [""] * self.width), *values]
-        self.stored_types = [*table.stored_types, *(value.type for value in values.values())]
-        self.excluded = {**table.excluded, **dict.fromkeys(self.values, REASON)}
 
-    def mixes_cheaply(self, columns: Sequence[int]) -> bool:
-        return self.table.mixes_cheaply(columns)
-
-    def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
-        return self._extended(self.table.blocks, columns)
-
-    def group_blocks(self, columns: Sequence[int], group: int, memory: int) -> Iterator[CellBlock]:
-        return self._extended(partial(self.table.group_blocks, group=group, memory=memory), columns)
-
-    def _extended(self, blocks: Callable[..., Iterator[CellBlock]], columns: Sequence[int]) -> Iterator[CellBlock]:
-        stored = [column for column in columns if column < self.width]
-        # To count the rows, some column must be read: a number, where there is one.
-        narrowest = min(range(self.width), key=lambda column: not pa.types.is_primitive(self.table.types[column]))
-        for block in blocks(stored or [narrowest]):
-            block.columns.update(
-                {at: pa.repeat(value, len(block)) for at, value in self.values.items() if at in columns}
-            )
-            yield block
+def _extended_blocks(
+    table: Table, reader: str, added: dict[int, pa.Scalar], columns: Sequence[int], *args: int
+) -> Iterator[CellBlock]:
+    # To count the rows, some column must be read: a number, where there is one.
+    narrowest = min(range(len(table.types)), key=lambda column: not pa.types.is_primitive(table.types[column]))
+    for block in getattr(table, reader)([column for column in columns if column not in added] or [narrowest], *args):
+        block.columns.update({at: pa.repeat(value, len(block)) for at, value in added.items() if at in columns})
+        yield block

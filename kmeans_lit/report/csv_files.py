@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.tabular.table import as_plain, as_typed, is_embedding, is_number
+from kmeans_lit.tabular.cells import is_number
+from kmeans_lit.tabular.table import as_plain, as_typed, is_embedding
 
 # A spreadsheet runs a cell that starts like this, unless it is just a signed number.
 FORMULA = r"^(\s*[-+=@]|[\t\r])"

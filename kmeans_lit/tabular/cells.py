@@ -11,24 +11,22 @@ import pyarrow.compute as pc
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.columns import MISSING
 
-PLAIN_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+PLAIN_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 # Also what only a person reads as a number, such as $1,200 or 5%. A column of these is numeric, so that it gets
 # an error where it would otherwise be left out as text.
 NUMBER_LIKE = (
-    "^[\"'(]?[-+\u2212]?[$€£¥₹]? ?-?"
+    "(?i)^[\"'(]?[-+\u2212]?[$€£¥₹]? ?-?"
     "((\\d{1,3}([.,' \u00a0\u202f]\\d{3})+|\\d+)([.,]\\d+|\\.)?|[.,]\\d+|inf|infinity)([ed][-+]?\\d+)?"
     "[ \u00a0]?[%$€£]?[\"')]?$"
 )
 # What people write for a measurement, but is too like text to be an error: 5 kg, USD 20, <0.5, ="12", TRUE.
 QUANTITY = (
-    r'^(([<>≤≥~≈]=? ?|[a-z]{0,2}\p{Sc} ?|(usd|eur|gbp|chf|inr|rs\.?) ?|=")?[-+]?\p{Nd}+(,\d+)*(\.\d+)?'
+    r'(?i)^(([<>≤≥~≈]=? ?|[a-z]{0,2}\p{Sc} ?|(usd|eur|gbp|chf|inr|rs\.?) ?|=")?[-+]?\p{Nd}+(,\d+)*(\.\d+)?'
     r'( ?[\pL°%"][\pL°²³/.]{0,7})?|true|false)$'
 )
 MISSING_NUMBER = (*MISSING, "none", "-nan")
 DECIMAL_MARKS = {".": ".", "point": ".", "dot": ".", ",": ",", "comma": ","}
 EITHER_MARK = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # 1.234 may have decimals, or be in the thousands
-
-_number_like = re.compile(NUMBER_LIKE, re.IGNORECASE)
 
 CURRENCIES = "USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR"
 SIGN = rf"(?P<sign>%|[A-Z]{{0,2}}\p{{Sc}}|{CURRENCIES}|Rs\.?|kr\.?|zł|Kč|元|円)"
@@ -41,16 +39,11 @@ SHOWS = {
 
 
 def is_number_like(cell: str) -> bool:
-    return bool(_number_like.match(cell.strip()))
+    return bool(re.match(NUMBER_LIKE, cell.strip()))
 
 
 def is_word(cell: str) -> bool:
     return not is_number_like(cell) and cell.strip().lower() not in MISSING_NUMBER
-
-
-@dataclass
-class BadCell(Exception):
-    index: int
 
 
 @dataclass(frozen=True)
@@ -62,31 +55,25 @@ class Notation:
     shown: bool = False  # whether some number shows the decimal mark beyond doubt
     semicolons: bool = False
 
-    def parse(self, cells: pa.Array) -> np.ndarray:
-        """Return the numbers, with NaN for a missing one. Raise `BadCell` for anything else."""
-        if self.decimal == ".":
-            with suppress(pa.ArrowInvalid):
-                return to_floats(cells)
-        cells = self._standardize(cells)
-        try:
-            return to_floats(cells)
-        except pa.ArrowInvalid:
-            raise BadCell(pc.index(_matches(cells, PLAIN_NUMBER), False).as_py()) from None
+    def read(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """Return the numbers, and which cells are neither a number nor missing. Both of those are NaN."""
+        values = plain_floats(cells) if self.decimal == "." or cells.type != pa.string() else None
+        if values is None:
+            values = plain_floats(cells := self._standardize(cells))
+        if values is not None:
+            return values, np.zeros(len(cells), bool)
+        valid = matching(cells, PLAIN_NUMBER)
+        return to_floats(pc.if_else(valid, cells, None)), ~valid & is_filled(cells)
 
-    def parse_leniently(self, cells: pa.Array) -> np.ndarray:
+    def numbers(self, cells: pa.Array) -> np.ndarray:
         """Return the numbers, with NaN for any other cell."""
-        if cells.type != pa.string():
-            return to_floats(cells)
-        with suppress(BadCell):
-            return self.parse(cells)
-        cells = self._standardize(cells)
-        return to_floats(pc.if_else(_matches(cells, PLAIN_NUMBER), cells, None))
+        return self.read(cells)[0]
 
     def _standardize(self, cells: pa.Array) -> pa.Array:
         cells = present(cells)
         if self.grouped:
             separator = "[,' \u00a0\u202f]" if self.decimal == "." else "[.' \u00a0\u202f]"
-            in_groups = _matches(cells, rf"^[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+([{self.decimal}]\d*)?$")
+            in_groups = matching(cells, rf"^[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+([{self.decimal}]\d*)?$")
             cells = pc.if_else(in_groups, pc.replace_substring_regex(cells, separator, ""), cells)
         if self.decimal == ",":
             # A point has no meaning here, and must not pass for the decimal mark.
@@ -94,21 +81,23 @@ class Notation:
         return cells
 
 
-def count_numbers_and_words(cells: pa.Array) -> tuple[int, int]:
-    with suppress(pa.ArrowInvalid):  # plain numbers need no pattern, which is slow to compile for each of many columns
-        to_floats(cells[:8])  # text fails here, and cheaply
-        return int(np.count_nonzero(~np.isnan(to_floats(cells)))), 0
+def tally(cells: pa.Array) -> np.ndarray:
+    """Count a column's numbers and its words. Missing cells are neither."""
+    if cells.type != pa.string() and not is_number(cells.type):
+        return np.array([0, len(cells) - cells.null_count])
+    if (values := plain_floats(cells)) is not None:
+        return np.array([np.count_nonzero(~np.isnan(values)), 0])
     counted = pc.value_counts(cells)  # text columns mostly repeat a few values
-    values, counts = present(counted.field("values")), counted.field("counts")
-    numeric = _matches(values, NUMBER_LIKE)
-    return pc.sum(counts.filter(numeric)).as_py() or 0, pc.sum(counts.filter(pc.invert(numeric))).as_py() or 0
+    texts, counts = present(counted.field("values")), counted.field("counts").to_numpy()
+    numeric = matching(texts, NUMBER_LIKE)
+    return np.array([counts[numeric].sum(), counts[is_filled(texts) & ~numeric].sum()])
 
 
 def quantity_among(cells: pa.Array) -> str | None:
     """Return an example if most cells of a text column are quantities, placeholders such as "-" aside."""
     cells = present(cells)
-    cells = cells.filter(_matches(cells, r"[\pL\pN]"))
-    quantities = cells.filter(_matches(cells, QUANTITY))
+    cells = cells.filter(matching(cells, r"[\pL\pN]"))
+    quantities = cells.filter(matching(cells, QUANTITY))
     return quantities[0].as_py() if 2 * len(quantities) > len(cells) else None
 
 
@@ -134,7 +123,7 @@ def infer_notation(cells: pa.Array, semicolons: bool) -> Notation | None:
 
 def marks_shown(cells: pa.Array) -> set[str]:
     """Return the decimal marks that some number shows, be it in the millions or a sum of money."""
-    numbers = cells.filter(_matches(pc.utf8_trim_whitespace(cells), NUMBER_LIKE))
+    numbers = cells.filter(matching(pc.utf8_trim_whitespace(cells), NUMBER_LIKE))
     return {mark for mark in ".," if matching(numbers, SHOWS[mark]).any()}
 
 
@@ -149,12 +138,25 @@ def present(cells: pa.Array) -> pa.Array:
 
 
 def matching(cells: pa.Array, pattern: str) -> np.ndarray:
-    """Unlike `_matches`, it minds the case. A missing cell does not match."""
+    """A missing cell does not match."""
     return pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy(zero_copy_only=False)
 
 
-def _matches(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, pattern, ignore_case=True)
+def is_filled(cells: pa.Array) -> np.ndarray:
+    return cells.is_valid().to_numpy(zero_copy_only=False)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
+    return any(test(kind) for test in tests)
+
+
+def plain_floats(cells: pa.Array) -> np.ndarray | None:
+    """Return the numbers if all are plain. Those need no pattern, which is slow to compile for each of many columns."""
+    with suppress(pa.ArrowInvalid):
+        to_floats(cells[:8])  # text fails here, and cheaply
+        return to_floats(cells)
+    return None
 
 
 def to_floats(cells: pa.Array, dtype: str = "float64") -> np.ndarray:
@@ -187,24 +189,23 @@ def decimal_mark(cells: pa.Array, sign: str, notation: Notation) -> str | None:
 
 def read_amounts(cells: pa.Array, sign: str, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers, and which cells are neither a number nor missing. Both of those are NaN."""
-    if not sign and decimal == ".":
-        with suppress(pa.ArrowInvalid):
-            return to_floats(cells), np.zeros(len(cells), bool)
+    if not sign and decimal == "." and (values := plain_floats(cells)) is not None:
+        return values, np.zeros(len(cells), bool)
     cells = present(cells)
     bare = _unsigned(cells, sign)
     signed = pc.fill_null(pc.not_equal(cells, bare), False).to_numpy(zero_copy_only=False)
     if sign:
-        bare = pc.if_else(pa.array(signed & matching(bare, "^-$")), "0", bare)  # as accounts write a zero
+        bare = pc.if_else(signed & matching(bare, "^-$"), "0", bare)  # as accounts write a zero
     separator = f"[{',' if decimal == '.' else '.'}'\u2019{BLANKS}]"
     whole = rf"[1-9]\d{{0,2}}({separator}\d{{3}})+|[1-9]\d?({separator}\d\d)+{separator}\d{{3}}|\d+"  # also in lakhs
     number = rf"[{BLANKS}]*(({whole})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?[{BLANKS}]*"
     valid = matching(bare, rf"^([{MINUS}+]?{number}|{number}-|\({number}\))$")
-    digits = pc.utf8_trim(pc.if_else(pa.array(valid), bare, None), f"()+{BLANKS}{MINUS}")
+    digits = pc.utf8_trim(pc.if_else(valid, bare, None), f"()+{BLANKS}{MINUS}")
     digits = pc.replace_substring(pc.replace_substring_regex(digits, separator, ""), ",", ".")
     values = np.where(matching(bare, f"^[{MINUS}(]|-$"), -1, 1) * to_floats(digits) + 0.0
     if sign == "%":  # a bare 0.5 may be a half, or half a percent
         valid &= signed | (values == 0)
-    return np.where(valid, values, np.nan), ~valid & cells.is_valid().to_numpy(zero_copy_only=False)
+    return np.where(valid, values, np.nan), ~valid & is_filled(cells)
 
 
 def _unsigned(cells: pa.Array, sign: str) -> pa.Array:

@@ -12,23 +12,14 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import Notation, quantity_among, stated_notation
-from kmeans_lit.tabular.census import Census, Sample, tally
+from kmeans_lit.tabular import identifiers
+from kmeans_lit.tabular.cells import Notation, is_number, quantity_among, stated_notation, tally
+from kmeans_lit.tabular.census import Census, Sample
 from kmeans_lit.tabular.columns import ColumnReading, Expected, Kind
 from kmeans_lit.tabular.dates import is_date
-from kmeans_lit.tabular.identifiers import (
-    DATES,
-    IDENTIFIERS,
-    TEXT,
-    counts_rows,
-    identifier_reason,
-    key_reason,
-    may_identify,
-    names_rows,
-)
 from kmeans_lit.tabular.kinds import ReadingChoice, by_position, notation_of
 from kmeans_lit.tabular.roles import Roles, assign_roles, check_width
-from kmeans_lit.tabular.table import CellBlock, Table, is_embedding, is_number
+from kmeans_lit.tabular.table import CellBlock, Table, is_embedding
 from kmeans_lit.tabular.vectors import are_printed_vectors, is_text_list, lengths
 from kmeans_lit.wording import listing
 
@@ -135,20 +126,20 @@ def choose_columns(
     def identifies(column: int) -> bool:
         if column in features or column == roles.weight:
             return False
-        if faults[column] in IDENTIFIERS or (name := table.column_name(column)) in table.saved_index:
+        if faults[column] in identifiers.IDENTIFIERS or (name := table.column_name(column)) in table.saved_index:
             return True
-        return column < len(table.types) - table.added and names_rows(name, sample[column])
+        return column < len(table.types) - table.added and identifiers.names_rows(name, sample[column])
 
     identifying = [column for column in judged if column == roles.label or identifies(column)]
     numbers = [at for at, one in zip_longest(features, readings) if one is None or one.is_numeric]
     categories = [
         at for at, one in zip(features, readings, strict=False) if one.kind == Kind.CATEGORY and not one.asked
     ]
-    told = reasons | {at: key_reason(table.column_name(at), sample[at], reasons[at]) for at in identifying}
+    told = reasons | {at: identifiers.key_reason(table.column_name(at), sample[at], reasons[at]) for at in identifying}
     watched = {at for at, one in zip(features, readings, strict=False) if _rests_on_sample(one)}
     if not chosen or (lists and not roles.features and not table.typed):  # text may hold printed vectors further down
         watched |= {at for at in reasons if at not in roles.reserved and at not in table.excluded}
-    watched |= {at for at in numbers if not chosen and may_identify(table, at, sample[at])}
+    watched |= {at for at in numbers if not chosen and identifiers.may_identify(table, at, sample[at])}
     return ColumnChoice(
         features=features,
         embedding=_embedding_length(tables, first, features[0]) if embedded else 0,
@@ -179,11 +170,11 @@ def _fault(table: Table, column: int, cells: pa.Array, census: Census | None) ->
     if pa.types.is_nested(cells.type):
         return NESTED
     if pa.types.is_temporal(cells.type):
-        return DATES
+        return identifiers.DATES
     numbers, words = tally(cells) if census is None else census.tally
     if numbers < max(1, words):
-        return TEXT if words else EMPTY
-    return identifier_reason(table, column, cells, table.notation.parse_leniently(cells))
+        return identifiers.TEXT if words else EMPTY
+    return identifiers.identifier_reason(table, column, cells, table.notation.numbers(cells))
 
 
 def _check_types(
@@ -227,9 +218,9 @@ def _notes(table: Table, sample: Sample, numbers: list[int], left_out: dict[int,
     counters = [
         f"'{table.column_name(column)}' counts the rows. If it is an identifier, omit it by data.columns."
         for column in sorted({*numbers[:1], *numbers[-1:]})  # which spares looking at thousands of columns
-        if counts_rows(table.notation.parse_leniently(sample[column]))
+        if identifiers.counts_rows(table.notation.numbers(sample[column]))
     ]
-    fates = {column: "left out as text" for column, reason in left_out.items() if reason == TEXT}
+    fates = {column: "left out as text" for column, reason in left_out.items() if reason == identifiers.TEXT}
     fates |= {at: "taken for categories" for at in categories if len(sample[at].unique()) > FEW_VALUES}
     return counters + [
         f"'{table.column_name(column)}' is {fate}, but holds values such as {example[:40]!r}. "

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.tabular.cells import matching, present, to_floats
+from kmeans_lit.tabular.cells import is_filled, matching, present, to_floats
 
 ORDERS = {"dmy": "day/month/year", "mdy": "month/day/year"}
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
@@ -36,13 +36,6 @@ def is_date(kind: pa.DataType) -> bool:
 
 def read_dates(cells: pa.Array, order: str, last_year: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the days, and which cells are neither a date nor missing. Without an `order`, 31/01/2024 is no date."""
-    days, bad = _read_dates(cells, order, last_year or LAST_YEAR)
-    if bad.any():
-        bad &= ~matching(present(cells.cast(pa.string())), NO_DATE)
-    return np.where((days > FIRST_DAY) & (days < LAST_DAY), days, np.nan), bad
-
-
-def _read_dates(cells: pa.Array, order: str, last_year: int) -> tuple[np.ndarray, np.ndarray]:
     if not is_date(cells.type):
         cells = present(cells.cast(pa.string()))
         with suppress(pa.ArrowInvalid):
@@ -50,10 +43,13 @@ def _read_dates(cells: pa.Array, order: str, last_year: int) -> tuple[np.ndarray
             cells = cells.cast(pa.timestamp("us"))
     if is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms")) if pa.types.is_date(cells.type) else cells
-        return to_floats(cells.cast(pa.int64())) / PER_DAY[cells.type.unit], np.zeros(len(cells), bool)
-    coded = cells.dictionary_encode(null_encoding="encode")  # days repeat
-    days = _parse(coded.dictionary, order, last_year)[coded.indices.to_numpy()]
-    return days, np.isnan(days) & cells.is_valid().to_numpy(zero_copy_only=False)
+        days = to_floats(cells.cast(pa.int64())) / PER_DAY[cells.type.unit]
+    else:
+        coded = cells.dictionary_encode(null_encoding="encode")  # days repeat
+        days = _parse(coded.dictionary, order, last_year or LAST_YEAR)[coded.indices.to_numpy()]
+    if (bad := np.isnan(days) & is_filled(cells)).any():
+        bad &= ~matching(cells, NO_DATE)
+    return np.where((days > FIRST_DAY) & (days < LAST_DAY), days, np.nan), bad
 
 
 def orders_shown(cells: pa.Array) -> dict[str, int]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.tabular.cells import BadCell, is_number_like, present, read_amounts, sign_among, to_floats
+from kmeans_lit.tabular.cells import is_filled, is_number_like, present, read_amounts, sign_among, to_floats
 from kmeans_lit.tabular.census import Doubt
 from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.columns import MOST_CATEGORIES, CategoryCoder, ClassCoder, ColumnReading, Kind
@@ -59,16 +59,14 @@ class Decoder:
             else:
                 by_column[index] = to_floats(block.columns[column], dtype.name)
         if texts:
-            by_column[texts] = _plain_numbers(table, block, [columns[index] for index in texts], choice.by_model)
+            by_column[texts] = self._read_plain(table, block, [columns[index] for index in texts])
         return np.ascontiguousarray(by_column.T)
 
     def numbers_leniently(self, table: Table, block: CellBlock) -> np.ndarray:
         """Return features that are all numbers or amounts in text, with NaN for any other cell."""
         readings = [(block.columns[at], self.readings.get(at, ColumnReading())) for at in self.choice.features]
         columns = [
-            read_amounts(cells, one.sign, one.form)[0]
-            if one.kind == Kind.AMOUNT
-            else table.notation.parse_leniently(cells)
+            read_amounts(cells, one.sign, one.form)[0] if one.kind == Kind.AMOUNT else table.notation.numbers(cells)
             for cells, one in readings
         ]
         return np.stack(columns, 1)
@@ -90,11 +88,22 @@ class Decoder:
             values, bad = read_dates(cells, reading.form, reading.last_year)
         else:
             values, bad = read_truths(cells)
-        if not bad.any():
-            return values
-        row = int(bad.argmax())
-        place = table.locate(block.places[row], column)
-        raise Doubt(_misread(place, str(cells[row].as_py()), reading, self.choice.by_model), [column])
+        if bad.any():
+            raise self._bad_cell(table, block, column, int(bad.argmax()))
+        return values
+
+    def _read_plain(self, table: Table, block: CellBlock, columns: list[int]) -> np.ndarray:
+        """Parse all columns in one call, since a block of a wide table has few rows."""
+        values, bad = table.notation.read(pa.concat_arrays([block.columns[column] for column in columns]))
+        if bad.any():
+            index, row = divmod(int(bad.argmax()), len(block))
+            raise self._bad_cell(table, block, columns[index], row)
+        return values.reshape(len(columns), -1)
+
+    def _bad_cell(self, table: Table, block: CellBlock, column: int, row: int) -> Doubt:
+        place, cell = table.locate(block.places[row], column), str(block.columns[column][row].as_py())
+        fault, mend, options = _advice(cell, self.readings.get(column, ColumnReading()))
+        return Doubt(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if self.choice.by_model else options}.", [column])
 
 
 def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +111,7 @@ def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     cells = pc.ascii_lower(present(cells.cast(pa.string())))
     places = pc.index_in(cells, pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]))
     values = places.to_numpy(zero_copy_only=False) % 2.0
-    return values, np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False)
+    return values, np.isnan(values) & is_filled(cells)
 
 
 def _encoded(cells: pa.Array, coder: ClassCoder | CategoryCoder) -> np.ndarray:
@@ -112,40 +121,25 @@ def _encoded(cells: pa.Array, coder: ClassCoder | CategoryCoder) -> np.ndarray:
     return np.asarray(coder.encode(values.to_pylist()))[places]
 
 
-def _plain_numbers(table: Table, block: CellBlock, columns: list[int], by_model: bool) -> np.ndarray:
-    """Parse all columns in one call, since a block of a wide table has few rows."""
-    cells = pa.concat_arrays([block.columns[column] for column in columns])
-    try:
-        return table.notation.parse(cells).reshape(len(columns), -1)
-    except BadCell as bad:
-        index, row = divmod(bad.index, len(block))
-        place = table.locate(block.places[row], columns[index])
-        raise Doubt(_not_a_number(place, cells[bad.index].as_py(), by_model), [columns[index]]) from None
-
-
-def _not_a_number(place: str, cell: str, by_model: bool) -> str:
-    mend, options = MEND, LEAVE_OUT
-    if is_number_like(cell) and re.fullmatch(r"[-+\d.,'\s]+", cell):
-        mend = "Correct it, or name the decimal mark with data.decimal=point or comma, which also allows thousands"
-        options = ""
-    elif is_number_like(cell):
-        mend = "Save the column as plain numbers"
-        options = ", fit with data.scale=auto, or leave it out with data.columns"
-    return f"{place}: {cell[:40]!r} is not a number. {mend}{'' if by_model else options}."
-
-
-def _misread(place: str, cell: str, reading: ColumnReading, by_model: bool) -> str:
-    fault, mend, options = "is neither true nor false", MEND, LEAVE_OUT
+def _advice(cell: str, reading: ColumnReading) -> tuple[str, str, str]:
+    """Return what is wrong with a cell, how to mend it, and the options that do so too unless a model rules them."""
+    if reading.kind == Kind.TRUTH:
+        return "is neither true nor false", MEND, LEAVE_OUT
     if reading.kind == Kind.DATE:
-        fault = f"is not a date{f' in the order {ORDERS[reading.form]}' if reading.form else ''}"
+        fault = f"is not a date in the order {ORDERS[reading.form]}" if reading.form else "is not a date"
         mend = "Write it as 2024-01-31, list it in data.missing_values, or empty it"
-        options = ", or name the column in data.categories, or omit it by data.columns"
-    elif reading.kind == Kind.AMOUNT:
-        sign = sign_among(pa.array([cell]))
-        fault = f"is not a number with a decimal {'point' if reading.form == '.' else 'comma'}"
-        if not is_number_like(cell) and not sign:
-            fault, options = "is not a number", f"{LEAVE_OUT}. For a column of categories, see data.categories"
-        elif sign != reading.sign and (sign or reading.sign == "%"):
+        return fault, mend, ", or name the column in data.categories, or omit it by data.columns"
+    if reading.kind == Kind.AMOUNT:
+        if not (sign := sign_among(pa.array([cell]))) and not is_number_like(cell):
+            return "is not a number", MEND, f"{LEAVE_OUT}. For a column of categories, see data.categories"
+        if sign != reading.sign and (sign or reading.sign == "%"):
             fault = f"is not in {reading.sign} like the others" if reading.sign else "has a sign that the others lack"
-            mend, options = "Write the whole column in one unit", ""
-    return f"{place}: {cell[:40]!r} {fault}. {mend}{'' if by_model else options}."
+            return fault, "Write the whole column in one unit", ""
+        return f"is not a number with a decimal {'point' if reading.form == '.' else 'comma'}", MEND, LEAVE_OUT
+    if not is_number_like(cell):
+        return "is not a number", MEND, LEAVE_OUT
+    if re.fullmatch(r"[-+\d.,'\s]+", cell):
+        mend = "Correct it, or name the decimal mark with data.decimal=point or comma, which also allows thousands"
+        return "is not a number", mend, ""
+    options = ", fit with data.scale=auto, or leave it out with data.columns"
+    return "is not a number", "Save the column as plain numbers", options

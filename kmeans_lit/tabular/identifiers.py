@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kmeans_lit.tabular.cells import matching, present
-from kmeans_lit.tabular.table import Table, is_number
+from kmeans_lit.tabular.cells import is_number, is_number_like, matching, present
+from kmeans_lit.tabular.table import Table
 
 SAVED_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1|row[._ ]?names?", re.IGNORECASE)
 ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
@@ -64,8 +64,8 @@ def may_identify(table: Table, column: int, cells: pa.Array) -> bool:
     long_counter = LEAST_LONG_CODE + np.arange(MIN_ROWS_TO_TRUST_A_COUNT)
     if _is_unnamed_first(table, column) or _is_named_as_identifier(table.column_name(column), long_counter, True):
         return True
-    digits = cells.type == pa.string() and re.fullmatch(r"\s*\d{4,}\s*", cells[0].as_py() or "")  # padded, further on?
-    return bool(digits) and len(pc.unique(cells)) >= max(MIN_ROWS_TO_TRUST_A_COUNT, MOSTLY * len(cells))
+    texts = (cell.as_py() or "" for cell in cells) if cells.type == pa.string() else ()
+    return bool(re.fullmatch(r"\s*\d{4,}\s*", next(filter(is_number_like, texts), "")))  # padded, further on?
 
 
 def _is_unnamed_first(table: Table, column: int) -> bool:
@@ -146,7 +146,7 @@ def holds_date_numbers(table: Table, column: int, cells: pa.Array) -> bool:
     """Whether it is named as dates are, and all its numbers are written like 20240131."""
     if not DATE_NAME.search(table.column_name(column)) or not (cells.type == pa.string() or is_number(cells.type)):
         return False
-    values = table.notation.parse_leniently(cells)
+    values = table.notation.numbers(cells)
     values = values[~np.isnan(values)]
     return len(values) > 0 and all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d\.0", str(x)) for x in values)
 

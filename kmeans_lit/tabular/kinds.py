@@ -1,7 +1,6 @@
 """Decide what kind of column each feature is read as: by a model, by the options, or by what a sample of it holds."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
@@ -11,32 +10,25 @@ import pyarrow.compute as pc
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.tabular import dates
 from kmeans_lit.tabular.cells import (
     EITHER_MARK,
     Notation,
-    count_numbers_and_words,
     decimal_mark,
     infer_notation,
+    is_number,
     matching,
+    plain_floats,
     present,
     read_amounts,
     sign_among,
-    to_floats,
+    tally,
 )
 from kmeans_lit.tabular.census import Doubt, Sample
 from kmeans_lit.tabular.columns import MOST_CATEGORIES, TOO_MANY, ColumnReading, Kind
-from kmeans_lit.tabular.dates import (
-    ORDERS,
-    YEAR_LAST,
-    is_date,
-    leaping_a_century,
-    may_start_with_year,
-    orders_shown,
-    read_dates,
-)
 from kmeans_lit.tabular.identifiers import DATES, MOSTLY, TEXT, holds_date_numbers, identifier_reason, names_rows
 from kmeans_lit.tabular.roles import Roles, columns_to_prepare
-from kmeans_lit.tabular.table import Table, is_number
+from kmeans_lit.tabular.table import Table
 
 YEAR = "a calendar year, which says when a row was recorded"
 
@@ -161,15 +153,15 @@ def is_true_or_false(cells: pa.Array) -> bool:
 
 
 def _is_mostly_numbers(cells: pa.Array) -> bool:
-    numbers, words = count_numbers_and_words(cells)
-    return numbers >= words
+    numbers, words = tally(cells)
+    return bool(numbers >= words)
 
 
 def is_calendar_year(table: Table, column: int, cells: pa.Array) -> bool:
     """A column named just `year` says when a row was recorded, while `birth_year` describes the row."""
     if not YEAR_NAME.fullmatch(table.column_name(column)):
         return False
-    years = table.notation.parse_leniently(cells)
+    years = table.notation.numbers(cells)
     return bool(np.isin(years[~np.isnan(years)], np.arange(1800, 2200)).all())
 
 
@@ -177,7 +169,7 @@ def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
     """Return how data.scale=auto reads a column, or None if it cannot."""
     if is_true_or_false(cells):
         return Kind.TRUTH
-    if is_date(cells.type) or holds_date_numbers(table, column, cells):
+    if dates.is_date(cells.type) or holds_date_numbers(table, column, cells):
         return Kind.DATE
     if pa.types.is_dictionary(table.stored_types[column]) and is_number(cells.type):  # a Categorical of numbers
         return Kind.CATEGORY
@@ -191,7 +183,7 @@ def guess_kind(table: Table, column: int, cells: pa.Array) -> Kind | None:
         return None
     if (sign := sign_among(some)) and min(read_amounts(some, sign, mark)[1].mean() for mark in ".,") < 0.5:
         return Kind.AMOUNT
-    if min((read_dates(some, order)[1] | matching(some, VERSION)).mean() for order in ORDERS) < 0.5:
+    if min((dates.read_dates(some, order)[1] | matching(some, VERSION)).mean() for order in dates.ORDERS) < 0.5:
         return Kind.DATE
     distinct = pc.count_distinct(pc.utf8_lower(texts)).as_py()
     return Kind.CATEGORY if 2 * distinct <= len(texts) and distinct <= MOST_CATEGORIES else None
@@ -216,7 +208,7 @@ def _unclear_decimal_mark(example: str, sample: Sample) -> Doubt:
 def _as_amount(tables: list[Table], sample: Sample, column: int, wanted: ColumnReading) -> ColumnReading:
     table, cells, sign, decimal = tables[0], sample[column], "", "."
     abroad = table.notation.semicolons or table.notation.decimal != "."
-    if cells.type == pa.string() and (abroad or not _is_plain(cells)):
+    if cells.type == pa.string() and (abroad or plain_floats(cells) is None):
         sign = sign_among(cells)
         if (found := decimal_mark(cells, sign, table.notation)) is None:
             raise _unclear_decimal_mark(_example(tables, column, r"\d[.,]\d"), sample)
@@ -232,29 +224,21 @@ def _as_amount(tables: list[Table], sample: Sample, column: int, wanted: ColumnR
     return wanted._replace(sign=sign, form=decimal)
 
 
-def _is_plain(cells: pa.Array) -> bool:
-    """Plain numbers need no pattern, which is slow to compile for each of many columns."""
-    with suppress(pa.ArrowInvalid):
-        to_floats(cells)
-        return True
-    return False
-
-
 def _as_date(tables: list[Table], cells: pa.Array, column: int, wanted: ColumnReading) -> ColumnReading:
     """Find the order of dates like 01/02/2024, and refuse years of two digits whose century is unclear."""
 
     def doubt(pattern: str, fault: str) -> Doubt:
         return Doubt(f"{_example(tables, column, pattern)} {fault} the dates as 2024-01-31.", [column])
 
-    if not wanted.form and matching(cells, YEAR_LAST).any():
-        if may_start_with_year(cells):
-            raise doubt(YEAR_LAST, "may start or end with the year. Write")
-        shown = orders_shown(cells)  # where none shows it: nobody puts the month first between points
+    if not wanted.form and matching(cells, dates.YEAR_LAST).any():
+        if dates.may_start_with_year(cells):
+            raise doubt(dates.YEAR_LAST, "may start or end with the year. Write")
+        shown = dates.orders_shown(cells)  # where none shows it: nobody puts the month first between points
         if not any(shown.values()) and not matching(cells, r"^\s*\d\d?\. ?\d\d?\.").any():
             fault = "may have the day or the month first, and no date in the column tells which"
-            raise doubt(YEAR_LAST, f"{fault}. Say so with data.date_order=dmy or data.date_order=mdy, or write")
+            raise doubt(dates.YEAR_LAST, f"{fault}. Say so with data.date_order=dmy or data.date_order=mdy, or write")
         wanted = wanted._replace(form="mdy" if shown["mdy"] > shown["dmy"] else "dmy")
-    if wanted.last_year is None and len(leaping := cells.filter(leaping_a_century(cells, wanted.form))):
+    if wanted.last_year is None and len(leaping := cells.filter(dates.leaping_a_century(cells, wanted.form))):
         mend = f"Give the latest year that two digits may stand for, such as data.last_year={date.today().year}"
         raise doubt(
             rf"\Q{leaping[0]}\E", f"may be in this century or, like other dates there, in the last. {mend}, or write"

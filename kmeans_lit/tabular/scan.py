@@ -1,11 +1,10 @@
 """The one pass that decodes a table's shards, checks every cell and hands the rows to a store."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +13,13 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.progress import progress_bar
-from kmeans_lit.tabular.cells import holds
-from kmeans_lit.tabular.census import SAMPLE_CELLS, Census, Doubt, tally
+from kmeans_lit.tabular.cells import holds, is_number, tally
+from kmeans_lit.tabular.census import SAMPLE_CELLS, Census, Doubt
 from kmeans_lit.tabular.choice import ColumnChoice, choose_columns
 from kmeans_lit.tabular.columns import Expected, commonest_spellings, unlabelled_note
 from kmeans_lit.tabular.decode import Decoder, in_pieces
 from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
-from kmeans_lit.tabular.table import CellBlock, Table, common_type, is_number
+from kmeans_lit.tabular.table import CellBlock, Table, common_type
 from kmeans_lit.wording import counted, listing
 
 
@@ -64,7 +63,7 @@ def scan(tables: list[Table], config: DataConfig, expected: Expected, store: Row
     leader, head, blocks = _first_blocks(tables)
     leader_first, censuses = [leader, *(table for table in tables if table is not leader)], dict[int, Census]()
     choose = partial(choose_columns, leader_first, config=config, expected=expected, censuses=censuses)
-    first = _first_rows(leader, head, choose, answer := config.summary_rows or "ask")
+    first, answer = _first_rows(leader, head), config.summary_rows or "ask"
     # Large Parquet starts again, which spares it the columns that are not needed.
     begun = {leader: blocks} if leader.may_hold_summaries or store.cells is not None else {}
     while True:
@@ -122,25 +121,20 @@ def _describe(table: Table) -> str:
     return f"{table.name} has {len(table.types)} columns ({listing(table.names or ['no header'])})"
 
 
-def _first_blocks(tables: list[Table]) -> tuple[Table, list[CellBlock], Iterator[CellBlock]]:
-    """Return the first shard with rows, its first blocks, and all of its blocks."""
+def _first_blocks(tables: list[Table]) -> tuple[Table, CellBlock, Iterator[CellBlock]]:
+    """Return the first shard with rows, its first block, and all of its blocks."""
     for table in tables:
         blocks = table.blocks(range(len(table.types)))
-        if head := list(islice(blocks, 2 if table.may_hold_summaries else 1)):
-            return table, head, chain(head, blocks)
+        if head := next(blocks, None):
+            return table, head, chain([head], blocks)
     raise UserError(f"{tables[0].name} has no rows of data.")
 
 
-def _first_rows(table: Table, head: list[CellBlock], choose: Callable[..., ColumnChoice], answer: str) -> CellBlock:
-    """Return the first rows without their summaries, which would blur what each column holds."""
-    block = table.readable(head[0].part(0, SAMPLE_CELLS))
+def _first_rows(table: Table, head: CellBlock) -> CellBlock:
+    """Return the first rows without those that may be summaries, which would blur what each column holds."""
+    block = table.readable(head.part(0, SAMPLE_CELLS))
     labelled = list(find_labels(block, table.excluded, {})) if table.may_hold_summaries else []
-    if 0 < len(labelled) < len(block):
-        with suppress(Doubt):
-            # Summaries are known by their features, so the rows without a label choose those for now.
-            summaries = SummaryFilter(choose(block.where(~np.isin(np.arange(len(block)), labelled))), answer)
-            return block.where(summaries.data(table, block, len(head) == 1 and len(block) == len(head[0]))[0])
-    return block
+    return block.where(~np.isin(np.arange(len(block)), labelled)) if len(labelled) < len(block) else block
 
 
 def _decode_all(

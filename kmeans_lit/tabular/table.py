@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import Notation
+from kmeans_lit.tabular.cells import Notation, is_number
 from kmeans_lit.tabular.columns import numbers_among
 from kmeans_lit.tabular.roles import check_width, column_name
 
@@ -111,7 +111,7 @@ class Table:
         spellings = pa.array([value.strip().lower() for value in self.missing_values])
         missing = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string()))), spellings)
         if numbers := numbers_among(self.missing_values):  # -999 may be written -999.00
-            missing = pc.or_(missing, np.isin(self.notation.parse_leniently(cells), numbers))
+            missing = pc.or_(missing, np.isin(self.notation.numbers(cells), numbers))
         return pc.if_else(missing, "" if cells.type == pa.string() else None, cells)
 
     def confirm(self, choice: Any) -> None:
@@ -168,11 +168,6 @@ def as_plain(cells: pa.Array) -> pa.Array:
         ends = np.cumsum(pc.fill_null(pc.list_value_length(cells), 0).to_numpy())
         return pa.LargeListArray.from_arrays(np.append(0, ends), cells.flatten(), mask=cells.is_null())
     return cells.cast(kind)
-
-
-def is_number(kind: pa.DataType) -> bool:
-    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
-    return any(test(kind) for test in tests)
 
 
 def is_embedding(kind: pa.DataType) -> bool:

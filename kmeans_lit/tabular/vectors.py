@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.tabular.cells import BadCell, Notation, holds, to_floats
+from kmeans_lit.tabular.cells import Notation, holds, to_floats
 from kmeans_lit.tabular.census import Doubt
 from kmeans_lit.tabular.columns import MISSING
 from kmeans_lit.tabular.table import CellBlock, Table, as_plain
@@ -62,11 +62,10 @@ def vectors(table: Table, block: CellBlock, column: int, length: int, dtype: str
     if lists is None:
         return _from_spark(table, block, column, counts > 0, length, dtype)
     values = as_plain(lists.flatten())
-    try:
-        numbers = Notation().parse(values) if values.type == pa.string() else to_floats(values, dtype)
-    except BadCell as bad:
-        place = table.locate(block.places[counts > 0][bad.index // length], column)
-        raise UserError(f"{place}: {values[bad.index].as_py()[:40]!r} is not a number. Correct the vector.") from None
+    numbers, bad = Notation().read(values) if values.type == pa.string() else (to_floats(values, dtype), np.False_)
+    if bad.any():
+        place = table.locate(block.places[counts > 0][bad.argmax() // length], column)
+        raise UserError(f"{place}: {values[bad.argmax()].as_py()[:40]!r} is not a number. Correct the vector.")
     if len(present := numbers.astype(dtype, copy=False).reshape(-1, length)) == len(block):
         return present
     rows = np.full((len(block), length), np.nan, dtype)

@@ -147,3 +147,9 @@ def test_a_first_row_is_no_header_because_the_numbers_begin_late(opened, few_fir
     with pytest.raises(UserError, match=r"line 1 .*data.header=false"):
         opened(text, scale="none")
     assert len(opened(text, scale="none", header=False)[1]) == len(opened("name,x\n" + text, scale="none")[1]) == 60
+
+
+@pytest.mark.parametrize("first", ["", "0001"])
+def test_padded_numbers_are_identifiers_however_they_begin(first, opened, few_first_rows):
+    text = "ref,x\n" + f"{first},7\n" * 90 + "".join(f"{n * 3:04},{n % 5}\n" for n in range(1000))
+    assert opened(text, scale="none")[0].source.left_out == {"ref": "an identifier"}

@@ -183,3 +183,10 @@ def test_a_row_of_words_that_was_data_in_the_fit_stays_data(tmp_path):
     (path := tmp_path / "x.csv").write_text("plan,size\nPro,XL\n" + "Free,1\nPro,2\n" * 5)
     labels = fit(tmp_path, path, categories=["size"])
     assert predict(tmp_path, path)[0].tolist() == labels.tolist()
+
+
+def test_columns_picked_from_word_vectors(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(ROWS, 9)).round(3)
+    pd.DataFrame(rows).rename("w{}".format).to_csv(path := tmp_path / "x.txt", sep=" ", header=False)
+    labels = fit(tmp_path, path, columns=[1, 2])
+    assert predict(tmp_path, path)[0].tolist() == labels.tolist()

@@ -16,6 +16,7 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.io.cache import MANIFEST, TURNED_OFF, InputRecord, Lease, cache_folder, locked, make_room, open_private
 from kmeans_lit.io.changes import FileStamps, content_digest, digest
 from kmeans_lit.io.matrix import FileMatrix, Matrix, in_blocks
+from kmeans_lit.io.remote import Url
 from kmeans_lit.io.source import Source
 from kmeans_lit.progress import progress_bar
 from kmeans_lit.tabular.choice import ColumnChoice
@@ -130,7 +131,8 @@ def cache_entry(stamps: FileStamps, config: DataConfig, *options: object) -> Cac
     files = [file.resolve() for file in stamps.files]
     package = Path(__file__).parents[2]
     code = content_digest(sorted(file for part in ("io", "tabular") for file in (package / part).rglob("*.py")))
-    key = digest(files, stamps.values, content_digest(stamps.files), options, code)
+    local = [file for file in stamps.files if not isinstance(file, Url)]  # a remote file's stamp is its version
+    key = digest(files, stamps.values, local and content_digest(local), options, code)
     by_file = dict(zip(map(str, files), stamps.values, strict=True))
     origin = InputRecord(str(Path(config.path or "").expanduser().resolve()), by_file)
     return CacheEntry(cache_folder(config), key, origin, config.cache_gb * 1e9)

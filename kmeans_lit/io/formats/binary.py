@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, NamedTuple
@@ -131,29 +132,21 @@ def open_vecs(path: Path, config: DataConfig) -> Source:
             f"{width:,} numbers. Copy or write it again."
         )
     rows = size // row_bytes
-    matrix = VecsMatrix(FileMatrix(path.absolute(), (rows, row_bytes // dtype.itemsize), dtype), (rows, width), dtype)
+    records = FileMatrix(path.absolute(), (rows, row_bytes // dtype.itemsize), dtype)
+    matrix = DerivedMatrix(records, partial(_without_lengths, path), (rows, width), dtype)
     matrix.read(np.array([rows - 1]), np.array([rows]))  # a change of width on the way shows in the last row
     return Source(matrix)
 
 
-@dataclass(frozen=True)
-class VecsMatrix:
-    """Rows that each start with their length as an int32."""
-
-    records: FileMatrix
-    shape: tuple[int, int]
-    dtype: np.dtype
-
-    def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        records = self.records.read(starts, stops)
-        lead = 4 // self.dtype.itemsize
-        wrong = records[:, :lead].view("<i4")[:, 0] != self.shape[1]
-        if wrong.any():
-            raise UserError(
-                f"{self.records.path} is damaged or mixes widths: row {positions(starts, stops)[wrong][0]} does not "
-                f"have the {self.shape[1]} numbers of the first. Copy or write it again."
-            )
-        return records[:, lead:]
+def _without_lengths(path: Path, records: np.ndarray) -> np.ndarray:
+    """Each record starts with its length, as an int32."""
+    lengths, rows = np.hsplit(records, [4 // records.itemsize])
+    if (lengths.view("<i4") != rows.shape[1]).any():
+        raise UserError(
+            f"{path} is damaged or mixes widths: not all rows have the {rows.shape[1]} numbers of the first. "
+            "Copy or write it again."
+        )
+    return rows
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """One sheet of an .xlsx workbook, as a table of strings."""
 
 import warnings
-import zlib
 from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime, time
@@ -9,7 +8,6 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import openpyxl
@@ -19,6 +17,7 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
+from kmeans_lit.io.formats import parsing
 from kmeans_lit.tabular.cells import Notation, stated_notation
 from kmeans_lit.tabular.choice import ColumnChoice
 from kmeans_lit.tabular.layout import HEAD_ROWS, LaidOutTable, TextRow
@@ -65,14 +64,11 @@ class SheetTable(LaidOutTable):
 
     @contextmanager
     def _workbook(self, values: bool = True) -> Iterator[Any]:
-        try:
-            with self.path.open("rb") as file:
-                with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
-                    book = openpyxl.load_workbook(file, read_only=True, data_only=values)
-                with closing(book):
-                    yield book
-        except (BadZipFile, KeyError, SyntaxError, EOFError, zlib.error) as error:
-            raise UserError(f"{self.name} is truncated, encrypted or not an .xlsx file. Save it again.") from error
+        with self.path.open("rb") as file, parsing(self.name, "an unencrypted .xlsx file"):
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
+                book = openpyxl.load_workbook(file, read_only=True, data_only=values)
+            with closing(book):
+                yield book
 
     def confirm(self, choice: ColumnChoice) -> None:
         used = {column for part in choice.parts.values() for column in part.columns}

@@ -19,10 +19,10 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.io.formats import FORMATS, first_bytes
-from kmeans_lit.tabular.cells import BadCell, Notation
 from kmeans_lit.tabular.layout import HEAD_CHARACTERS, HEAD_ROWS
 from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import CellBlock, Table, distinct_names
+from kmeans_lit.tabular.vectors import vectors
 
 BLOCK_CHARACTERS = 4 << 20
 MOST_LINE_CHARACTERS = 64 << 20
@@ -189,13 +189,8 @@ class WordTable(TextFileTable):
                 )
             cells = {0: words}
             if 1 in columns:
-                texts = pc.list_slice(fields, 1).flatten()
-                try:
-                    numbers = Notation().parse(texts)
-                except BadCell as bad:
-                    place = self.locate(places[bad.index // self.length])
-                    raise UserError(f"{place}: {texts[bad.index].as_py()[:40]!r} is not a number. Mend it.") from None
-                cells[1] = pa.FixedSizeListArray.from_arrays(numbers, self.length).cast(self.stored_types[1])
+                numbers = vectors(self, CellBlock({1: pc.list_slice(fields, 1)}, places), 1, self.length, "float64")
+                cells[1] = pa.FixedSizeListArray.from_arrays(numbers.ravel(), self.length).cast(self.stored_types[1])
             rows += len(lines)
             yield CellBlock(cells, places)
         if counted and rows != self.rows:
