@@ -81,19 +81,17 @@ def _matches(root: Path) -> tuple[Path, Path, list[Path]]:
         base = next((parent for parent in root.parents if not glob.has_magic(parent.inside)), root)
         pattern = Path(root.relative_to(base))
         return base, pattern, base.glob(pattern.as_posix()) if glob.has_magic(root.inside) else []
-    base = next(parent for parent in root.parents if parent.is_dir())
-    return base, root.relative_to(base), _glob(base, root.relative_to(base))
+    base = next(parent for parent in root.parents if parent.is_dir())  # which is literal, brackets and all
+    pattern = root.relative_to(base)
+    closed = {folder for above in pattern.parents for folder in _glob(base, above) if _is_closed(folder)}
+    return base, pattern, list(_glob(base, pattern) | closed)  # so that a note names the folders that may hide some
 
 
-def _glob(folder: Path, pattern: Path) -> list[Path]:
-    """Return the matches, and the folders that may hide some. `folder` is literal, brackets and all."""
-
-    def matches(part: Path) -> set[Path]:
-        """Unlike `Path.glob`, this follows links to folders, so that no shard is missed unsaid."""
-        return {folder / name for name in glob.glob(str(part), root_dir=folder, recursive=True, include_hidden=True)}  # noqa: PTH207
-
-    searched = set().union(*map(matches, pattern.parents))
-    return list(matches(pattern).union(filter(_is_closed, searched)))
+def _glob(folder: Path, pattern: Path) -> set[Path]:
+    """Follow links to folders, which `Path.glob` would not. Of several ways to one folder, take the shortest."""
+    names = glob.glob(str(pattern), root_dir=folder, recursive=True, include_hidden=True)  # noqa: PTH207
+    matches = [folder / name for name in sorted(names, key=lambda name: (len(name), name), reverse=True)]
+    return set({(match.parent.resolve(), match.name): match for match in matches}.values())
 
 
 def _is_closed(folder: Path) -> bool:

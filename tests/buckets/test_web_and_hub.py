@@ -215,6 +215,15 @@ def test_a_file_is_read_at_the_commit_of_another_of_its_branch(hub):
     assert locate("hf://datasets/o/n@other/1.npy").pinned(shard).read_bytes() == npy(NEW)
 
 
+def test_side_files_are_read_at_the_commit_of_the_shards(hub):
+    def commit(weight):
+        return {"0.npy": npy(weight * OLD), "weights.npy": npy(np.full(200, weight))}
+
+    hub.commits[:], hub.after_read = [commit(2.0)], lambda: hub.commits.append(commit(3.0))
+    source = open_files(DataConfig(path="hf://datasets/o/n/0.npy", weight="hf://datasets/o/n/weights.npy"))
+    assert (whole(source) == 2 * OLD).all() and (source.weights.read(np.array([0]), np.array([200])) == 2).all()
+
+
 def test_a_commit_fetches_only_what_it_changed(hub):
     read("hf://datasets/o/n")
     hub.commits.append({"0.npy": npy(OLD), "1.npy": npy(NEW)})

@@ -83,6 +83,16 @@ def test_a_glob_follows_links_and_passes_over_hidden_folders(tmp_path, load, row
     assert rows(load(tmp_path / "data/.s*/x.npy").features).tolist() == [[2]]
 
 
+def test_a_glob_reads_a_folder_once_however_many_links_lead_to_it(tmp_path, load, rows):
+    for value in range(2):
+        (tmp_path / f"v{value}").mkdir()
+        np.save(tmp_path / f"v{value}/x.npy", [value])
+    (tmp_path / "latest").symlink_to("v1")
+    assert rows(load(tmp_path / "*/x.npy").features).tolist() == [[0], [1]]
+    (tmp_path / "v0/again").symlink_to(".")
+    assert rows(load(tmp_path / "**/*.npy").features).tolist() == [[0], [1]]
+
+
 def test_a_folder_that_may_not_be_listed_is_named(tmp_path, load, monkeypatch):
     def scandir(path, scandir=os.scandir):
         if str(path).endswith("closed"):

@@ -15,6 +15,7 @@ from kmeans_lit import KMeansModule
 from kmeans_lit.cli import main
 from kmeans_lit.config import DataConfig, PredictConfig
 from kmeans_lit.errors import UserError
+from kmeans_lit.io.remote import locate
 from kmeans_lit.runs import folder
 from kmeans_lit.runs.folder import lock
 from kmeans_lit.runs.jobs import predict
@@ -249,8 +250,8 @@ def test_it_closes_those_of_a_sweep_and_a_prediction_too():
     assert list(filter(readers_beside_the_owner, files)) == []
 
 
-def mode_of_a_result(out, inputs, **options):
-    (results := folder.Folder(Path(out))).protect(map(Path, inputs), **options)
+def mode_of_a_result(out, inputs):
+    (results := folder.Folder(Path(out))).protect(map(locate, inputs))
     results.write("result", memoryview(b""))
     return stat.S_IMODE(Path(out, "result").stat().st_mode)
 
@@ -258,7 +259,7 @@ def mode_of_a_result(out, inputs, **options):
 def test_a_closed_folder_above_both_guards_the_results_itself():
     Path().chmod(0o700)
     assert mode_of_a_result("out", ["rows.csv"]) == 0o644
-    assert mode_of_a_result("unknown", [], known=False) == 0o600
+    assert mode_of_a_result("unknown", ["memory://rows.csv"]) == 0o600
 
 
 def test_the_groups_bits_are_not_trusted_under_an_access_control_list(monkeypatch):

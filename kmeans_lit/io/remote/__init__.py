@@ -137,23 +137,25 @@ class Url:
                 raise
             return replace(file, info={"type": "directory", "size": 0})
 
+    @property
+    def _description(self) -> versions.Info:
+        return self.described().info or {}
+
     def stat(self) -> SimpleNamespace:
-        info = self.described().info or {}
-        when = versions.first_of(info, versions.TIMES)
+        when = versions.first_of(info := self._description, versions.TIMES)
         size = self.copy.stat().st_size if self.copy else info["size"]
         return SimpleNamespace(st_size=size, st_mtime=when if isinstance(when, float | int) else 0)
 
     @property
     def version(self) -> tuple[int, str]:
-        return versions.version_of(self.described().info or {})
+        return versions.version_of(self._description)
 
     def require_unchanged(self) -> None:
-        if self.archive:
-            return self.archive.require_unchanged()
+        file = self.archive or self
         with suppress(FileNotFoundError):
-            if versions.is_unchanged(self.described().info or {}, replace(self, info=None).described().info or {}):
+            if versions.is_unchanged(file._description, replace(file, info=None)._description):
                 return
-        raise StoreRefusal(CHANGED.format(self))
+        raise StoreRefusal(CHANGED.format(file))
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -166,7 +168,7 @@ class Url:
 
     def _kind(self) -> str | None:
         with suppress(FileNotFoundError):
-            info = self.described().info or {}
+            info = self._description
             return "directory" if self.is_web and info.get("mimetype") == "text/html" else info["type"]
         return None
 

@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import starmap
 from pathlib import Path
 
 from kmeans_lit.config import LEDGER
@@ -26,17 +27,13 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._ledger, self._staging = path, path / LEDGER, path / PRIVATE / "staging"
+        self.local = path  # where Lightning may keep its logs, within `keeping_logs`
         self.protect([])
-        self._adopted: list[str] = []  # entries that go into the ledger with the first file that is written
+        self._adopted = ""  # entries that go into the ledger with the first file that is written
 
     @property
     def has_ledger(self) -> bool:
         return self._ledger.exists()
-
-    @property
-    def local(self) -> Path:
-        """Where Lightning may keep its logs, within `keeping_logs`."""
-        return self.path
 
     @contextmanager
     def keeping_logs(self) -> Iterator[None]:
@@ -47,24 +44,20 @@ class Folder:
                 (self.path / LOGS).mkdir(mode | (mode & 0o444) >> 2)  # whoever may read may enter
             yield
 
-    def protect(self, inputs: Iterable[Path], known: bool = True) -> None:
-        """Never replace these, even if they are ours, and make no file that is more readable than they are.
-
-        A store does not say who may read, and nor does an input whose files are not all `known`.
-        """
+    def protect(self, inputs: Iterable[Path]) -> None:
+        """Never replace these, even if they are ours, and make no file that is more readable than they are."""
         inputs = list(inputs)
         local = [file.resolve() for file in inputs if not isinstance(file, Url)]
         places = {place for file in local for place in (file, *file.parents)}
         self._inputs = {place: place.stat() for place in places}  # with the folders above, which may shut readers out
         self._remote_inputs = {str(file) for file in inputs if isinstance(file, Url)}
-        self._for_owner_only = bool(self._remote_inputs) or not known
 
     def adopt(self, names: Iterable[str], last: Path | None = None) -> None:
         """In a folder without a ledger, count these files as ours, unless they changed after the file `last`."""
         until = last.stat().st_mtime + _COPYING_SECONDS if last else math.inf
         for name in names:
             if (file := self.path / name).is_file() and file.stat().st_mtime <= until:
-                self._adopted.append(ledger_line(name, file))
+                self._adopted += ledger_line(name, file)
 
     def present(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if os.path.lexists(self.path / name)]
@@ -121,16 +114,23 @@ class Folder:
         return file.is_file() and any(os.path.samestat(file.stat(), status) for status in self._inputs.values())
 
     def _is_ours(self, name: str) -> bool:
-        file = self.path / name
-        entries = "".join(self._adopted) + (self._ledger.read_text() if self.has_ledger else "")
+        file, entries = self.path / name, self._read_ledger() + self._adopted
         return bool(entries) and file.is_file() and not file.is_symlink() and ledger_line(name, file) in entries
+
+    def _read_ledger(self) -> str:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self._ledger.read_text()
+        return ""
+
+    def _new_entries(self, staged: dict[str, Path]) -> str:
+        adopted, self._adopted = self._adopted, ""
+        return adopted + "".join(starmap(ledger_line, staged.items()))
 
     def _put(self, staged: dict[str, Path]) -> None:
         """Move files into place. The last one shows that all are there, so an older file of its name goes first."""
         self._ledger.touch(self._mode_in(self._ledger.parent))
         with self._ledger.open("a") as ledger:
-            ledger.write("".join(self._adopted + [ledger_line(name, file) for name, file in staged.items()]))
-        self._adopted = []
+            ledger.write(self._new_entries(staged))
         for file in (self._ledger, *staged.values()):
             _sync(file)
         *rest, last = staged
@@ -154,13 +154,10 @@ class Folder:
         group = status.st_gid if status.st_mode & stat.S_ISGID or sys.platform != "linux" else os.getegid()
         guards = self._inputs.keys() - shared  # a folder that is above the file too guards both alike
         mode = min((_mode_like(self._inputs[place], group) for place in guards), default=0o666)
-        if self._for_owner_only or (mode == 0o660 and any(map(_has_acl, [folder, *guards]))):
+        # A store does not say who may read.
+        if self._remote_inputs or (mode == 0o660 and any(map(_has_acl, [folder, *guards]))):
             return 0o600
         return mode
-
-
-def busy(folder: object) -> UserError:
-    return UserError(f"Another command is working in {folder}. Wait for it, or choose another out.")
 
 
 def require_writable(folder: Path) -> None:

@@ -31,14 +31,11 @@ class BucketFolder(Folder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._scratch = (kept := ExitStack()).enter_context(scratch_folder())
+        self.local = (kept := ExitStack()).enter_context(scratch_folder())
         weakref.finalize(self, kept.close)
-        self._staging = self._scratch / "staging"
+        self._staging = self.local / "staging"
+        self._staging.mkdir()  # each process has its own
         self._ours: dict[str, tuple] = {}  # versions that are known to be ours, and need not be read back
-
-    @property
-    def local(self) -> Path:
-        return self._scratch
 
     @contextmanager
     def keeping_logs(self) -> Iterator[None]:
@@ -52,21 +49,13 @@ class BucketFolder(Folder):
             raise
         self._upload_logs()
 
-    @contextmanager
-    def staging(self, leader: bool = True) -> Iterator[Path]:
-        self._staging.mkdir(exist_ok=True)
-        try:
-            yield self._staging
-        finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
-
     def present(self, names: Iterable[str]) -> list[str]:
         names, _ = list(names), self._entries  # read before training, for `_put` to compare
         listed = set().union(*several_at_a_time(Url.iterdir, {(self.path / name).parent for name in names}))
         return [name for name in names if self.path / name in listed]
 
     def write(self, name: str, contents: memoryview) -> None:
-        (staged := self._scratch / "writing").write_bytes(contents)
+        (staged := self.local / "writing").write_bytes(contents)
         self._put({name: staged})
         staged.unlink()
         self._ours[name], _ = several_at_a_time(call, [lambda: (self.path / name).version, self._upload_logs])
@@ -76,7 +65,7 @@ class BucketFolder(Folder):
 
     def _is_ours(self, name: str) -> bool:
         with suppress(FileNotFoundError):
-            file, entries = (self.path / name).described(), self._entries + "".join(self._adopted)
+            file, entries = (self.path / name).described(), self._entries + self._adopted
             listed = file.is_file() and f"  {name}\n" in entries
             if listed and (file.version == self._ours.get(name) or ledger_line(name, file) in entries):
                 self._ours[name] = file.version
@@ -87,19 +76,13 @@ class BucketFolder(Folder):
     def _entries(self) -> str:
         return self._read_ledger()
 
-    def _read_ledger(self) -> str:
-        with suppress(FileNotFoundError):
-            return self._ledger.read_text()
-        return ""
-
     def _put(self, staged: dict[str, Path]) -> None:
         ledger, taken = several_at_a_time(call, [self._read_ledger, partial(self.present, staged)])
         if ledger != self._entries:  # this process stood still for so long that it lost the lock
             raise UserError(f"Another command has taken over {self.path}, so this one ends.")
         self.require_free(taken)
-        self._entries += "".join(self._adopted + [ledger_line(name, file) for name, file in staged.items()])
+        self._entries += self._new_entries(staged)
         self._ledger.write_text(self._entries)
-        self._adopted = []
         *rest, last = staged
         if rest and last in taken:
             (self.path / last).unlink()
@@ -121,7 +104,7 @@ class BucketFolder(Folder):
         return self.path / LOGS / f"version_{max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1}"
 
     def _upload_logs(self) -> None:
-        for version in self._scratch.glob(f"{LOGS}/version_*"):
+        for version in self.local.glob(f"{LOGS}/version_*"):
             for file in filter(Path.is_file, version.rglob("*")):
                 (self._logs / file.relative_to(version)).upload(file)
 

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 
 from kmeans_lit.errors import StoreError, StoreOutage, StoreRefusal, UserError
 from kmeans_lit.io.remote import Url
-from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, busy, removing_if_empty, require_writable, writing_to
+from kmeans_lit.runs.folder import JOB_FOLDERS, LOCK, PRIVATE, removing_if_empty, require_writable, writing_to
 
 try:
     import fcntl
@@ -33,6 +33,7 @@ except ImportError:
 
 _FOLDER, _JOBS = 0, 1  # the bytes of the lock file which stand for the folder itself, and for those of a sweep's jobs
 
+BUSY = "Another command is working in {}. Wait for it, or choose another out."
 RENEW_SECONDS = 5
 STALE_SECONDS = 30  # measured by whoever waits, so that no clocks need agree
 
@@ -83,7 +84,7 @@ def _lock(file: BinaryIO, kind: int, part: int, folder: Path) -> None:
     except OSError as error:
         file.close()
         if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise busy(folder) from None
+            raise UserError(BUSY.format(folder)) from None
         raise NotImplementedError("This file system has no locks") from None
 
 
@@ -112,7 +113,7 @@ def _lock_bucket(out: Url, sweep: bool, in_sweep: bool) -> Iterator[None]:
     except FileNotFoundError:
         raise UserError(f"Cannot write to {out}: there is no such bucket. Create it, or choose another out.") from None
     if not is_mine():
-        raise busy(out)
+        raise UserError(BUSY.format(out))
     (renewer := threading.Thread(target=renew, daemon=True)).start()
     try:
         # A sweep and a run in one of its jobs' folders each lock before they look, so one must see the other.
@@ -141,7 +142,7 @@ def _require_idle_bucket(folder: Url) -> bool:
         if not (now := _owner(folder / LOCK)):
             return False
         if now != first:
-            raise busy(folder)
+            raise UserError(BUSY.format(folder))
     return bool(first)
 
 
