@@ -13,7 +13,11 @@ URL_SCHEME = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]*://")
 LEDGER = ".kmeans-lit/written"  # in `out`: a line of checksum and name for each file that a command put there
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
-_SECRET = re.compile(r"(?i)(api|access|account|private).?key|(token|auth|authorization)$|passw|secret|credential")
+_SECRET_NAME = re.compile(
+    r"(?i)(api|access|account|private).?key|(token|auth|authorization|pwd|dsn)$|pass(w|phrase)|secret|credential|cookie"
+)
+# In "name=value": a long random text under a name like `key`, a connection string, or an HTTP header.
+_SECRET_ENTRY = re.compile(r"(?i)^[^=]*key=.*[a-z0-9]{20}|[\s;=](password|pwd|\w+key|secret)\s*=|bearer \S")
 _NO_OPTION = {"omegaconf_ignore": True}
 
 
@@ -138,12 +142,14 @@ def names_a_column(option: Any) -> bool:
     return isinstance(option, str | Integral) and not is_side_file(option)
 
 
-def without_credentials(value: Any, secret: bool = False) -> Any:
+def without_credentials(value: Any, name: str = "") -> Any:
     """A secret becomes `???`, which Hydra asks for again. An interpolation such as `${oc.env:KEY}` only names one."""
+    secret = bool(_SECRET_NAME.search(name))
     if isinstance(value, dict):
-        return {key: without_credentials(it, secret or bool(_SECRET.search(str(key)))) for key, it in value.items()}
+        return {key: without_credentials(item, name if secret else str(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_credentials(item, secret) for item in value]
-    if isinstance(value, str):
-        return "???" if secret and not re.fullmatch(r"\$\{[^,]*\}", value) else redacted(value)
-    return value
+        return [without_credentials(item, name) for item in value]
+    if type(value) not in (str, int) or re.fullmatch(r"\$\{[^,]*\}", str(value)):
+        return value
+    value = redacted(value) if isinstance(value, str) else value
+    return "???" if secret or _SECRET_ENTRY.search(f"{name}={value}") else value

@@ -48,7 +48,9 @@ def run_command(arguments: Namespace) -> None:
         config.merge_with({key: options.composed[key] for key in ("k", "data", "model") if key in options.composed})
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir
         if isinstance(options, TrainConfig):
-            _check(options)
+            require_choice("score", options.score, SCORES)
+            if options.resume and not options.out:
+                raise UserError("resume=true needs the folder to go on in. Add out=FOLDER.")
         with _folder(options) as out, locking(out, sweeping) if ranks.is_main() else nullcontext():
             if sweeping:
                 run_sweep(hydra, primary, config, options, out)
@@ -67,18 +69,13 @@ def _overrides(arguments: Namespace) -> list[str]:
     """Return the overrides for Hydra, and let it find the user's configs and the code that they name."""
     # Hydra's own guide to experiments writes the plus, which a group in the defaults list would refuse.
     overrides = [quote_override(re.sub(r"^\+(?=experiment=)", "", override)) for override in arguments.overrides]
+    overrides = [re.sub(r"^(logger|callbacks)=null$", r"\1=none", override) for override in overrides]
     folders = [Path(one).absolute() for one in (arguments.config_path, arguments.config_dir) if one and not is_url(one)]
     if folders:
         overrides.append(f"hydra.searchpath=[{','.join(quote(folder.as_posix()) for folder in folders)}]")
     if folders or any("_target_" in override for override in overrides):
         sys.path += [str(place) for place in (Path.cwd(), *folders) if str(place) not in sys.path]
     return overrides
-
-
-def _check(options: TrainConfig) -> None:
-    require_choice("score", options.score, SCORES)
-    if options.resume and not options.out:
-        raise UserError("resume=true needs the folder to go on in. Add out=FOLDER.")
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from kmeans_lit.errors import UserError, redacted
 _SCHEMAS: dict[str, type] = {"train": TrainConfig, "predict": PredictConfig}
 _MAY_START_AT_HOME = "out", "ckpt", "model.init", "data.path", "data.label", "data.weight", "data.ids", "data.cache_dir"
 _FOR_ANY_ROWS = "ids", "label", "weight", "holdout", "split_seed", "scale", "missing", "batch_size"  # of data.*
+_OF_THE_TEMPLATE = "paths", "tags", "task_name"  # lightning-hydra-template's configs refer to these
 _EXTRAS = {"joblib": "parallel", "submitit_slurm": "slurm", "submitit_local": "slurm", "optuna": "optuna"}
 
 
@@ -45,7 +46,7 @@ def hydra_for(command: str) -> Iterator[Hydra]:
 
 def _open_schema(command: str) -> DictConfig:
     """`data` and `model` take a user's keys too. Defaults come later, so that what was given can be told from them."""
-    sections = [("data", Any, None), ("model", Any, None)]
+    sections = [(name, Any, MISSING) for name in ("data", "model", *_OF_THE_TEMPLATE)]
     schema = OmegaConf.structured(make_dataclass("Options", sections, bases=(_SCHEMAS[command],)))
     for name in ("data", "model"):
         schema[name] = dict.fromkeys(_defaults(command).get(name, {}), MISSING)
@@ -79,13 +80,12 @@ def store_primary(command: str, file: Path) -> str:
 def to_options(config: DictConfig, command: str) -> Any:
     """Return the command's dataclass."""
     defaults = _defaults(command)
-    given = _without_blanks(OmegaConf.to_container(config), defaults)
+    given = _without_blanks(OmegaConf.to_container(config), defaults | dict.fromkeys(_OF_THE_TEMPLATE))
     whole = OmegaConf.merge(defaults, given)
     composed: Any = OmegaConf.to_container(whole)
     late = {name: composed[name] for name in ("logger", "callbacks") if name in defaults}  # see `build_group`
-    whole.merge_with(dict.fromkeys(late))
     try:
-        values: Any = OmegaConf.to_container(whole, resolve=True, throw_on_missing=True)
+        values = {name: _resolved(whole[name]) for name in composed if name not in (*late, *_OF_THE_TEMPLATE)}
         encoder, datamodule = values.get("model", {}).pop("encoder", None), None
         if "_target_" in values["data"]:
             composed["data"] = given["data"]
@@ -95,7 +95,13 @@ def to_options(config: DictConfig, command: str) -> Any:
         raise UserError(_explain(error, command)) from error
     if command == "predict" or names_a_checkpoint(options.model.init):
         composed = given  # the defaults yield to the earlier model's options
+    if "seed" in composed:
+        composed["seed"] = options.seed  # one such as ${now:%S} would not repeat the run
     return replace(options, composed=composed, datamodule=datamodule, encoder=encoder, **late)
+
+
+def _resolved(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
 
 
 def _without_blanks(values: Any, defaults: Any) -> Any:

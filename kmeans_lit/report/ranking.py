@@ -1,5 +1,6 @@
 """From a sweep's jobs to the chosen K, the doubts that go with it, and the table of its scores."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
@@ -203,7 +204,7 @@ class Ranking:
         self.score = score = "calinski_harabasz" if self.lacks_elbows else score
 
         bases = [job.summary["basis"] for job in self.finished]
-        self.differences = [key for key in bases[0] if any(basis.get(key) != bases[0][key] for basis in bases)]
+        self.differences = [key for key in ChainMap(*bases) if any(one.get(key) != bases[0].get(key) for one in bases)]
         self.groups = [
             Group([Setting(seeds) for seeds in grouped(members, lambda job: (job.k, job.variant))])
             for members in grouped(self.finished, lambda job: str(sorted(job.summary["basis"].items())))

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from kmeans_lit.config import PredictConfig, TrainConfig, names_a_column
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, computing_device
+from kmeans_lit.data.user_values import classes_in
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.arrays import with_side_arrays
+from kmeans_lit.io.arrays import encode_labels, with_side_arrays
 from kmeans_lit.io.matrix import ArrayMatrix, FileMatrix, in_blocks
 from kmeans_lit.io.source import Source
 from kmeans_lit.kernels.sparse import dense
@@ -32,6 +33,7 @@ from kmeans_lit.runs.folder.bucket import scratch_folder
 from kmeans_lit.runs.tracking import build
 
 ENCODED_CELLS = 2**18  # of a file, in one batch
+MOST_CLASSES = 1000  # a y with more values is taken for an index or an amount
 
 
 class EncodedData(KMeansDataModule):
@@ -54,14 +56,14 @@ def open_data(config: TrainConfig | PredictConfig, trainer: lightning.Trainer) -
     own = config.datamodule
     data = build("data", own, lightning.LightningDataModule) if own else KMeansDataModule(**asdict(config.data))
     if not isinstance(data, KMeansDataModule):
-        return _from_loaders(data, config, _Writer(trainer, config.encoder))
+        return _from_loaders(data, config, _Writer(trainer, config))
     if config.encoder is None:
         return data
     source = data.dataset().source
     blocks = (
         dense(as_tensor(block)).to(torch.float32, copy=True) for block in in_blocks(source.features, ENCODED_CELLS)
     )
-    encoded = _Writer(trainer, config.encoder).write(blocks, data, "data.path")
+    encoded = _Writer(trainer, config).write(blocks, data, "data.path")
     if encoded.features.shape[0] != source.features.shape[0]:
         raise UserError("model.encoder must give one row for each row of a file.")
     kept = {name: getattr(source, name) for name in ("labels", "classes", "weights", "own", "files")}
@@ -109,15 +111,15 @@ def _in_order(loader: Any) -> Iterable:
 class _Writer:
     """Every process reads all batches and writes all rows, and they take turns to encode."""
 
-    def __init__(self, trainer: lightning.Trainer, encoder: dict[str, Any] | None) -> None:
-        self.trainer, self.world = trainer, World.of(trainer)
-        self.encode = encoder and Encoder(build("model.encoder", encoder, Callable))
+    def __init__(self, trainer: lightning.Trainer, config: TrainConfig | PredictConfig) -> None:
+        self.trainer, self.world, self.takes_y = trainer, World.of(trainer), not config.gives("data.label")
+        self.encode = config.encoder and Encoder(build("model.encoder", config.encoder, Callable))
         if trainer.strategy.launcher:
             trainer.strategy.launcher.launch(trainer.strategy.setup_environment)
 
     def write(self, loader: Iterable, data: lightning.LightningDataModule, name: str) -> Source:
         file = (kept := ExitStack()).enter_context(scratch_folder()) / "rows"
-        weights, last = [], None
+        weights, ys, last = [], [], None
         with file.open("wb") as written:
             for batch in self._encoded(tracked("Encoding", loader, shows_progress(self.trainer)), data, name):
                 rows = batch.rows.numpy()
@@ -125,12 +127,17 @@ class _Writer:
                     raise UserError(f"The batches of {name} differ in width or type. Give model.encoder to even them.")
                 written.write((last := rows).tobytes())
                 weights.append(batch.weights_or_ones().numpy())
+                ys.append(batch.classes)
         if last is None:
             raise UserError(f"{name} gives no rows.")
         column = np.concatenate(weights)[:, None]
         features = FileMatrix(file, (len(column), last.shape[1]), last.dtype)
         weakref.finalize(features, kept.close)
-        return Source(features, weights=None if (column == 1).all() else ArrayMatrix(column), files=[file])
+        source = Source(features, weights=None if (column == 1).all() else ArrayMatrix(column), files=[file])
+        if any(y is None for y in ys) or len((y := torch.cat(cast(list, ys))).unique()) > MOST_CLASSES:
+            return source
+        labels, classes = encode_labels(ArrayMatrix(y.numpy()), 1, progress=False)
+        return replace(source, labels=labels, classes=classes)
 
     def _encoded(self, loader: Iterable, data: lightning.LightningDataModule, name: str) -> Iterator[Batch]:
         batches, world = iter(loader), self.world
@@ -147,4 +154,7 @@ class _Writer:
             batch = data.on_after_batch_transfer(batch, 0)
             found = self.encode(batch, device) if self.encode else Batch.of(batch)
         rows = dense(found.rows).cpu()
-        return Batch(rows.float() if rows.dtype == torch.bfloat16 else rows, found.to(CPU).weights)
+        encoded = Batch(rows.float() if rows.dtype == torch.bfloat16 else rows, found.to(CPU).weights)
+        if self.takes_y and classes_in(batch, len(rows)) is not None:
+            encoded.classes = as_tensor(batch[1]).to(CPU, torch.int64, copy=True).view(-1, 1)
+        return encoded

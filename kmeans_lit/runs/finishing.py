@@ -48,6 +48,8 @@ def finish(
             evaluate(model, data.val_dataloader(), [apart])
             found = apart.of_labelling()
             scores |= {"rows_held_out": found["rows"], "holdout_inertia": found["inertia"]}
+            if isinstance(apart, Scores) and "accuracy" in scores:
+                scores |= apart.of_agreement(held_out=False)  # its own rows are not marked as such
         stage.summary = scores | facts | {"notes": scores["notes"] + facts["notes"]}
         stage.checkpoint = serialize(trainer)
         for book in books_of(model):  # only more training would need these, and they are several times K x D

@@ -1,5 +1,6 @@
 """The two commands, from their options to the files in `out`. Every process of a job runs them."""
 
+import math
 import time
 from dataclasses import asdict, replace
 from functools import partial
@@ -36,7 +37,14 @@ from kmeans_lit.runs.results.outputs import SUMMARY, Output
 from kmeans_lit.runs.results.plan import check_results, plan_results
 from kmeans_lit.runs.summary import check_classes
 from kmeans_lit.runs.tracking import CONFIG, log_results, write_config
-from kmeans_lit.runs.training import Checkpointer, Limits, fitting_trainer, limit_reached, read_checkpoint
+from kmeans_lit.runs.training import (
+    Checkpointer,
+    Limits,
+    fitting_trainer,
+    limit_reached,
+    read_checkpoint,
+    wants_validation,
+)
 from kmeans_lit.wording import printable
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "timeout", "precision", "enable_progress_bar")
@@ -71,6 +79,8 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     held_out, to_label = (data.held_out, data.to_label) if isinstance(data, EncodedData) else (None, None)
     for stopper in trainer.early_stopping_callbacks:
         stopper.monitor = stopper.monitor or ("val_inertia" if held_out or data.config.holdout else "inertia")
+    if not (held_out or wants_validation(config, trainer, math.prod(source.features.shape))):
+        trainer.limit_val_batches = 0
     check_classes(params, source.classes)
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
     options = checkpointer.options = resuming.binding_options(config, params)
@@ -84,8 +94,10 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         source = data.dataset().source
     if finished and checkpoint and not (results.names or to_label):
         data.trainer = None  # no other process has been started
-        load_plan(read_checkpoint(checkpoint)[type(data).__qualname__], data.dataset(checked=True))
-        return format_1.upgrade_summary(folder.path, finished) | {"basis": resuming.basis(options, data.dataset())}
+        stored, dataset = read_checkpoint(checkpoint), data.dataset(checked=True)
+        load_plan(stored[type(data).__qualname__], dataset)
+        basis = resuming.basis(options, dataset, _saved_module(stored, "auto").model)
+        return format_1.upgrade_summary(folder.path, finished) | {"basis": basis}
     if finished:  # a fit of no steps starts the other processes and loads the model
         folder.require_free(results.names)
         unrecorded = replace(config, logger=None, callbacks=None, composed={}, trainer=config.trainer | NO_STEPS)
@@ -123,7 +135,7 @@ def _facts(
         "stopped": model.state.stopped or limit_reached(trainer, model.state.passes, limits),
         "limits": limits,
         "options": options,
-        "basis": resuming.basis(options, data.dataset()),
+        "basis": resuming.basis(options, data.dataset(checked=True), model),
     }
 
 

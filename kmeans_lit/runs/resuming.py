@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kmeans_lit.checkpoint import format_1
 from kmeans_lit.config import TrainConfig, is_url
+from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import StoreError, UserError, redacted
@@ -47,10 +48,13 @@ def binding_options(config: TrainConfig, params: Hyperparameters) -> dict[str, A
     return json.loads(json.dumps({name: value for name, value in options.items() if name not in FREE_OPTIONS}))
 
 
-def basis(options: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+def basis(options: dict[str, Any], dataset: Dataset, model: Model) -> dict[str, Any]:
     """Return what must be equal for the scores of two jobs to be comparable."""
     shared = {name.rpartition(".")[2]: options[name] for name in BASIS} | {"data": dataset.digest}
     shared["columns"] = dataset.source.columns
+    scaler, survey = model.scaler, dataset.survey
+    if scaler.standardized and survey and not scaler.deviation.allclose(survey.deviation, atol=0):
+        shared["scaling"] = "an earlier release's"  # which gave a rare flag more weight
     return shared | {"split_seed": options["data.split_seed"] if options["data.holdout"] else None}
 
 

@@ -27,7 +27,7 @@ GAP_SQUARES = 2  # the mean squared distance between two rows, in a standardized
 
 def check_classes(params: Hyperparameters, classes: list[str]) -> None:
     if not params.books and (k := params.k) * len(classes) > MOST_CONTINGENCY_CELLS:
-        raise UserError(f"k={k:,} times {len(classes):,} labels is too many to score. Leave data.label out.")
+        raise UserError(f"k={k:,} times {len(classes):,} labels is too many to score. Set data.label=null.")
 
 
 class Measures(NamedTuple):

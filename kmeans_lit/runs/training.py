@@ -10,7 +10,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch.callbacks import Timer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from kmeans_lit.config import CheckpointConfig, TrainConfig
@@ -28,6 +28,7 @@ CHECKPOINT = "checkpoints/step-{:012d}.ckpt"
 KEPT = 2  # the newest, and one to fall back on should the disk damage it
 
 LLOYD_EPOCHS = 300  # scikit-learn's limit
+MOST_VALIDATED_CELLS = 2**24  # of an input, for the CSV's sake alone
 Limits = dict[str, float | None]
 
 
@@ -123,6 +124,13 @@ def fitting_trainer(config: TrainConfig, checkpointer: Checkpointer) -> tuple[li
     counts = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
     limits: Limits = {name: None if count == -1 else count for name, count in counts.items()}
     return trainer, limits | {"max_time": timer.time_remaining() if timer else None}
+
+
+def wants_validation(config: TrainConfig, trainer: lightning.Trainer, cells: int) -> bool:
+    """Each validation reads the whole input to find the held-out rows, which a default must not cost."""
+    asked = config.callbacks or any("val" in option.split("_") for option in config.trainer)
+    small = cells <= MOST_VALIDATED_CELLS
+    return bool(asked) or any(small or not isinstance(logger, CSVLogger) for logger in trainer.loggers)
 
 
 def limit_reached(trainer: lightning.Trainer, passes: int, limits: Limits) -> str:

@@ -126,3 +126,15 @@ def test_rows_of_weight_zero_change_nothing(cli, scale):
         assert more["representatives"] == [row + 4 for row in plain["representatives"]]
     assert "of 200 rows, 4 of weight 0" in run_text(Path("b"), more)
     assert "4 of weight 0" in Path("b/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("flagged", "comparable"), [(4, False), (100, True)])
+def test_jobs_that_an_earlier_release_scaled_otherwise_are_ranked_apart(cli, monkeypatch, flagged, comparable):
+    pd.DataFrame(blobs(200, 2, 3)[0], columns=["x", "y"]).assign(z=1 * (np.arange(200) < flagged)).to_csv("t.csv")
+    options = ["train", "-m", "data.path=t.csv", "data.scale=auto", "out=a", "resume=true"]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("kmeans_lit.data.preparing.LEAST_DEVIATION", 0)
+        cli(*options, "k=2")
+    said = cli(*options, "k=2,3").out
+    assert ("The jobs differ in scaling" not in said) == comparable
+    assert (json.loads(Path("a/sweep.json").read_text())["best_k"] is not None) == comparable

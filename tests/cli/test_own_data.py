@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import adjusted_rand_score
 
 from tests.processes import TRAIN, finish, wait_for
 from tests.support import blobs, brute_force, inertia
@@ -41,6 +42,10 @@ class Split(Images):
 
     def predict_dataloader(self):
         return DataLoader(self.images, self.batch_size, sampler=[400, 7, 250])
+
+class Classes(Split):
+    def setup(self, stage):
+        self.images = TensorDataset(*(torch.from_numpy(numpy.load(path)) for path in (self.path, "y.npy")))
 
 class Shares(Images):
     def train_dataloader(self):
@@ -118,6 +123,21 @@ def test_each_of_three_loaders_has_its_part(cli, rows):
     Path("a/labels.npy").unlink()
     assert cli(*options, "resume=true").status == 0
     np.testing.assert_array_equal(np.load("a/labels.npy"), brute_force(rows[[400, 7, 250]], centers)[0])
+
+
+def test_the_y_of_a_batch_names_the_clusters_and_scores_the_held_out_rows(cli, rows, monkeypatch):
+    y = 3 * blobs(500, 6, 4, spread=0.5)[1] - 1
+    y[1:100:2] = 7
+    np.save("y.npy", y)
+    options = ["train", *MINE, "data._target_=my_parts.Classes"]
+    assert cli(*options, "out=a").status == 0
+    found, labels = read("a/summary.json"), brute_force(rows[1::2], np.load("a/centers.npy"))[0]
+    assert (sorted(map(int, found["cluster_names"])), found["accuracy"]) == ([-1, 2, 5, 8], 0.8)
+    assert found["adjusted_rand"] == pytest.approx(adjusted_rand_score(y[1::2], labels))
+    cli(*options, "data.label=null", "out=b")
+    monkeypatch.setattr("kmeans_lit.runs.encoding.MOST_CLASSES", 3)
+    cli(*options, "out=c")
+    assert not any("accuracy" in read(f"{out}/summary.json") for out in "bc")
 
 
 def test_a_file_goes_through_an_encoder_and_predict_asks_for_it(cli, rows):

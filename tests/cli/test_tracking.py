@@ -10,6 +10,8 @@ import pytest
 import torch
 import yaml
 
+from kmeans_lit import KMeansModule
+from kmeans_lit.config import without_credentials
 from tests.processes import TRAIN, finish
 from tests.support import blobs, inertia
 
@@ -180,3 +182,63 @@ def test_loading_a_checkpoint_instantiates_nothing(cli):
 def test_trainer_presets(cli, recorded, preset, devices):
     cli("train", f"trainer={preset}")
     assert tuple(map(recorded[0].trainer.get, ("accelerator", "devices", "strategy"))) == devices
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"headers": {"Cookie": "4711"}},
+        {"headers": ["Authorization: Bearer 4711"]},
+        {"db": "host=x user=me password=4711"},
+        {"db": "Password=4711;Server=x"},
+        {"store": "AccountName=a;AccountKey=4711=="},
+        {"wandb_key": "0123456789abcdef4711abcdef"},
+        {"password": 4711},
+        {"credentials": {"me": ["4711"]}},
+        {"token": "${oc.env:KEY,4711}"},
+    ],
+    ids=str,
+)
+def test_a_credential_in_any_usual_form_is_left_out(entry):
+    assert "4711" not in str(without_credentials({"data": entry}))
+
+
+def test_what_only_looks_like_a_credential_stays():
+    options = {"key": "text_embedding_3_large", "path": "a/token=5/x.npy", "tokenizer": "bert", "use_auth_token": True}
+    options |= {"columns": ["monkey", "key"], "api_key": "${oc.env:KEY}", "k": 4}
+    assert without_credentials({"data": options}) == {"data": options}
+
+
+def test_the_templates_paths_and_tags_reach_the_input_and_the_logger(cli):
+    np.save("rows.npy", blobs(100)[0])
+    files = {
+        "paths/default": "data_dir: .\nlog_dir: ${paths.output_dir}/mine\noutput_dir: ${hydra:runtime.output_dir}",
+        "experiment/mine": "# @package _global_\ntags: [x]\ntask_name: t\ndata:\n  path: ${paths.data_dir}/rows.npy",
+    }
+    for name, text in files.items():
+        Path("conf", name).parent.mkdir(parents=True)
+        Path(f"conf/{name}.yaml").write_text(text)
+    options = "+paths=default", "experiment=mine", "logger.csv.save_dir=${paths.log_dir}", "seed=${now:%f}"
+    assert cli("train", "-cd", "conf", *options, "out=a").status == 0
+    assert yaml.safe_load(Path("a/mine/logs/version_0/hparams.yaml").read_text())["tags"] == ["x"]
+    assert cli("train", "-cp", "a", "logger=null", "callbacks=null", "out=b").status == 0
+    assert (summary("b")["rows"], summary("b")["seed"], Path("b/mine").exists()) == (100, summary("a")["seed"], False)
+
+
+@pytest.mark.parametrize(
+    ("options", "large", "validates"),
+    [
+        ("logger=csv", False, True),
+        ("logger=csv", True, False),
+        ("logger=none", False, False),
+        ("logger=tensorboard", True, True),
+        ("logger=none callbacks=early_stopping", True, True),
+        ("+trainer.check_val_every_n_epoch=1", True, True),
+    ],
+)
+def test_a_large_input_is_read_for_validation_only_on_request(cli, monkeypatch, options, large, validates):
+    ended = []
+    monkeypatch.setattr(KMeansModule, "on_validation_end", lambda module: ended.append(True))
+    monkeypatch.setattr("kmeans_lit.runs.training.MOST_VALIDATED_CELLS", 799 if large else 800)
+    assert cli("train", "data.holdout=0.2", *options.split(), "out=a").status == 0
+    assert bool(ended) == validates and summary("a")["holdout_inertia"] > 0
