@@ -33,9 +33,9 @@ from omegaconf import DictConfig
 
 from kmeans_lit.cli.composition import to_options
 from kmeans_lit.cli.quoting import quote
-from kmeans_lit.config import TrainConfig
+from kmeans_lit.config import TrainConfig, without_credentials
 from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
-from kmeans_lit.io.remote import Url, in_full, locate
+from kmeans_lit.io.remote import Url, in_full
 from kmeans_lit.parallel import lifeline, ranks
 from kmeans_lit.report.ranking import SCORES, JobResult, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
@@ -80,9 +80,9 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
         except _Abandoned as abandoned:
             raise abandoned.args[0] from None
         # A swept `inf` becomes text, since sweep.json is strict JSON.
-        outcomes = [json.loads(path.read_text(), parse_constant=str) for path in scratch.glob("*.json")]
+        jobs = [JobResult(**json.loads(path.read_text(), parse_constant=str)) for path in scratch.glob("*.json")]
     if ranks.is_main():
-        _conclude(folder, outcomes, options.score)
+        _conclude(folder, sorted(jobs, key=lambda job: (job.k, job.name)), options.score)
 
 
 def _create_mlflow_experiment(config: DictConfig) -> None:
@@ -124,19 +124,20 @@ class _Task:
         config.k = config.get("k", TrainConfig.k)  # it names the job, so cannot yield to model.init
         given = OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task))
         values = {override.key_or_group: override.value() for override in given}
-        values = {"k": config.k} | {key: _shown(values[key]) for key in self.swept}
+        values = {"k": config.k} | {key: without_credentials(values[key]) for key in self.swept}
         name = _folder_name(values)
         outcome = self.scratch / f"{name}.json"
         # A search may ask for the same job again, even while it runs.
         with FileLock(f"{outcome}.lock") if self.searching else nullcontext():
             if outcome.exists():
-                summary = json.loads(outcome.read_text())["job"]["summary"]
+                summary = json.loads(outcome.read_text())["summary"]
             else:
                 summary, error = self._train(config, name)
                 others = {key: value for key, value in values.items() if key not in ("k", "seed")}
-                job = JobResult(name, config.k, config.seed, others, summary, error, _input_name(config.data))
+                files = [] if error else self._inputs(name)
+                job = JobResult(name, config.k, config.seed, others, summary, error, _input_name(config.data), files)
                 if ranks.is_main():
-                    outcome.write_text(json.dumps({"job": asdict(job), "inputs": [] if error else self._inputs(name)}))
+                    outcome.write_text(json.dumps(asdict(job)))
         if (score := summary.get(config.score)) is None:
             return -SCORES[config.score].sign * math.inf if self.searching else math.nan  # Optuna stops at a NaN
         return score
@@ -182,10 +183,6 @@ def _input_name(data: DictConfig) -> str:
     return redacted(data.get("_target_") or str(data.get("path") or f"the built-in set {data.get('name', 'blobs')}"))
 
 
-def _shown(value: Any) -> Any:
-    return redacted(value) if isinstance(value, str) else value
-
-
 def _folder_name(values: dict[str, Any]) -> str:
     """Name a job by its values alone, so that a resumed sweep finds it in any order and in a wider range."""
     parts = []
@@ -223,18 +220,15 @@ def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str
         raise UserError("Each process would draw other trials from this sweeper. Set trainer.devices=1.")
 
 
-def _conclude(folder: Folder, outcomes: list[dict[str, Any]], score: str) -> None:
-    jobs = sorted((JobResult(**outcome["job"]) for outcome in outcomes), key=lambda job: (job.k, job.name))
+def _conclude(folder: Folder, jobs: list[JobResult], score: str) -> None:
     failed = [job for job in jobs if job.error]
     if len(failed) < len(jobs):
         ranking = Ranking(jobs, score)
-        publish_sweep(folder, ranking, {locate(file) for outcome in outcomes for file in outcome["inputs"]})
+        publish_sweep(folder, ranking)
         print(f"\n{sweep_text(folder.path, ranking)}", flush=True)
     if failed:
-        causes = [
-            f"  {', '.join(job.name for job in alike)}: {alike[0].error}"
-            for alike in grouped(failed, lambda job: job.error)
-        ]
+        by_cause = grouped(failed, lambda job: job.error)
+        causes = [f"  {', '.join(job.name for job in alike)}: {cause}" for cause, alike in by_cause.items()]
         raise UserError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *causes]))
 
 

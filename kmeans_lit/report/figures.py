@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from itertools import cycle
@@ -54,9 +53,8 @@ def write_clusters(out: Path, view: RunView, summary: dict[str, Any]) -> str | N
     snapshot = Snapshot.of(view, summary["sizes"])
     snapshot.save(out)
     (out / "clusters.png").write_bytes(png(figure := clusters_figure(snapshot, summary)))
-    _, lacking = _fonts("".join(text.get_text() for text in figure.findobj(Text)))
     summary |= snapshot.profiles.entries(summary)
-    return _NO_FONT if lacking else None
+    return _NO_FONT if show_as_typed(figure) else None
 
 
 def clusters_figure(snapshot: Snapshot, summary: dict[str, Any], legend: bool = True) -> Figure:
@@ -64,13 +62,10 @@ def clusters_figure(snapshot: Snapshot, summary: dict[str, Any], legend: bool = 
     # Fixed, because a layout engine would double the time.
     axes = figure.add_axes((0.12, 0.13, 0.66, 0.8) if legend else (0.16, 0.15, 0.82, 0.77))
     _draw(axes, snapshot, scale=1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(labelsize=8)
-    axes.locator_params(nbins=6)
-    axes.ticklabel_format(useOffset=False)
+    _style(axes)
     across, up = snapshot.axis_names
-    axes.set_xlabel(across, fontsize=9, **literal(across))
-    axes.set_ylabel(up, fontsize=9, **literal(up))
+    axes.set_xlabel(across, fontsize=9)
+    axes.set_ylabel(up, fontsize=9)
     if not up:
         axes.set_yticks([])  # the height is only jitter
     axes.set_title(_title(snapshot, summary), fontsize=10, y=1.02)
@@ -85,9 +80,7 @@ def _add_legend(axes: Axes, snapshot: Snapshot, summary: dict[str, Any]) -> None
         names = shortened(summary["cluster_names"], 16)
         for cluster, color in zip(snapshot.clusters, colors(snapshot.clusters), strict=True):
             entries[f"{cluster}: {names[cluster]}"] = Line2D([], [], marker="o", color=color, linestyle="")
-    legend = axes.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
-    for text in legend.get_texts():
-        text.set(**literal(entries))
+    axes.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
 
 
 def thumbnail(snapshot: Snapshot) -> Figure:
@@ -134,13 +127,11 @@ def curves_figure(ranking: Ranking) -> Figure:
     for group, part in zip(groups, parts.flat, strict=True):
         for position, score in enumerate(ranking.scores, 1):
             _draw_curve(part.add_subplot(down, across, position), group, score, ranking.score)
-        title = printable(group.verdict(ranking.score), 45 * across)
-        part.suptitle(title, **literal(title))
+        part.suptitle(printable(group.verdict(ranking.score), 45 * across))
         if len(variants := variant_markers(group)) > 1:
             handles = [Line2D([], [], marker=_MARKERS[marker], color="0.2") for marker in variants.values()]
             names = shortened(list(variants), 50 * across)
-            for text in part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9).get_texts():
-                text.set(**literal(names))
+            part.legend(handles, names, loc="outside lower center", frameon=False, fontsize=9)
     return figure
 
 
@@ -172,12 +163,16 @@ def _draw_curve(axes: Axes, group: Group, score: str, ranked_by: str) -> None:
     hint = "look for a bend" if score in INERTIAS else f"{better} is better"
     axes.set_title(f"{title} ({hint})", fontsize=10, y=1, loc="right")  # the axis' multiplier sits on the left
     axes.set_xlabel("K")
-    axes.tick_params(labelsize=8)
-    axes.locator_params(nbins=6)
-    axes.ticklabel_format(axis="y", useOffset=False)
-    axes.yaxis.get_offset_text().set_fontsize(8)
-    axes.spines[["top", "right"]].set_visible(False)
+    _style(axes)
     _mark_ks(axes, sorted({setting.k for setting in group.settings}))
+
+
+def _style(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.yaxis.get_offset_text().set_fontsize(8)
+    axes.locator_params(nbins=6)
+    axes.ticklabel_format(useOffset=False)
 
 
 def _mark_ks(axes: Axes, ks: list[int]) -> None:
@@ -200,13 +195,18 @@ def colors(indices: np.ndarray) -> np.ndarray:
     return np.where(indices[:, None] < 10, familiar, hsv_to_rgb(hsv))
 
 
-def literal(texts: Iterable[str]) -> dict[str, Any]:
-    """Return the text properties that show `texts` as typed: `$a$` is no formula, and any script finds its font."""
-    return {"parse_math": False, "usetex": False, "fontfamily": _fonts("".join(texts))[0]}
+def show_as_typed(figure: Figure) -> set[int]:
+    """Let `$a$` be no formula, and any script find its font. Return the characters that no font has."""
+    texts = [text for text in figure.findobj(Text) if text.get_text()]
+    families, lacking = _fonts("".join(text.get_text() for text in texts))
+    for text in texts:
+        text.set(parse_math=False, usetex=False, fontfamily=families)
+    return lacking
 
 
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
+    show_as_typed(figure)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # no installed font has it
         figure.savefig(buffer, format="png", dpi=130, facecolor="white", pil_kwargs={"compress_level": 3})

@@ -120,15 +120,16 @@ def outlier_notes(summary: dict[str, Any], place: str = "") -> list[str]:
     return [f"Clusters {listed(clusters)}{place} have only {rows} in all: they are outliers rather than segments."]
 
 
-class Changes(NamedTuple):
+class Table(NamedTuple):
+    """For the terminal and the page alike."""
+
     header: list[str]
-    rows: list[list[str]]  # the last cell holds words
+    rows: list[list[str]]
     caption: str
-    title: str = "Since the model of model.init"
 
 
-def change_table(summary: dict[str, Any], most: int) -> Changes:
-    """List the `most` clusters that moved farthest."""
+def change_table(summary: dict[str, Any], most: int) -> Table:
+    """List the `most` clusters that moved farthest since the model of model.init. The last cell holds words."""
     changes, sizes = summary["changes"], summary["sizes"]
     radii, earlier = changes["radii"], changes["sizes_before"]
     shown = sorted(sorted(range(len(sizes)), key=lambda cluster: -(radii[cluster] or 0))[:most])
@@ -149,7 +150,7 @@ def change_table(summary: dict[str, Any], most: int) -> Changes:
         caption += f" These {len(shown)} moved farthest; summary.json has all."
     if not earlier:
         caption += " That model does not hold its clusters' sizes."
-    return Changes(list(columns), list(map(list, zip(*columns.values(), strict=True))), caption)
+    return Table(list(columns), list(map(list, zip(*columns.values(), strict=True))), caption)
 
 
 def _change(before: int, now: int) -> str:

@@ -3,7 +3,6 @@
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from kmeans_lit.report.profiles import (
     largest,
     value_format,
 )
-from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, scoreboard
+from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, grouped, scoreboard
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.preparation import Preparation
@@ -43,42 +42,22 @@ class Cell(NamedTuple):
     shares: tuple[tuple[str, float], ...] = ()  # of the commonest categories
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     number: int
     color: str
-    name: str | None
-    size: int
-    share: str
-    outlier: bool
     description: str
-    representative: str
-    means: list[Cell]
-    values: list[tuple[str, bool]]  # the representative's, and whether each was filled in
+    means: tuple[Cell, ...]
+    values: tuple[tuple[str, bool], ...]  # the representative's, and whether each was filled in
 
 
-def segments(profiles: Profiles, summary: dict[str, Any], most: int) -> tuple[list[Cell], list[Segment]]:
+def segments(profiles: Profiles, sizes: list[int], most: int) -> tuple[tuple[Cell, ...], list[Segment]]:
     """Return the cells of all rows together, and the `most` largest clusters, the largest first."""
-    places = profiles.largest(summary["sizes"], most)
+    places = profiles.largest(sizes, most)
     columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
     overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
-    values = list(zip(*map(_representatives, columns), strict=True))
-    names, ids, outliers = summary.get("cluster_names"), representative_names(summary)[1], set(summary["outliers"])
-    return list(overall), [
-        Segment(
-            number=cluster,
-            color=to_hex(color),
-            name=names[cluster] if names else None,
-            size=summary["sizes"][cluster],
-            share=percent(summary["sizes"][cluster] / summary["rows"], 1),
-            outlier=cluster in outliers,
-            description=profiles.descriptions[places[i]],
-            representative=ids[cluster],
-            means=list(means[i]),
-            values=list(values[i]),
-        )
-        for i, (cluster, color) in enumerate(zip(clusters.tolist(), colors(clusters), strict=True))
-    ]
+    values = zip(*map(_representatives, columns), strict=True)
+    descriptions = [profiles.descriptions[place] for place in places]
+    return overall, list(map(Segment, clusters.tolist(), map(to_hex, colors(clusters)), descriptions, means, values))
 
 
 def _amounts(column: ColumnProfile) -> list[Cell]:
@@ -105,10 +84,8 @@ def _mix(column: ColumnProfile) -> list[Cell]:
 
 def _representatives(column: ColumnProfile) -> list[tuple[str, bool]]:
     """Filled-in means do not count when the number of decimals is chosen."""
-    values = column.representatives
-    write = value_format(
-        column.kind, shortened(column.categories, _LONGEST), values[~column.filled], column.deviation, 5
-    )
+    values, names = column.representatives, shortened(column.categories, _LONGEST)
+    write = value_format(column.kind, names, values[~column.filled], column.deviation, digits=5)
     return [(write(value), filled) for value, filled in zip(values, column.filled, strict=True)]
 
 
@@ -123,10 +100,11 @@ def render_page(ranking: Ranking, snapshot_of: Callable[[JobResult], Snapshot | 
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters.update(number=number, counted=counted, printable=printable, percent=percent, listing=listing)
+    environment.filters |= {of.__name__: of for of in (outlier_notes, representative_names, row_counts, treatments)}
     featured = ranking.featured[:MAX_GROUPS]
     others = _spaced([setting for setting in ranking.settings if setting not in featured], _MAX_PROFILES)
     pictured = featured + _spaced(others, _MAX_THUMBNAILS)
-    profiles, thumbnails = [], []
+    profiles, thumbnails, separation = [], [], Counter[str]()
     for setting in ranking.settings:
         job, leading = setting.best_job(ranking.score), setting in featured
         if (leading or setting in others) and (snapshot := snapshot_of(job)):
@@ -134,15 +112,15 @@ def render_page(ranking: Ranking, snapshot_of: Callable[[JobResult], Snapshot | 
             profiles.append(_profile(ranking, setting, snapshot, cells, leading))
             if setting in pictured:
                 thumbnails.append((setting, _embedded(thumbnail(snapshot))))
-    leaders = [profile for profile in profiles if profile["picture"]]
+            separation.update(profiles[-1]["separation"])
     return environment.get_template("page.html").render(
         ranking=ranking,
-        curves=[_curves(ranking, group) for group in ranking.groups[:MAX_GROUPS]],
+        curves=[(variant_markers(group), _curves(ranking, group)) for group in ranking.groups[:MAX_GROUPS]],
         scoreboard=scoreboard(ranking),
         thumbnails=thumbnails,
         profiles=profiles,
-        featured=sorted(leaders, key=lambda profile: featured.index(profile["setting"])),
-        separating=_most_separating(profiles),
+        featured=[profile for setting in featured for profile in profiles if profile["setting"] is setting],
+        separating=[name for name, _ in separation.most_common(MAX_COLUMNS)],
     )
 
 
@@ -154,47 +132,30 @@ def _embedded(figure: Figure) -> str:
     return "data:image/png;base64," + b64encode(png(figure)).decode()
 
 
-def _curves(ranking: Ranking, group: Group) -> dict[str, Any]:
-    panels = {SCORES[score].title: _embedded(curve_figure(group, score, ranking.score)) for score in ranking.scores}
-    return {"panels": panels, "legend": variant_markers(group)}
+def _curves(ranking: Ranking, group: Group) -> dict[str, str]:
+    return {SCORES[score].title: _embedded(curve_figure(group, score, ranking.score)) for score in ranking.scores}
 
 
 def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int, leading: bool) -> dict[str, Any]:
     job, profiles = setting.best_job(ranking.score), snapshot.profiles
     summary, most = job.summary, max(_FEWEST_CLUSTERS, cells // (len(profiles.columns) + 2))
-    overall, clusters = segments(profiles, summary, most)
+    overall, clusters = segments(profiles, summary["sizes"], most)
     return {
         "setting": setting,
         "job": job,
         "picture": _embedded(clusters_figure(snapshot, summary, legend=False)) if leading else None,
         "columns": profiles.by_separation,
-        "id_column": representative_names(summary)[0],
-        "counts": row_counts(summary),
-        "treatments": _treatments(summary),
         "separation": {column.name: column.separation for column in profiles.by_separation},
         "overall": overall,
         "clusters": clusters,
         "filled": any(filled for cluster in clusters for _, filled in cluster.values),
-        "empty": summary["sizes"].count(0),
-        "outliers": summary["outliers"],
-        "notes": outlier_notes(summary),
         "changes": change_table(summary, min(most, MAX_SUMMARIZED)) if "changes" in summary else None,
     }
 
 
-def _treatments(summary: dict[str, Any]) -> dict[str, list[str]]:
+def treatments(summary: dict[str, Any]) -> dict[str, list[str]]:
     """Return the columns' names by what was done to them."""
     if "preparation" not in summary:
         return {"number": summary["columns"]} if summary["columns"] else {}
-    found: dict[str, list[str]] = {}
-    for column in Preparation.from_stored(summary["preparation"]).columns:
-        found.setdefault(treatment(column), []).append(column.name)
-    return found
-
-
-def _most_separating(profiles: list[dict[str, Any]]) -> list[str]:
-    """Return the columns that separate the clusters most, over all the profiles."""
-    totals: Counter = Counter()
-    for profile in profiles:
-        totals.update(profile["separation"])
-    return [name for name, _ in totals.most_common(MAX_COLUMNS)]
+    alike = grouped(Preparation.from_stored(summary["preparation"]).columns, treatment)
+    return {done: [column.name for column in columns] for done, columns in alike.items()}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -57,7 +58,7 @@ def value_format(
     kind: Kind, categories: Sequence[str], values: Iterable[float], spread: float | None = None, digits: int = 3
 ) -> Formatter:
     """Return a function that writes all of `values` alike. `spread` is the deviation of the column's rows."""
-    write: Formatter = _time if spread and spread < _TIMED_WITHIN else _day
+    write: Formatter = partial(_date, "s" if spread and spread < _TIMED_WITHIN else "D")
     if kind == Kind.NUMBER:
         write = column_format(values, digits, spread=spread)
 
@@ -75,19 +76,15 @@ def plain_values(kind: Kind, categories: Sequence[str], values: np.ndarray, spre
     return [write(value) if np.isfinite(value) else None for value in values]
 
 
-def _day(days: float) -> str:
-    return _time(days)[:-9]
-
-
-def _time(days: float) -> str:
-    return str(np.datetime64(round(days * 86_400), "s")).replace("T", " ")
+def _date(unit: Any, days: float) -> str:
+    return str(np.datetime_as_string(np.datetime64(round(days * 86_400), "s"), unit)).replace("T", " ")
 
 
 @dataclass(frozen=True)
 class RunView:
     """What pictures and profiles are made from. Rows are float64, in the input's units or else as prepared."""
 
-    columns: list[str] | None
+    columns: list[str] | None  # the input's
     sample: Any  # M x D, dense or SciPy's: at most 10,000 fitted rows, the same ones for every job of a sweep
     sample_labels: np.ndarray  # M
     centers: np.ndarray  # K x D
@@ -96,8 +93,8 @@ class RunView:
     deviation: np.ndarray  # D, likewise; 0 for a constant column
     standardized: bool  # distances were measured after (row - mean) / deviation
     cosine: bool  # and then between unit vectors
-    means: np.ndarray | None = None  # K x D, of each cluster's rows or, under cosine, directions; else the centers
-    weights: np.ndarray | None = None  # K, of those rows. Without them the sizes stand in.
+    means: np.ndarray  # K x D, of each cluster's rows or, under cosine, directions
+    weights: np.ndarray  # K, of those rows
     filled: np.ndarray | None = None  # K x D: where the representatives had no value
     table: list[ColumnProfile] | None = None  # the input's columns for all K clusters, where a pass has measured them
     owners: np.ndarray | None = None  # D: which of those each feature was made from
@@ -107,16 +104,8 @@ class RunView:
         """The number of the input's columns."""
         return len(self.mean if self.table is None else self.table)
 
-    def name(self, column: int) -> str:
-        return column_name(self.columns, column) if self.table is None else self.table[column].name
-
     def short_names(self, limit: int) -> Callable[[int], str]:
-        names = self.columns if self.table is None else [column.name for column in self.table]
-        return shortened(names, limit).__getitem__ if names else self.name
-
-    def by_column(self, values: np.ndarray) -> np.ndarray:
-        """Add up a value per feature to one per column of the input."""
-        return values if self.owners is None else np.bincount(self.owners, values, self.width)
+        return partial(column_name, self.columns and shortened(self.columns, limit))
 
     def as_measured(self, rows: Any) -> Any:
         """Move rows to the space in which the run measured distances."""
@@ -150,10 +139,9 @@ class Profiles:
     columns: list[ColumnProfile]  # those that separate the clusters most, in the input's order
 
     @classmethod
-    def of(cls, view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray) -> Self:
-        """Profile the given `clusters`. `weights` has an entry for each of all K."""
+    def of(cls, view: RunView, sample: Any, clusters: np.ndarray) -> Self:
         if view.table is None:
-            columns, traits = _of_numbers(view, sample, clusters, weights)
+            columns, traits = _of_numbers(view, sample, clusters)
         else:
             table = [column.of(clusters) for column in view.table]
             shown = np.sort(largest(np.array([column.separation for column in table]), MAX_COLUMNS))
@@ -170,7 +158,7 @@ class Profiles:
 
     def entries(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Return the entries `separation` and `profiles` of summary.json."""
-        if _is_embedding(summary):
+        if summary["columns"] is None and summary["width"] > MAX_COLUMNS:  # an embedding means nothing to a reader
             return {}
         places = np.sort(self.largest(summary["sizes"], MAX_SUMMARIZED))
         columns = [column.of(places) for column in self.columns]
@@ -191,17 +179,10 @@ class Profiles:
         return {"separation": separation, "profiles": profiles}
 
 
-def _is_embedding(summary: dict[str, Any]) -> bool:
-    """Many columns without names mean nothing to a reader."""
-    return summary["columns"] is None and summary["width"] > MAX_COLUMNS
-
-
-def _of_numbers(
-    view: RunView, sample: Any, clusters: np.ndarray, weights: np.ndarray
-) -> tuple[list[ColumnProfile], list[list[Trait]]]:
+def _of_numbers(view: RunView, sample: Any, clusters: np.ndarray) -> tuple[list[ColumnProfile], list[list[Trait]]]:
     """Profile plain numbers from the means that scoring has found, without another look at the rows."""
-    means = view.centers if view.means is None else view.means
-    overall = view.mean if view.means is None else weights @ means / weights.sum()
+    means, shares = view.means, view.weights / view.weights.sum()
+    overall = shares @ means
     gaps, deviation = means - overall, view.deviation
     if view.cosine:  # a cosine center has no length to set against the rows' own
         directions = view.as_measured(sample)
@@ -209,11 +190,11 @@ def _of_numbers(
         gaps = (divided(means - view.mean, deviation) if view.standardized else means) - middle
         deviation = np.sqrt(((directions * directions).mean(axis=0) - middle**2).clip(0))
     spread = deviation * view.deviation if view.cosine and view.standardized else deviation
-    separation = divided(np.einsum("k,kd,kd->d", weights / weights.sum(), gaps, gaps), deviation**2).clip(0, 1)
+    separation = divided(np.einsum("k,kd,kd->d", shares, gaps, gaps), deviation**2).clip(0, 1)
     offsets = divided(gaps[clusters], deviation)
     columns = [
         ColumnProfile(
-            view.name(at), means[clusters, at], np.array(overall[at]), float(spread[at]),
+            column_name(view.columns, at), means[clusters, at], np.array(overall[at]), float(spread[at]),
             view.centers[clusters, at], view.representatives[clusters, at],
             np.zeros(len(clusters), bool) if view.filled is None else view.filled[clusters, at],
             offsets[:, at], float(separation[at]),

@@ -1,12 +1,12 @@
 """From a sweep's jobs to the chosen K, the doubts that go with it, and the table of its scores."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from kmeans_lit.report.notes import outlier_notes
+from kmeans_lit.report.notes import Table, outlier_notes
 from kmeans_lit.wording import Formatter, column_format, counted, listed, printable
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class JobResult:
     summary: dict[str, Any]
     error: str | None = None
     input: str = ""  # what it clustered, without credentials
+    files: Sequence[str] = ()  # that the report draws on, and so must not replace or be more readable than
 
     @property
     def variant(self) -> str:
@@ -64,15 +65,9 @@ class JobResult:
 class Setting:
     """Finished jobs that differ in nothing but their seeds."""
 
+    k: int
+    variant: str
     jobs: list[JobResult]
-
-    @property
-    def k(self) -> int:
-        return self.jobs[0].k
-
-    @property
-    def variant(self) -> str:
-        return self.jobs[0].variant
 
     @property
     def label(self) -> str:
@@ -105,6 +100,10 @@ class Group:
 
     settings: list[Setting]
 
+    @classmethod
+    def of(cls, jobs: list[JobResult]) -> Self:
+        return cls([Setting(*key, seeds) for key, seeds in grouped(jobs, lambda job: (job.k, job.variant)).items()])
+
     def best(self, score: str) -> Setting | None:
         """Return the setting with the best median over seeds; a tie goes to the smaller K."""
         scored = [setting for setting in self.settings if setting.scored(score)]
@@ -136,7 +135,7 @@ class Group:
         (_, sign, share), top = SCORES[score], best.median(score)
         margin = share * top if share else _TIE_GAP
         others = grouped((setting for setting in self.settings if setting.k != best.k), lambda setting: setting.k)
-        rivals = [rival for settings in others if (rival := Group(settings).best(score))]
+        rivals = [rival for settings in others.values() if (rival := Group(settings).best(score))]
         close = [rival for rival in rivals if abs(top - rival.median(score)) <= margin]
         return sorted(close, key=lambda rival: -sign * rival.median(score))
 
@@ -195,7 +194,6 @@ class Ranking:
 
     def __init__(self, jobs: list[JobResult], score: str) -> None:
         self.jobs = sorted(jobs, key=lambda job: (job.k, job.variant, job.seed))
-        self.failed = [job for job in self.jobs if job.error]
         self.finished = [job for job in self.jobs if not job.error]
         self.scores = [name for name in SCORES if any(job.summary.get(name) is not None for job in self.finished)]
         # An earlier release's jobs have no elbow, and nor has a K that is large for its sample. Either may be the best.
@@ -205,11 +203,11 @@ class Ranking:
 
         bases = [job.summary["basis"] for job in self.finished]
         self.differences = [key for key in ChainMap(*bases) if any(one.get(key) != bases[0].get(key) for one in bases)]
-        self.groups = [
-            Group([Setting(seeds) for seeds in grouped(members, lambda job: (job.k, job.variant))])
-            for members in grouped(self.finished, lambda job: str(sorted(job.summary["basis"].items())))
-        ]
+        comparable = grouped(self.finished, lambda job: str(sorted(job.summary["basis"].items())))
+        self.groups = [Group.of(jobs) for jobs in comparable.values()]
         self.settings = [setting for group in self.groups for setting in group.settings]
+        self.has_seeds = any(len(setting.jobs) > 1 for setting in self.settings)
+        self.verdict = "No single best K" if self.differences else self.groups[0].verdict(score)
         self.best = None if self.differences else self.groups[0].best(score)
         self.winners = [best for group in self.groups if (best := group.best(score))]
         self.ties = [tie for group in self.groups for tie in group.ties(score)]
@@ -217,14 +215,6 @@ class Ranking:
         self.featured = [
             one for group in self.groups for one in (group.best(score), *group.ties(score)[:MOST_TIES]) if one
         ]
-
-    @property
-    def has_seeds(self) -> bool:
-        return any(len(setting.jobs) > 1 for setting in self.settings)
-
-    @property
-    def verdict(self) -> str:
-        return "No single best K" if self.differences else self.groups[0].verdict(self.score)
 
     @property
     def notes(self) -> list[str]:
@@ -244,33 +234,18 @@ class Ranking:
         ]
 
 
-def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
-    groups: dict[object, list[T]] = {}
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
+    return groups
 
 
-class Row(NamedTuple):
-    cells: list[str]
-    chosen: bool = False
-    tied: bool = False
+def scoreboard(ranking: Ranking) -> Table:
+    """Give each setting a row of medians and, if it has several seeds, a row of ranges below.
 
-    @property
-    def mark(self) -> str:
-        if self.chosen:
-            return "*"
-        return "=" if self.tied else ""
-
-
-class Scoreboard(NamedTuple):
-    header: list[str]
-    rows: list[Row]
-    caption: str
-
-
-def scoreboard(ranking: Ranking) -> Scoreboard:
-    """Give each setting a row of medians and, if it has several seeds, a row of ranges below."""
+    A row begins with * for a chosen K, and with = for one that nearly ties.
+    """
     options = list(ranking.finished[0].options)
     titles = [SCORES[score].title for score in ranking.scores]
     formats: dict[str, Formatter] = {
@@ -282,10 +257,11 @@ def scoreboard(ranking: Ranking) -> Scoreboard:
     for setting in ranking.settings:
         medians, ranges = zip(*(_score_cells(setting, score, write) for score, write in formats.items()), strict=True)
         values = [str(setting.jobs[0].options[key]) for key in options]
-        rows.append(Row([str(setting.k), *values, *medians], setting in ranking.winners, setting in ranking.ties))
+        tie = "=" if setting in ranking.ties else ""
+        rows.append(["*" if setting in ranking.winners else tie, str(setting.k), *values, *medians])
         if len(setting.jobs) > 1:
-            rows.append(Row(["", *("" for _ in options), *ranges]))
-    return Scoreboard(["K", *options, *titles, "Seconds"], rows, _caption(ranking))
+            rows.append(["", "", *("" for _ in options), *ranges])
+    return Table(["", "K", *options, *titles, "Seconds"], rows, _caption(ranking))
 
 
 def _score_cells(setting: Setting, score: str, write: Formatter) -> tuple[str, str]:

@@ -38,13 +38,11 @@ class Snapshot:
 
     @classmethod
     def of(cls, view: RunView, sizes: list[int]) -> Self:
-        counts = np.array(sizes)
-        clusters, weights = profiled(counts), counts if view.weights is None else view.weights
-        stride = max(1, -(-view.sample.size // _MAX_SAMPLE_CELLS))
+        clusters, stride = profiled(sizes), max(1, -(-view.sample.size // _MAX_SAMPLE_CELLS))
         sample = view.sample[::stride]
         marks = view.centers[clusters], view.representatives[clusters]
-        names, (points, *marked) = flatten(view, sample, *marks, weights[clusters])
-        profiles = Profiles.of(view, sample, clusters, weights)
+        names, (points, *marked) = flatten(view, sample, *marks, view.weights[clusters])
+        profiles = Profiles.of(view, sample, clusters)
         return cls(np.array(names), points, view.sample_labels[::stride], marked[0], marked[1], profiles)
 
     @property
@@ -63,7 +61,8 @@ class Snapshot:
         """Return None unless the folder has a snapshot of today's format."""
         if (stored := cls.arrays_in(folder)) is None or "descriptions" not in stored:
             return None
-        return cls.with_profiles(stored, _profiles(stored))
+        columns = [_column(stored, place) for place in range(stored["columns"])]
+        return cls.with_profiles(stored, Profiles(stored["clusters"], stored["descriptions"].tolist(), columns))
 
     @staticmethod
     def arrays_in(folder: Path) -> dict[str, np.ndarray] | None:
@@ -79,19 +78,15 @@ class Snapshot:
         return cls(**{name: stored[name] for name in _PICTURE}, profiles=profiles)
 
 
-def profiled(sizes: np.ndarray) -> np.ndarray:
+def profiled(sizes: list[int]) -> np.ndarray:
     """Return the clusters that a snapshot holds, ascending."""
-    return np.sort(largest(sizes, min(MAX_CLUSTERS, int(np.count_nonzero(sizes)))))
+    return np.sort(largest(np.array(sizes), min(MAX_CLUSTERS, int(np.count_nonzero(sizes)))))
 
 
-def _profiles(stored: Mapping[str, np.ndarray]) -> Profiles:
-    def column(place: int) -> ColumnProfile:
-        parts = ((field, stored[f"{place}.{field.name}"]) for field in fields(ColumnProfile))
-        values: list[Any] = [part if field.type is np.ndarray else part.tolist() for field, part in parts]
-        return ColumnProfile(*values)
-
-    columns = list(map(column, range(stored["columns"])))
-    return Profiles(stored["clusters"], stored["descriptions"].tolist(), columns)
+def _column(stored: Mapping[str, np.ndarray], place: int) -> ColumnProfile:
+    parts = ((field, stored[f"{place}.{field.name}"]) for field in fields(ColumnProfile))
+    values: list[Any] = [part if field.type is np.ndarray else part.tolist() for field, part in parts]
+    return ColumnProfile(*values)
 
 
 def flatten(
@@ -158,7 +153,8 @@ def _widest(sample: Any, taken: np.ndarray) -> np.ndarray:
 
 
 def _main_columns(view: RunView, direction: np.ndarray) -> str:
-    shares, name = view.by_column(np.square(direction)), view.short_names(24)
+    shares = np.square(direction) if view.owners is None else np.bincount(view.owners, np.square(direction))
+    name = view.short_names(24)
     main = [name(column) for column in largest(shares, 2) if shares[column] >= _NAMED_SHARE]
     return f"led by {listed(main)}\n" if main else ""
 

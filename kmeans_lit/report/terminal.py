@@ -34,8 +34,8 @@ def run_text(out: Path, summary: dict[str, Any]) -> str:
 
 def sweep_text(out: Path, ranking: Ranking) -> str:
     board = scoreboard(ranking)
-    rows = [row for i, row in enumerate(board.rows) if i < _MAX_SETTINGS or row.chosen]
-    table = _aligned([["", *board.header], *([row.mark, *row.cells] for row in rows)])
+    rows = [row for i, row in enumerate(board.rows) if i < _MAX_SETTINGS or row[0] == "*"]
+    table = _aligned([board.header, *rows])
     if len(rows) < len(board.rows):
         table.append("... and more, in sweep.csv")
     parts = ["\n".join([*table, board.caption]).rstrip(), "\n".join(map(printable, [ranking.verdict, *ranking.notes]))]
@@ -92,8 +92,8 @@ def _separation(summary: dict[str, Any]) -> str:
 def _changes(summary: dict[str, Any]) -> str:
     if "changes" not in summary:
         return ""
-    changes = change_table(summary, _MAX_CLUSTERS)
-    return "\n".join([f"{changes.title}:", *_aligned([changes.header, *changes.rows], words=True), changes.caption])
+    header, rows, caption = change_table(summary, _MAX_CLUSTERS)
+    return "\n".join(["Since the model of model.init:", *_aligned([header, *rows], words=True), caption])
 
 
 def _codebooks(summary: dict[str, Any]) -> str:

@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, cast
 
 import lightning
 import numpy as np
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from kmeans_lit.config import PredictConfig, TrainConfig, names_a_column
 from kmeans_lit.core.batch import Batch, as_tensor
@@ -99,10 +99,14 @@ def _from_loaders(data: Any, config: TrainConfig | PredictConfig, writer: "_Writ
 
 def _in_order(loader: Any) -> Iterable:
     """Return a loader that gives each of the same samples once, in the order of their data set."""
+    if isinstance(loader, list | tuple) and all(isinstance(part, DataLoader) for part in loader):
+        return chain.from_iterable(map(_in_order, loader))
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
-    whole = isinstance(loader.sampler, RandomSampler | WeightedRandomSampler | DistributedSampler)
-    order = range(len(loader.dataset)) if whole else sorted(loader.sampler)  # type: ignore[arg-type]
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    order: Iterable = sorted(sampler)
+    if isinstance(sampler, DistributedSampler) or order != sorted(sampler):  # a share or a draw, and not a split
+        order = range(len(loader.dataset))  # type: ignore[arg-type]
     size = loader.batch_size or (len(next(iter(loader.batch_sampler))) if loader.batch_sampler else None)
     kept = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
     return DataLoader(loader.dataset, size, sampler=order, **kept)

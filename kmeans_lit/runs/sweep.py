@@ -1,7 +1,6 @@
 """A sweep's folder: whether it may be used, and the four files that sum up its jobs."""
 
 import json
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from json import JSONDecodeError
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.remote import Url
+from kmeans_lit.io.remote import Url, locate
 from kmeans_lit.report.ranking import Group, JobResult, Ranking
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.runs.folder import JOB_FOLDERS, Folder, writing_to
@@ -33,7 +32,8 @@ def sweep_folder(out: Path, resume: bool) -> Folder:
     return folder
 
 
-def publish_sweep(folder: Folder, ranking: Ranking, inputs: Iterable[Path]) -> None:
+def publish_sweep(folder: Folder, ranking: Ranking) -> None:
+    inputs = map(locate, {file for job in ranking.jobs for file in job.files})
     folder.protect(file for file in inputs if isinstance(file, Url) or file.exists())
     with folder.staging() as staging, writing_to(folder.path):
         folder.stage(SWEEP_FILES)
@@ -50,7 +50,9 @@ def write_sweep(out: Path, ranking: Ranking, staging: Path) -> None:
     from kmeans_lit.report.figures import curves_figure, png
     from kmeans_lit.report.page import render_page
 
-    write_table_csv(staging / "sweep.csv", [pa.Table.from_pylist(_text_rows(ranking))])
+    # Every cell is text, since an option's values may differ in type.
+    rows = [{key: _encoded(cell).decode() for key, cell in _record(ranking, job).items()} for job in ranking.jobs]
+    write_table_csv(staging / "sweep.csv", [pa.Table.from_pylist(rows)])
     (staging / "sweep.png").write_bytes(png(curves_figure(ranking)))
     (staging / "report.html").write_bytes(_encoded(render_page(ranking, partial(_snapshot, out))))
     (staging / "sweep.json").write_bytes(_encoded(_document(out, ranking)))
@@ -66,7 +68,7 @@ def _snapshot(out: Path, job: JobResult) -> Snapshot | None:
 
 def _encoded(value: object) -> bytes:
     """Escape what UTF-8 cannot hold, as a path may have."""
-    return str(value).encode(errors="backslashreplace")
+    return b"" if value is None else str(value).encode(errors="backslashreplace")
 
 
 def _record(ranking: Ranking, job: JobResult) -> dict[str, Any]:
@@ -74,18 +76,12 @@ def _record(ranking: Ranking, job: JobResult) -> dict[str, Any]:
     return {"k": job.k, "seed": job.seed, **job.options, **figures, "folder": job.name, "error": job.error}
 
 
-def _text_rows(ranking: Ranking) -> list[dict[str, str]]:
-    """Return every cell as text, since an option's values may differ in type."""
-    rows = (_record(ranking, job).items() for job in ranking.jobs)
-    return [{key: "" if cell is None else _encoded(cell).decode() for key, cell in row} for row in rows]
-
-
 def _document(out: Path, ranking: Ranking) -> str:
-    def choice(group: Group | None) -> dict[str, Any]:
-        best = group.best(ranking.score) if group else None
+    def choice(group: Group) -> dict[str, Any]:
+        best = group.best(ranking.score)
         checkpoint = str(out / best.best_job(ranking.score).name / "model.ckpt") if best else None
-        ties = [tie.k for tie in group.ties(ranking.score)] if group else []
-        none = group is not None and group.finds_no_clusters(ranking.score)
+        ties = [tie.k for tie in group.ties(ranking.score)]
+        none = group.finds_no_clusters(ranking.score)
         return {"best_k": best.k if best else None, "ties": ties, "checkpoint": checkpoint, "no_clusters": none}
 
     groups = [
@@ -102,7 +98,7 @@ def _document(out: Path, ranking: Ranking) -> str:
     ]
     document = {
         "score": ranking.score,
-        **choice(None if ranking.differences else ranking.groups[0]),
+        **choice(Group([]) if ranking.differences else ranking.groups[0]),
         "notes": ranking.notes,
         "jobs": [_record(ranking, job) for job in ranking.jobs],
         "groups": groups,

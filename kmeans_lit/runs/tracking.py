@@ -31,7 +31,8 @@ def build(option: str, config: Any, kind: Any) -> Any:
     except InstantiationException as error:
         raise UserError(" ".join(str(error).splitlines())) from None
     if not isinstance(built, kind):
-        raise UserError(f"{option} needs a _target_ that gives a {kind.__name__}, not a {type(built).__name__}.")
+        wanted = f"{kind.__name__} (of {kind.__module__})"  # one of pytorch_lightning has the same name
+        raise UserError(f"{option} needs a _target_ that gives a {wanted}, not a {type(built).__name__}.")
     return built
 
 

@@ -16,7 +16,7 @@ from tests.support import blobs, brute_force, inertia
 
 CODE = """
 import os, lightning, numpy, torch
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 class Images(lightning.LightningDataModule):
     def __init__(self, path, batch_size, scale=1.0):
@@ -46,6 +46,21 @@ class Split(Images):
 class Classes(Split):
     def setup(self, stage):
         self.images = TensorDataset(*(torch.from_numpy(numpy.load(path)) for path in (self.path, "y.npy")))
+
+class Batched(Images):
+    def train_dataloader(self):
+        return DataLoader(self.images, batch_sampler=BatchSampler(SubsetRandomSampler(range(0, 500, 2)), 64, True))
+
+    def val_dataloader(self):
+        return [DataLoader(self.images, 64, sampler=range(start, 500, 4)) for start in (1, 3)]
+
+class Draws(torch.utils.data.Sampler):
+    def __iter__(self):
+        return iter(torch.randint(500, (500,)).tolist())
+
+class Balanced(Images):
+    def train_dataloader(self):
+        return DataLoader(self.images, self.batch_size, sampler=Draws())
 
 class Shares(Images):
     def train_dataloader(self):
@@ -123,6 +138,13 @@ def test_each_of_three_loaders_has_its_part(cli, rows):
     Path("a/labels.npy").unlink()
     assert cli(*options, "resume=true").status == 0
     np.testing.assert_array_equal(np.load("a/labels.npy"), brute_force(rows[[400, 7, 250]], centers)[0])
+
+
+@pytest.mark.parametrize(("target", "step", "held_out"), [("Batched", 2, 250), ("Balanced", 1, 0)])
+def test_a_samplers_split_is_kept_and_its_draws_are_not(cli, rows, target, step, held_out):
+    assert cli("train", *MINE, f"data._target_=my_parts.{target}", "out=a").status == 0
+    np.testing.assert_array_equal(np.load("a/labels.npy"), brute_force(rows[::step], np.load("a/centers.npy"))[0])
+    assert read("a/summary.json")["rows_held_out"] == held_out
 
 
 def test_the_y_of_a_batch_names_the_clusters_and_scores_the_held_out_rows(cli, rows, monkeypatch):

@@ -33,6 +33,8 @@ def make_run():
             deviation=sample.std(axis=0),
             standardized=standardized,
             cosine=cosine,
+            means=centers,
+            weights=sizes,
         )
         summary = {
             "k": k,

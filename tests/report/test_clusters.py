@@ -8,7 +8,7 @@ from matplotlib import font_manager, image
 from scipy import sparse
 from scipy.spatial.distance import pdist
 
-from kmeans_lit.report.figures import clusters_figure, png, write_clusters
+from kmeans_lit.report.figures import clusters_figure, png, show_as_typed, write_clusters
 from kmeans_lit.report.snapshot import FILE_NAME, Snapshot
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,10 +76,11 @@ def test_a_sparse_sample_gives_the_same_picture_and_stays_sparse(make_run, monke
 
 
 def test_traits_are_the_columns_farthest_from_the_mean_in_deviations(make_run):
-    view, summary = make_run(k=1, width=5, columns=["large units", "a", "constant", "b", "ordinary"])
+    view, summary = make_run(k=2, width=5, columns=["large units", "a", "constant", "b", "ordinary"])
     spread = np.array([1e3, 1, 0, 1, 1e6])
-    view = replace(view, centers=np.array([[500.0, -3, 0, 1, 1e5]]), mean=np.zeros(5), deviation=spread)
-    assert Snapshot.of(view, summary["sizes"]).profiles.descriptions == ["high large units, very low a, high b"]
+    view = replace(view, means=np.outer([1, -1], [500.0, -3, 0, 1, 1e5]), deviation=spread)
+    lines = ["high large units, very low a, high b", "low large units, very high a, low b"]
+    assert Snapshot.of(view, summary["sizes"]).profiles.descriptions == lines
 
 
 def test_names_are_drawn_as_typed(make_run):
@@ -94,5 +95,6 @@ def test_chinese_finds_an_installed_font(make_run):
         pytest.skip("no CJK font is installed")
     view, summary = make_run(columns=["身高", "体重"], cluster_names=["甲", "乙", "丙"])
     figure = clusters_figure(Snapshot.of(view, summary["sizes"]), summary)
+    assert not show_as_typed(figure)
     figure.draw_without_rendering()  # a missing glyph would warn
     assert len(figure.axes[0].xaxis.label.get_fontfamily()) == 2

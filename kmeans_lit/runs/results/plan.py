@@ -33,12 +33,10 @@ def plan_results(
     if fitted and params.books:
         outputs += [Output([MODEL], write=write_checkpoint), Output(["codebooks.npy"], write=write_codebooks)]
     elif fitted:
-        outputs += [
-            Output([MODEL], write=write_checkpoint),
-            Output([PORTABLE], write=write_portable_model),
-            Output([CENTERS], write=write_centers),
-            *([] if source.own is None else [Output(["centers.csv"], write=write_centers_table)]),
-        ]
+        writers = {MODEL: write_checkpoint, PORTABLE: write_portable_model, CENTERS: write_centers}
+        outputs += [Output([name], write=write) for name, write in writers.items()]
+        if source.own is not None:
+            outputs.append(Output(["centers.csv"], write=write_centers_table))
     if n := config.nearest:
         outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
     kind = table.table_format(config.table, source)

@@ -43,7 +43,7 @@ def write_picture(in_sweep: bool, stage: Stage) -> str | None:
     if in_sweep:  # the elbow takes some more fits, and serves only to compare K
         summary |= elbow_scores(_as_array(points), labels, weights)
     view = RunView(
-        columns=model.columns,
+        columns=model.columns if model.preparation is None else model.preparation.names,
         sample=_as_array(sample),
         sample_labels=labels.numpy(),
         centers=model.centers.numpy(),
@@ -90,10 +90,9 @@ def _representatives(stage: Stage) -> dict[str, Any]:
     """Read the representatives that will be shown, and return the fields of `RunView` that depend on them."""
     assert stage.measures is not None
     model, dataset, totals = stage.model, stage.dataset, stage.measures.columns
-    clusters = [
-        i for i in profiled(np.array(stage.summary["sizes"])) if stage.summary["representatives"][i] is not None
-    ]
-    places, mean = np.array([stage.summary["representatives"][i] for i in clusters], int), model.scaler.mean.numpy()
+    nearest = stage.summary["representatives"]
+    clusters = [cluster for cluster in profiled(stage.summary["sizes"]) if nearest[cluster] is not None]
+    places, mean = np.array([nearest[cluster] for cluster in clusters], int), model.scaler.mean.numpy()
     if totals is None:
         rows = np.zeros((model.k, len(mean)))
         rows[clusters] = dense(replace(dataset, fill=None).take(places).rows).double().numpy()
