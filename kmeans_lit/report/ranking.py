@@ -102,7 +102,8 @@ class Group:
 
     @classmethod
     def of(cls, jobs: list[JobResult]) -> Self:
-        return cls([Setting(*key, seeds) for key, seeds in grouped(jobs, lambda job: (job.k, job.variant)).items()])
+        alike = grouped(jobs, lambda job: (job.k, job.variant))
+        return cls([Setting(k, variant, seeds) for (k, variant), seeds in alike.items()])
 
     def best(self, score: str) -> Setting | None:
         """Return the setting with the best median over seeds; a tie goes to the smaller K."""

@@ -47,7 +47,7 @@ def build_group(group: str, kind: type, config: TrainConfig, folder: Folder) -> 
         with read_write(hydra):
             hydra.runtime.output_dir = str(folder.local)
     places = {"out": str(folder.path), "paths": {"output_dir": str(folder.local)}}
-    node = OmegaConf.merge(config.composed | {"k": config.k, group: entries}, places)[group]
+    node = OmegaConf.select(OmegaConf.merge(config.composed | {"k": config.k, group: entries}, places), group)
     parts = [node] if "_target_" in node else node.values()
     return [build(group, part, kind) for part in parts if part is not None]
 
