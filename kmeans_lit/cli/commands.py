@@ -16,7 +16,7 @@ from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, store_primary, to_options
+from kmeans_lit.cli.composition import hydra_for, refuse_sweeps, require_values, store_primary, to_options
 from kmeans_lit.cli.multirun import import_jobs, run_sweep
 from kmeans_lit.cli.quoting import quote, quote_override
 from kmeans_lit.config import PredictConfig, TrainConfig, is_url, without_credentials
@@ -44,6 +44,8 @@ def run_command(arguments: Namespace) -> None:
             shown = own if arguments.cfg == "hydra" else own | options.composed
             print(OmegaConf.to_yaml(without_credentials(shown)), end="")
             return
+        if not sweeping:
+            require_values(config)
         # The names of Hydra's folders may hold the defaults of these, as in runs/${k}.
         config.merge_with({key: options.composed[key] for key in ("k", "data", "model") if key in options.composed})
         options.out = options.out or (config.hydra.sweep if sweeping else config.hydra.run).dir

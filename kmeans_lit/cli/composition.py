@@ -7,7 +7,7 @@ from dataclasses import make_dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import initialize_config_dir
 from hydra._internal.hydra import Hydra
@@ -49,7 +49,7 @@ def _open_schema(command: str) -> DictConfig:
     sections = [(name, Any, MISSING) for name in ("data", "model", *_OF_THE_TEMPLATE)]
     schema = OmegaConf.structured(make_dataclass("Options", sections, bases=(_SCHEMAS[command],)))
     for name in ("data", "model"):
-        schema[name] = dict.fromkeys(_defaults(command).get(name, {}), MISSING)
+        schema[name] = {}
         OmegaConf.set_struct(schema[name], False)
     if command == "train":
         schema.k, schema.logger = MISSING, None
@@ -79,8 +79,8 @@ def store_primary(command: str, file: Path) -> str:
 
 def to_options(config: DictConfig, command: str) -> Any:
     """Return the command's dataclass."""
-    defaults = _defaults(command)
-    given = _without_blanks(OmegaConf.to_container(config), defaults | dict.fromkeys(_OF_THE_TEMPLATE))
+    defaults, written = _defaults(command), cast(dict, OmegaConf.to_container(config))
+    given = {name: value for name, value in written.items() if name != "hydra" and value != MISSING}
     whole = OmegaConf.merge(defaults, given)
     composed: Any = OmegaConf.to_container(whole)
     late = {name: composed[name] for name in ("logger", "callbacks") if name in defaults}  # see `build_group`
@@ -101,15 +101,15 @@ def to_options(config: DictConfig, command: str) -> Any:
 
 
 def _resolved(value: Any) -> Any:
-    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def _without_blanks(values: Any, defaults: Any) -> Any:
-    """Return what the command line and the config files say, which is all but the blanks of the open schema."""
-    if not (isinstance(values, dict) and isinstance(defaults, dict)):
-        return values
-    given = [key for key, value in values.items() if value != MISSING or key not in defaults]
-    return {key: _without_blanks(values[key], defaults.get(key)) for key in given if key != "hydra"}
+def require_values(config: DictConfig) -> None:
+    """Refuse a job with a `???` that a default would fill in, such as the built-in rows for a path."""
+    for section in ("data", "model"):
+        for name in config[section]:
+            if OmegaConf.is_missing(config[section], name):
+                raise UserError(f"The config asks for a value of {section}.{name}. Give it as {section}.{name}=...")
 
 
 def _taken_by_target(data: dict[str, Any], given: dict[str, Any]) -> list[str]:

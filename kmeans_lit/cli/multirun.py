@@ -31,7 +31,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from kmeans_lit.cli.composition import to_options
+from kmeans_lit.cli.composition import require_values, to_options
 from kmeans_lit.cli.quoting import quote
 from kmeans_lit.config import TrainConfig, without_credentials
 from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
@@ -150,6 +150,7 @@ class _Task:
     def _train(self, config: DictConfig, name: str) -> tuple[dict[str, Any], str | None]:
         train = import_jobs().train
         try:
+            require_values(config)
             options = to_options(config, "train")
             options.out, options.resume = in_full(self.out / name), True  # a scheduler may start a job again
             if options.data.split_seed is None:

@@ -117,6 +117,16 @@ def test_an_experiment_of_the_users_own(cli, recorded):
     assert (recorded[0].k, recorded[0].seed, recorded[0].trainer["max_steps"]) == (9, 2, 5)
 
 
+def test_a_value_that_an_experiment_leaves_open_must_be_given(cli, recorded):
+    Path("experiment").mkdir()
+    Path("experiment/mine.yaml").write_text("# @package _global_\ndata:\n  path: ???\n")
+    for sweep in ([], ["-m", "k=2,3"]):
+        assert "asks for a value of data.path" in cli("train", "experiment=mine", "-cd", ".", *sweep).err
+    cli("train", "experiment=mine", "-cd", ".", "data.path=a.npy")
+    cli("train", "experiment=mine", "-cd", ".", "-m", "data.path=b.npy,c.npy")
+    assert [options.data.path for options in recorded] == ["a.npy", "b.npy", "c.npy"]
+
+
 def test_each_run_gets_a_fresh_folder_under_runs(cli, recorded):
     cli("train")
     cli("train")

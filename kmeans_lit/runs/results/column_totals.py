@@ -1,6 +1,5 @@
 """Each cluster's means in a table's own columns, without missing values, for when the scores' means will not do."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -87,16 +86,15 @@ class ColumnTotals:
     def compute(self) -> list[ColumnMeans]:
         """All processes must call this."""
         totals = self.world.all_reduce(*(part.to(self.device) for part in (self.present, self.sums, self.squares)))
-        return list(self._by_column(*(part.cpu().numpy() for part in totals)))
-
-    def _by_column(self, present: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Iterator[ColumnMeans]:
-        width, origin = len(self.origin) - len(self.amounts), self.origin.numpy()
+        present, sums, squares = (part.cpu().numpy() for part in totals)
+        width, origin, found = len(self.origin) - len(self.amounts), self.origin.numpy(), []
         for weights, span in zip(present.T, self.preparation.spans, strict=True):
             own = [*range(width)[span], *(width + i for i, at in enumerate(self.amounts) if at == span.start)]
             with np.errstate(invalid="ignore"):
                 means, overall = sums[:, own] / weights[:, None], sums[:, own].sum(0) / weights.sum()
                 variance = (squares[own] / weights.sum() - overall**2).clip(0)
-            yield ColumnMeans(weights, means + origin[own], overall + origin[own], variance)
+            found.append(ColumnMeans(weights, means + origin[own], overall + origin[own], variance))
+        return found
 
     def _with_amounts(self, rows: Tensor) -> Tensor:
         return torch.cat([rows, rows[:, self.amounts].sinh() * self.knees], 1)
