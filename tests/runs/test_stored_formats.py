@@ -150,7 +150,7 @@ def test_format_3_opens_whole(path):
         assert dataset.source.features.array[:2, 0].tolist() == sorted(module.centers[:, 0].tolist()) == [500, 1500]
     elif path.stem != "held-cut":
         np.testing.assert_array_equal(module.centers, answers[f"{path.stem}-centers"])
-        np.testing.assert_array_equal(module(answers["rows"]), answers[f"{path.stem}-labels"])
+        np.testing.assert_array_equal(module(v3.rows_of(path.stem, answers["rows"])), answers[f"{path.stem}-labels"])
 
 
 @pytest.mark.parametrize("name", v3.CASES)
