@@ -92,7 +92,7 @@ def table_source(
     """`kept` has the decoded rows, and `cells` all columns as stored. If either is None, it is read when needed."""
     shards, choice, first = Shards(tables, scan, cells), scan.choice, tables[0]
     parts = {part: (kept or {}).get(part) or DecodingMatrix(shards, part) for part in choice.parts}
-    named = not choice.embedding and any((first.names or [])[: len(first.types) - first.added])
+    named = first.has_names and not choice.embedding
     names, sizes = first.column_names, np.diff(shards.edges).astype(float)
     mixes = kept is None and all(table.mixes_cheaply(choice.features) for table in tables)
     return Source(
@@ -121,7 +121,7 @@ def _reading(table: Table, choice: ColumnChoice, named: bool) -> dict[str, Any]:
         others = [name for name, reason in choice.left_out.items() if reason == NESTED]
         reading["vectors"] = [table.column_name(choice.features[0]), *others]
     elif not named:
-        reading |= {"positions": choice.features, "stored_width": len(table.types) - table.added}
+        reading |= {"positions": choice.features, "stored_width": table.width}
     # A point goes without saying, except between semicolons. Amounts may each have a mark of their own.
     marks = {choice.decimal, *(one.form for one in choice.readings if one.kind == Kind.AMOUNT)}
     if marks == {","} or (marks == {"."} and table.delimiter == ";"):

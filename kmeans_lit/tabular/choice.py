@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,10 @@ class ColumnChoice:
         return replace(self, features=[self.features[at] for at in kept], readings=[self.readings[at] for at in kept])
 
     @property
+    def reading_of(self) -> dict[int, ColumnReading]:
+        return dict(zip(self.features, self.readings, strict=False))
+
+    @property
     def scalars(self) -> list[int]:
         """The features, unless they are vectors, and the weight."""
         return [*([] if self.embedding else self.features), *([] if self.weight is None else [self.weight])]
@@ -87,30 +91,10 @@ def choose_columns(
     for table in tables:
         table.notation = notation
     table, fitted = tables[0], expected if isinstance(expected, dict) else {}
-    lists = [
-        column
-        for column, kind in enumerate(table.types)
-        if is_embedding(kind) or (column not in table.excluded and are_printed_vectors(sample[column]))
-    ]
-    unnamed = not any((table.names or [])[: len(table.types) - table.added])
-    strangers = not set(expected or []) & set(table.column_names)
-    if unnamed or (strangers and (lists or by_position(fitted))):
-        expected = None  # the numbers of an embedding go by position
-    roles = assign_roles(config, table.names, len(table.types) - table.added, expected)
-    if config.weight is None and table.weight is not None:
-        roles = replace(roles, weight=table.weight)
-    lists = [column for column in lists if column not in roles.reserved]
-    if len(lists) > 1 and not roles.features:
-        names = listing([table.column_name(column) for column in lists])
-        raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
+    roles, lists = _roles_and_lists(table, sample, config, expected)
     kinds = ReadingChoice(tables, sample, config, replace(roles, features=roles.features or lists), fitted)
-    chosen = roles.features or lists or kinds.placed_as_fitted()
-    for column, kind in enumerate([] if chosen else table.types):
-        if column not in roles.reserved and re.search(r"list<\w+: (halffloat|float|double)", str(kind)):
-            raise UserError(
-                f"Column '{table.column_name(column)}' of {table.name} holds vectors inside other values ({kind}). "
-                "Save them as a column of flat lists or, to cluster other columns, name those in data.columns."
-            )
+    if not (chosen := roles.features or lists or kinds.placed_as_fitted()):
+        _refuse_buried_vectors(table, roles)
     judged = sorted(set(sample) - set(chosen))
     faults = {column: _fault(table, column, sample[column], censuses.get(column)) for column in judged}
     faults |= {at: kinds.fault(at, faults[at]) for at in judged if at not in roles.reserved and not chosen}
@@ -121,22 +105,14 @@ def choose_columns(
     reasons = {column: faults[column] or unchosen for column in sorted(set(judged) - set(features))} | roles.reserved
     embedded = len(features) == 1 and features[0] in lists
     readings = [] if embedded else kinds.readings(features, asked=bool(chosen))
-    _check_types(tables, features, readings, roles, embedded)
-
-    def identifies(column: int) -> bool:
-        if column in features or column == roles.weight:
-            return False
-        if faults[column] in identifiers.IDENTIFIERS or (name := table.column_name(column)) in table.saved_index:
-            return True
-        return column < len(table.types) - table.added and identifiers.names_rows(name, sample[column])
-
-    identifying = [column for column in judged if column == roles.label or identifies(column)]
-    numbers = [at for at, one in zip_longest(features, readings) if one is None or one.is_numeric]
-    categories = [
-        at for at, one in zip(features, readings, strict=False) if one.kind == Kind.CATEGORY and not one.asked
-    ]
+    reading_of = dict(zip(features, readings, strict=False))
+    _check_types(tables, features, reading_of, roles, embedded)
+    keys = [at for at in reasons if at not in roles.reserved and _identifies(table, at, sample[at], faults[at])]
+    identifying = keys if roles.label is None else sorted([*keys, roles.label])
     told = reasons | {at: identifiers.key_reason(table.column_name(at), sample[at], reasons[at]) for at in identifying}
-    watched = {at for at, one in zip(features, readings, strict=False) if _rests_on_sample(one)}
+    numbers = [at for at in features if at not in reading_of or reading_of[at].is_numeric]
+    categories = [at for at, one in reading_of.items() if one.kind == Kind.CATEGORY and not one.asked]
+    watched = {at for at, one in reading_of.items() if _rests_on_sample(one)}
     if not chosen or (lists and not roles.features and not table.typed):  # text may hold printed vectors further down
         watched |= {at for at in reasons if at not in roles.reserved and at not in table.excluded}
     watched |= {at for at in numbers if not chosen and identifiers.may_identify(table, at, sample[at])}
@@ -153,8 +129,43 @@ def choose_columns(
         preparable=[] if chosen else [table.column_name(at) for at in reasons if kinds.auto_reads(at, reasons[at])],
         readings=readings,
         decimal=notation.decimal if notation.shown or notation.grouped else "",
-        by_model=bool(expected or fitted),
+        by_model=bool(fitted or (expected and roles.features)),
     )
+
+
+def _roles_and_lists(table: Table, sample: Sample, config: DataConfig, expected: Expected) -> tuple[Roles, list[int]]:
+    """Return the columns that the options or a model name, and those of vectors."""
+    lists = [
+        column
+        for column, kind in enumerate(table.types)
+        if is_embedding(kind) or (column not in table.excluded and are_printed_vectors(sample[column]))
+    ]
+    strangers = not set(expected or []) & set(table.column_names)
+    if not table.has_names or (strangers and (lists or (isinstance(expected, dict) and by_position(expected)))):
+        expected = None  # the numbers of an embedding go by position
+    roles = assign_roles(config, table.names, table.width, expected)
+    if config.weight is None and table.weight is not None:
+        roles = replace(roles, weight=table.weight)
+    lists = [column for column in lists if column not in roles.reserved]
+    if len(lists) > 1 and not roles.features:
+        names = listing([table.column_name(column) for column in lists])
+        raise UserError(f"{table.name} has several columns of lists: {names}. Choose one with data.columns.")
+    return roles, lists
+
+
+def _refuse_buried_vectors(table: Table, roles: Roles) -> None:
+    for column, kind in enumerate(table.types):
+        if column not in roles.reserved and re.search(r"list<\w+: (halffloat|float|double)", str(kind)):
+            raise UserError(
+                f"Column '{table.column_name(column)}' of {table.name} holds vectors inside other values ({kind}). "
+                "Save them as a column of flat lists or, to cluster other columns, name those in data.columns."
+            )
+
+
+def _identifies(table: Table, column: int, cells: pa.Array, fault: str | None) -> bool:
+    if fault in identifiers.IDENTIFIERS or (name := table.column_name(column)) in table.saved_index:
+        return True
+    return column < table.width and identifiers.names_rows(name, cells)
 
 
 def _rests_on_sample(reading: ColumnReading) -> bool:
@@ -178,9 +189,9 @@ def _fault(table: Table, column: int, cells: pa.Array, census: Census | None) ->
 
 
 def _check_types(
-    tables: list[Table], features: list[int], readings: list[ColumnReading], roles: Roles, embedded: bool
+    tables: list[Table], features: list[int], reading_of: dict[int, ColumnReading], roles: Roles, embedded: bool
 ) -> None:
-    read_as = {column: reading.kind for column, reading in zip(features, readings, strict=False)}
+    read_as = {column: reading.kind for column, reading in reading_of.items()}
     for table in tables:
         for column in [*features, *([] if roles.weight is None else [roles.weight])]:
             kind = table.types[column]

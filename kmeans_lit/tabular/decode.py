@@ -32,83 +32,71 @@ class Decoder:
 
     def __init__(self, choice: ColumnChoice, classes: Sequence[str] = ()) -> None:
         self.choice, self.classes = choice, ClassCoder(classes)
-        self.readings = dict(zip(choice.features, choice.readings, strict=False))
+        self.readings = choice.reading_of
         self.coders = {
             at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == Kind.CATEGORY
         }
 
     def decode(self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None) -> np.ndarray:
         """`numbers` are the features of `choice.summable`, if they have been decoded already."""
-        choice, (columns, _, dtype) = self.choice, self.choice.parts[part]
+        choice, columns = self.choice, self.choice.parts[part].columns
         if part == "labels":
             return _encoded(block.columns[columns[0]], self.classes)[:, None]
         if numbers is not None and choice.summable is choice:
             return numbers
         if part == "features" and choice.embedding:
             return vectors(table, block, choice.features[0], choice.embedding, choice.dtype)
-        known = {} if numbers is None else dict(zip(choice.summable.features, numbers.T, strict=True))
-        by_column, texts = np.empty((len(columns), len(block)), dtype), []
+        rows, bad = self.read(part, table, block, numbers)
+        if not bad.any():
+            return rows
+        index, row = np.argwhere(bad.T)[0]
+        place, cell = table.locate(block.places[row], columns[index]), str(block.columns[columns[index]][row].as_py())
+        fault, mend, options = _advice(cell, self.readings.get(columns[index], ColumnReading()))
+        raise Doubt(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if choice.by_model else options}.", [columns[index]])
+
+    def read(
+        self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features or the weights, and which of their cells could not be read. Those are NaN."""
+        columns, _, dtype = self.choice.parts[part]
+        known = {} if numbers is None else dict(zip(self.choice.summable.features, numbers.T, strict=True))
+        values, bad = np.empty((len(columns), len(block)), dtype), np.zeros((len(columns), len(block)), bool)
+        plain = []
         for index, column in enumerate(columns):
-            reading, is_text = self.readings.get(column, ColumnReading()), table.types[column] == pa.string()
+            cells, reading = block.columns[column], self.readings.get(column, ColumnReading())
             if column in known:
-                by_column[index] = known[column]
-            elif reading.kind in (Kind.DATE, Kind.CATEGORY) or (is_text and reading.kind != Kind.NUMBER):
-                by_column[index] = self._read(table, block, column, reading)
-            elif is_text:
-                texts.append(index)
+                values[index] = known[column]
+            elif reading.kind == Kind.CATEGORY:
+                values[index] = self._categories(table, column, cells)
+            elif reading.kind == Kind.DATE:
+                values[index], bad[index] = read_dates(cells, reading.form, reading.last_year)
+            elif cells.type != pa.string():
+                values[index] = to_floats(cells, dtype.name)
+            elif reading.kind == Kind.AMOUNT:
+                values[index], bad[index] = read_amounts(cells, reading.sign, reading.form)
+            elif reading.kind == Kind.TRUTH:
+                values[index], bad[index] = read_truths(cells)
             else:
-                by_column[index] = to_floats(block.columns[column], dtype.name)
-        if texts:
-            by_column[texts] = self._read_plain(table, block, [columns[index] for index in texts])
-        return np.ascontiguousarray(by_column.T)
+                plain.append(index)
+        if plain:  # in one call, since a block of a wide table has few rows
+            found = table.notation.read(pa.concat_arrays([block.columns[columns[index]] for index in plain]))
+            values[plain], bad[plain] = (array.reshape(len(plain), -1) for array in found)
+        return np.ascontiguousarray(values.T), bad.T
 
-    def numbers_leniently(self, table: Table, block: CellBlock) -> np.ndarray:
-        """Return features that are all numbers or amounts in text, with NaN for any other cell."""
-        readings = [(block.columns[at], self.readings.get(at, ColumnReading())) for at in self.choice.features]
-        columns = [
-            read_amounts(cells, one.sign, one.form)[0] if one.kind == Kind.AMOUNT else table.notation.numbers(cells)
-            for cells, one in readings
-        ]
-        return np.stack(columns, 1)
-
-    def _read(self, table: Table, block: CellBlock, column: int, reading: ColumnReading) -> np.ndarray:
-        cells = block.columns[column]
-        if reading.kind == Kind.CATEGORY:
-            codes = _encoded(cells, self.coders[column])
-            if len(self.coders[column].values) <= MOST_CATEGORIES:
-                return codes
+    def _categories(self, table: Table, column: int, cells: pa.Array) -> np.ndarray:
+        codes = _encoded(cells, self.coders[column])
+        if len(self.coders[column].values) > MOST_CATEGORIES:
             raise Doubt(
                 f"Column '{table.column_name(column)}' of {table.name} has over {MOST_CATEGORIES:,} different values, "
                 "too many for categories. Group them, or take it out of data.categories and data.columns.",
                 [column],
             )
-        if reading.kind == Kind.AMOUNT:
-            values, bad = read_amounts(cells, reading.sign, reading.form)
-        elif reading.kind == Kind.DATE:
-            values, bad = read_dates(cells, reading.form, reading.last_year)
-        else:
-            values, bad = read_truths(cells)
-        if bad.any():
-            raise self._bad_cell(table, block, column, int(bad.argmax()))
-        return values
-
-    def _read_plain(self, table: Table, block: CellBlock, columns: list[int]) -> np.ndarray:
-        """Parse all columns in one call, since a block of a wide table has few rows."""
-        values, bad = table.notation.read(pa.concat_arrays([block.columns[column] for column in columns]))
-        if bad.any():
-            index, row = divmod(int(bad.argmax()), len(block))
-            raise self._bad_cell(table, block, columns[index], row)
-        return values.reshape(len(columns), -1)
-
-    def _bad_cell(self, table: Table, block: CellBlock, column: int, row: int) -> Doubt:
-        place, cell = table.locate(block.places[row], column), str(block.columns[column][row].as_py())
-        fault, mend, options = _advice(cell, self.readings.get(column, ColumnReading()))
-        return Doubt(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if self.choice.by_model else options}.", [column])
+        return codes
 
 
 def read_truths(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Return 1 or 0 for each cell, and which are neither that nor missing."""
-    cells = pc.ascii_lower(present(cells.cast(pa.string())))
+    cells = pc.ascii_lower(present(cells))
     places = pc.index_in(cells, pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]))
     values = places.to_numpy(zero_copy_only=False) % 2.0
     return values, np.isnan(values) & is_filled(cells)

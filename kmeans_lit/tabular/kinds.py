@@ -58,12 +58,11 @@ class ReadingChoice:
 
     def __post_init__(self) -> None:
         self.table, self.auto = self.tables[0], self.config.scale == "auto"
-        self.width = len(self.table.types) - self.table.added
-        self.categories, self.logs = columns_to_prepare(self.config, self.table.names, self.width, self.roles)
+        self.categories, self.logs = columns_to_prepare(self.config, self.table.names, self.table.width, self.roles)
 
     def placed_as_fitted(self) -> list[int]:
         """Return the model's features, where there are no names to find them by."""
-        free = [column for column in range(self.width) if column not in self.roles.reserved]
+        free = [column for column in range(self.table.width) if column not in self.roles.reserved]
         if len(free) == len(self.fitted):
             return free
         if self.fitted and not ((places := by_position(self.fitted)) and set(places) <= set(free)):

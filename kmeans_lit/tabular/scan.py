@@ -110,7 +110,7 @@ def _count_all(tables: list[Table], counting: dict[int, Census], progress: bool)
 
 def _with_categories(choice: ColumnChoice, decoder: Decoder, censuses: dict[int, Census]) -> ColumnChoice:
     """Return the choice with the categories that were met in decoding."""
-    readings = dict(zip(choice.features, choice.readings, strict=False))
+    readings = dict(choice.reading_of)
     for column, coder in decoder.coders.items():
         cells = censuses[column].sample().to_pylist() if column in censuses and not coder.closed else []
         readings[column] = readings[column]._replace(values=commonest_spellings(coder.values, cells), closed=True)

@@ -234,10 +234,8 @@ class SummaryFilter:
             return keep, self.decoder.decode("features", table, block)
         if self.choice.embedding:
             return self._with_vectors(table, block)
-        try:
-            rows, valid = self.decoder.decode("features", table, block), True
-        except UserError:  # perhaps for a label that stands among the numbers
-            rows, valid = self.decoder.numbers_leniently(table, block), False
+        rows, bad = self.decoder.read("features", table, block)
+        valid = not bad.any()  # a bad cell may be a label that stands among the numbers
         no_labels = {*table.excluded, *(features if valid else [])}
         for row, candidate in self._candidates(block, rows, find_labels(block, no_labels, self.categories), last):
             keep[row] = self._settle(candidate, table.locate(block.places[row]))

@@ -75,6 +75,15 @@ class Table:
     def types(self) -> list[pa.DataType]:
         return list(map(plain_type, self.stored_types))
 
+    @property
+    def width(self) -> int:
+        """The columns that are in the file."""
+        return len(self.types) - self.added
+
+    @property
+    def has_names(self) -> bool:
+        return any((self.names or [])[: self.width])
+
     @classmethod
     def unite(cls, tables: Sequence["Table"]) -> None:
         """Give all shards the same columns, where the format lets them differ."""

@@ -83,11 +83,9 @@ class JsonTable(TextFileTable):
 
     def _record(self, place: int, line: str) -> dict[str, Any]:
         try:
-            record = json.loads(line)
+            record, cause = json.loads(line), ""
         except (ValueError, RecursionError) as error:
             record, cause = None, f" ({getattr(error, 'msg', 'nested too deeply')})"
-        else:
-            cause = ""
         if isinstance(record, list) and not any(isinstance(value, dict | list) for value in record):
             return {"vector": record}
         if not isinstance(record, dict):
