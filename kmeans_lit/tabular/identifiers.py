@@ -65,7 +65,10 @@ def may_identify(table: Table, column: int, cells: pa.Array) -> bool:
     if _is_unnamed_first(table, column) or _is_named_as_identifier(table.column_name(column), long_counter, True):
         return True
     texts = (cell.as_py() or "" for cell in cells) if cells.type == pa.string() else ()
-    return bool(re.fullmatch(r"\s*\d{4,}\s*", next(filter(is_number_like, texts), "")))  # padded, further on?
+    if not re.fullmatch(r"\d{4,}", first := next(filter(is_number_like, texts), "").strip()):
+        return False
+    cells = present(cells).drop_null()  # long whole numbers, which may be padded with zeros further on
+    return first.startswith("0") or len(pc.unique(cells)) >= MOSTLY * len(cells)
 
 
 def _is_unnamed_first(table: Table, column: int) -> bool:
