@@ -21,16 +21,14 @@ def choose_subspace(
 
     It is no narrower than the one `before`, which stays if the batch is too small to judge by.
     """
-    scored = (
-        len(centers) if routes is None else len(routes.anchors) + routes.probes * len(centers) / len(routes.anchors)
-    )
-    sizes = batch.kernel.subspace_sizes(scored, centers.shape[1]) if centers.dtype == torch.float32 else []
-    sizes = [size for size in sizes if before is None or size >= len(before.basis)]
-    if not sizes:
+    sizes = [size for size in _sizes_that_pay(centers, routes, batch) if before is None or size >= len(before.basis)]
+    if not sizes and before is None:
         return None
     some = batch.some(2 * LEAST_CHECKED_ROWS)
     if some.weighted_rows() < LEAST_CHECKED_ROWS:
         return before
+    if not sizes:
+        return None
     with threads_for(0):  # another thread count rounds otherwise
         widest = principal_subspace(centers, sizes[-1])
     no_axes = torch.zeros_like(centers)
@@ -42,6 +40,13 @@ def choose_subspace(
         if found.inertia <= (1 + TOLERATED_MISSES) * best.inertia:
             return subspace
     return None
+
+
+def _sizes_that_pay(centers: Tensor, routes: Routes | None, batch: PointBatch) -> list[int]:
+    """All processes must try the same, though their CPUs may differ, and one with few rows has another kernel."""
+    k, width = centers.shape
+    scored = k if routes is None else len(routes.anchors) + routes.probes * k / len(routes.anchors)
+    return max(batch.world.all_gather(batch.kernel.subspace_sizes(scored, width)), key=len)
 
 
 def _alignment(subspace: Subspace, batch: PointBatch, nearest: Tensor) -> float:

@@ -1,22 +1,31 @@
 """Steps that rank the centers in their principal axes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader
+from torch import distributed
+from torch.utils.data import DataLoader, IterableDataset
 
 from kmeans_lit import KMeans, KMeansModule
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.subspace import choose_subspace
 from kmeans_lit.kernels import cpu
+from kmeans_lit.kernels.torch import TiledAssigner
 from kmeans_lit.parallel.distributed import World
-from tests.support import brute_force, stock_trainer
+from tests.processes import finish
+from tests.support import brute_force, inertia, stock_trainer
 
 K = 200  # too few for int8, so that a subspace pays on every CPU
 RNG = np.random.default_rng(0)
 NOISE = RNG.normal(size=(12_000, 128)).astype(np.float32)
 ROWS = (NOISE * 0.8 ** np.arange(128) @ np.linalg.qr(RNG.normal(size=(128, 128)))[0]).astype(np.float32)
+ON_TWO_PROCESSES = """
+from tests.core.test_subspace import fit_unequal_shares
+fit_unequal_shares()
+"""
 
 
 def subspace_of(estimator):
@@ -48,10 +57,40 @@ def test_far_and_heavy_rows_outside_the_subspace_keep_their_own_centers():
     assert ours.inertia_ < 1.02 * plain.inertia_
 
 
-def test_a_batch_too_small_to_judge_by_leaves_the_subspace_as_it_was():
+@pytest.mark.parametrize("kernel", [cpu.NumbaAssigner, TiledAssigner])  # which a tiny batch gets
+def test_a_batch_too_small_to_judge_by_leaves_the_subspace_as_it_was(kernel):
     rows = torch.from_numpy(ROWS)
     before = choose_subspace(rows[:K], None, PointBatch(rows, None, cpu.NumbaAssigner, World()))
-    assert choose_subspace(rows[:K], None, PointBatch(rows[:50], None, cpu.NumbaAssigner, World()), before) is before
+    assert choose_subspace(rows[:K], None, PointBatch(rows[:50], None, kernel, World()), before) is before
+
+
+class UnequalShares(IterableDataset):
+    """From the seventh step on, one process has no rows. The subspace is chosen again at the eighth."""
+
+    def __init__(self, short):
+        self.short = short
+
+    def __iter__(self):
+        batches = torch.from_numpy(ROWS).split(750)
+        return iter(batches[:6] if distributed.get_rank() == self.short else batches[6:])
+
+
+def fit_unequal_shares():
+    for short in range(2):
+        module, trainer = KMeansModule(K, seed=0, sample_size=3000), stock_trainer(devices=2, max_epochs=2)
+        trainer.fit(module, DataLoader(UnequalShares(short), None))
+        torch.save([module.centers, module.model.state.method.subspace.basis], f"{short}-{trainer.global_rank}.pt")
+
+
+def test_two_processes_agree_on_the_subspace_when_one_has_no_rows(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("script.py").write_text(ON_TWO_PROCESSES)
+    finish(start("script.py"))
+    alone = KMeans(K, routing="off", max_iter=2, random_state=0).fit(ROWS).inertia_
+    for short in range(2):
+        first, second = (torch.load(f"{short}-{rank}.pt") for rank in range(2))
+        assert all(map(torch.equal, first, second))
+        assert inertia(ROWS, first[0]) < 1.05 * alone
 
 
 def test_a_fit_in_a_subspace_resumes_to_the_same_bits_on_other_threads(tmp_path):
