@@ -183,15 +183,13 @@ def test_a_refit_from_more_rows_than_the_sample_keeps_its_clusters():
     assert again.inertia_ < 1.003 * first.inertia_ and np.mean(again.labels_ == first.labels_) > 0.9
 
 
-def test_a_rows_options_in_a_flow_are_its_cheapest_centers():
+@pytest.mark.parametrize(("dtype", "far"), [("f4", 0), ("f8", 1e9)])
+def test_a_rows_options_in_a_flow_are_its_cheapest_centers(dtype, far):
     rng = np.random.default_rng(0)
-    rows, centers, prices = (
-        rng.standard_normal((600, 4), "f4"),
-        rng.standard_normal((700, 4), "f4"),
-        rng.normal(size=700),
-    )
+    rows, centers = ((rng.normal(size=(n, 4)) + far * rng.integers(2, size=(n, 1))).astype(dtype) for n in (600, 700))
+    prices = rng.normal(size=700)
     costs = np.square(rows[:, None].astype(float) - centers).sum(2) + prices
-    options = flow._options(torch.from_numpy(rows), torch.from_numpy(centers), prices)
+    options = flow._options(*map(torch.from_numpy, (rows, centers, prices)))
     np.testing.assert_array_equal(options, costs.argsort(1)[:, : flow.OPTIONS])
 
 

@@ -7,6 +7,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from kmeans_lit.core.evaluate.nearest import squares_between
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.cpu.jit import compiled
 from kmeans_lit.variants.bounds.transport import transport
@@ -61,7 +62,7 @@ def cheapest_flow(
     order = known[0][rows].argsort(kind="stable")  # so that a cluster's points lie together in memory
     rows, pieces, fallbacks = rows[order], pieces[order], fallbacks[order]
 
-    cheapest = _options(points, centers, prices)
+    cheapest = _options(points.cpu(), centers.cpu(), torch.from_numpy(prices)).numpy()
     options = np.column_stack([np.column_stack([*known, cheapest])[rows], fallbacks])
     squares = paired_squares(points.cpu().numpy(), rows, centers.cpu().numpy(), options)
     sent, prices = transport(options, squares, pieces, *bounds, prices)
@@ -69,10 +70,13 @@ def cheapest_flow(
     return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)
 
 
-def _options(points: Tensor, centers: Tensor, prices: np.ndarray) -> np.ndarray:
-    """Return each point's cheapest centers. They need no more digits than float32 has."""
-    kernel = NumbaAssigner(centers.float().cpu(), prices=torch.from_numpy(prices))
-    return kernel.nearest(points.cpu(), min(OPTIONS, len(centers)))[0].numpy()
+def _options(points: Tensor, centers: Tensor, prices: Tensor) -> Tensor:
+    """Return each point's cheapest centers."""
+    count = min(OPTIONS, len(centers))
+    if centers.dtype == torch.float32:
+        return NumbaAssigner(centers, prices=prices).nearest(points, count)[0]
+    tiles = squares_between(points, centers)
+    return torch.cat([squares.add_(prices).topk(count, largest=False).indices.int() for _, squares in tiles])
 
 
 def places_in_clusters(labels: np.ndarray) -> np.ndarray:
