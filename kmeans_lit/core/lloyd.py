@@ -16,7 +16,6 @@ from kmeans_lit.core.farthest import (
     too_few_distinct,
 )
 from kmeans_lit.core.relocation import adopt_far_rows
-from kmeans_lit.core.routing import regroup
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
@@ -149,8 +148,8 @@ class Refit(Lloyd):
         state.centers = means(self.totals, found.centers, state.cosine)
         if not budget.pass_ends:
             self.given, state.inertia = None, max(state.inertia, state.pass_inertia)
-            if state.router is not None and state.steps.bit_count() == 1:
-                state.router = regroup(state.router, state.centers, batch)
+            if state.steps.bit_count() == 1:  # running means move ever less, so at the powers of two
+                state.regroup(batch)
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         super().end_pass(state, budget)

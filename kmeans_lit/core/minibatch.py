@@ -9,7 +9,6 @@ from torch import Tensor
 from kmeans_lit.core.farthest import FAR_ROWS, farthest_rows, merge_farthest
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.relocation import adopt_far_rows, split_clusters
-from kmeans_lit.core.routing import regroup
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Budget, Schedule
 from kmeans_lit.core.state import Method, TrainingState
@@ -51,8 +50,7 @@ class MiniBatch(Method):
         schedule.advance(found.rows, budget)
         progress = schedule.progress(state.steps, schedule.passes_to_come(state.passes, state.tol, budget), budget)
         if _regrouping_is_due(state):
-            if state.router is not None:
-                state.router = regroup(state.router, state.centers, batch, may_probe_fewer=state.passes < 2)
+            state.regroup(batch, may_probe_fewer=state.passes < 2)
             if self.subspace is not None and state.passes < 2:
                 self.subspace = choose_subspace(state.centers, state.routes, batch, self.subspace)
         if found.outliers:

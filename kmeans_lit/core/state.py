@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.routing import Router
+from kmeans_lit.core.routing import Router, regroup
 from kmeans_lit.core.schedule import DEFAULT_TOL, Budget
 from kmeans_lit.core.step import Measurement, PointBatch
 from kmeans_lit.kernels.base import Assigner, Routes
@@ -94,6 +94,11 @@ class TrainingState:
         if type(known) is not kernel or known.centers is not centers or known.routes is not self.routes:
             known = self._assigner = kernel(centers, self.routes)
         return known
+
+    def regroup(self, batch: PointBatch, may_probe_fewer: bool = True) -> None:
+        """Let the routes, if there are any, follow centers that have moved."""
+        if self.router is not None:
+            self.router = regroup(self.router, self.centers, batch, may_probe_fewer)
 
     def begin_pass(self) -> None:
         self.steps, self.pass_inertia, self.pass_blur, self._assigner = 0, 0.0, 0.0, None

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.relocation import split_clusters
-from kmeans_lit.core.routing import regroup
 from kmeans_lit.core.running_stats import TINY, RunningStats
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
@@ -21,7 +20,7 @@ LAG = 0.1  # the share of a batch's error that may come from centers lagging beh
 ROUNDS = 12  # of relocation in one step; each can double the centers that the new rows have
 # In standard deviations along a cluster's axis. With two, drifting blobs end 11% higher; with six, 1% lower.
 STAND_INS = tuple(place / 5**0.5 for place in (-3, -1, 1, 3))
-REGROUPING_STEPS = 8
+REGROUPING_STEPS = 8  # centers that follow drifting rows never settle
 
 
 @dataclass
@@ -86,8 +85,8 @@ class Stream(Method):
         return batch.step_totals(batch.kernel(state.centers, state.routes), self.running.axes)
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
-        if state.router is not None and state.steps % REGROUPING_STEPS == 0:
-            state.router = regroup(state.router, state.centers, batch)
+        if state.steps % REGROUPING_STEPS == 0:
+            state.regroup(batch)
         if not state.max_relocations:
             state.centers = self.running.ema_update(found, 0, state.cosine)
             return
