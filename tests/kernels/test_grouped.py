@@ -193,9 +193,9 @@ def test_bounds_from_a_subspace_hold_at_the_ends_of_float32(bounded, scale):
 def test_bounds_from_a_subspace_settle_most_rows_and_keep_bad_ones_apart(bounded, monkeypatch):
     case, unsure = with_leading_axes(gaussian(500, 48, 300, tally=False)), []
     assert_bad_rows_stay_apart(kernel, case=case)
-    monkeypatch.setattr(cpu, "_settle", lambda search, rows, *found: unsure.append((found[-1] == cpu.UNSURE).mean()))
+    monkeypatch.setattr(grouped.GroupedCenters, "settle", lambda _, rows, found: unsure.extend(found.margins < 0))
     kernel(*case)
-    assert max(unsure, default=0) < 0.02
+    assert sum(unsure) < 0.02 * len(case.rows)
 
 
 def step_in_subspace(case, alignment=0.3):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, Subspace
 from kmeans_lit.kernels.cpu.fused import pack, score_all
-from kmeans_lit.kernels.cpu.grouped import GroupedCenters
+from kmeans_lit.kernels.cpu.grouped import Found, GroupedCenters
 from kmeans_lit.kernels.cpu.simd import HAS_BYTE_PRODUCTS, HAS_VNNI
 from kmeans_lit.kernels.cpu.tally import UNSURE, Job, pull_clusters, tally_clusters
 from kmeans_lit.kernels.torch.search import principal_subspace
@@ -19,10 +19,8 @@ LARGE_CALL = 2**26  # the least rows x K x D that repays working in stages
 PACKING_ROWS = 128  # laying out the centers for float32 takes as long as scoring so many rows
 PROJECTED_WIDTHS = (16, 24, 32, 64, 96, 128, 192, 256, 384, 512)  # whole blocks of floats, and from 32 on of codes
 SUBSPACE_WORK = 2**34  # rows x K x D of exact labels, after which looking for a subspace is a small part of the job
-TRIAL_ROWS, MOST_UNSURE = (
-    256,
-    0.1,
-)  # a subspace serves exact labels if it leaves no more than this share of so many rows
+TRIAL_ROWS = 256
+MOST_UNSURE = 0.1  # a subspace serves exact labels if it leaves no more than this share of those rows
 NO_WEIGHTS, NO_PRICES, NO_MARGINS, NO_TOTALS = np.empty(0), np.empty(0), np.empty(0, np.float32), np.empty((0, 0))
 
 
@@ -42,8 +40,8 @@ class NumbaAssigner(Assigner):
     """Prepares each path when a call first takes it, so that none is compiled unless it runs."""
 
     most_ranked = 64
-    _labelled = 0  # rows so far, by exact calls
-    _bounds: GroupedCenters | None = None  # which rules out most centers for those, in a subspace
+    _labelled = 0  # rows so far, by calls that a subspace could serve
+    _subspace_search: GroupedCenters | None = None
 
     @classmethod
     def subspace_sizes(cls, scored: float, width: int) -> list[int]:
@@ -51,9 +49,8 @@ class NumbaAssigner(Assigner):
             projecting = (1.4 * projected + 30) * width  # the row and its share of the centers, and measuring a few
             return projecting + scoring_work(scored, projected) < 0.75 * scoring_work(scored, width)
 
-        return [
-            projected - 1 for projected in PROJECTED_WIDTHS if width / 16 < projected <= width / 3 and pays(projected)
-        ]
+        fitting = [projected for projected in PROJECTED_WIDTHS if width / 16 < projected <= width / 3]
+        return [projected - 1 for projected in fitting if pays(projected)]  # one column is the length of the rest
 
     @cached_property
     def _prices(self) -> np.ndarray:
@@ -79,23 +76,20 @@ class NumbaAssigner(Assigner):
 
     def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         (k, width), totals = self.centers.shape, self.empty_totals(tally)
-        large, screened = self._is_large(len(rows)), screens(k, width)
-        staged = self.routes is not None or (large and (screened or k * (width + EXTRAS) > PRIVATE_CELLS))
+        has_stages = screens(k, width) or k * (width + EXTRAS) > PRIVATE_CELLS
+        staged = self.routes is not None or (has_stages and self._is_large(len(rows)))
         job = self._job(rows, weights, keeps_margins=staged)
-        if not staged:
-            score_all(job, self._packed, self._prices, totals.numpy())
-        else:
-            searches = [self._rough_search if self.routes else self._screen] if self.routes or screened else []
-            if not (self.routes or tally) and (bounds := self._bounds_for(job.rows)):  # they give no margins
-                searches.insert(0, bounds)
-            self._label(job, searches)
+        if staged:
+            self._label(job, [self._rough_search] if self.routes else self._exact_searches(job.rows, tally))
             tally_clusters(job, totals.numpy())
+        else:
+            score_all(job, self._packed, self._prices, totals.numpy())
         return Assignment(torch.from_numpy(job.labels), torch.from_numpy(job.distances), totals)
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
         (k, width), job = self.centers.shape, self._job(rows, weights, keeps_margins=True)
         # With routes or a subspace a search may change a label, so the number of rows must not choose it.
-        if self.routes or self.subspace or (self._is_large(len(rows)) and screens(k, width)):
+        if self.routes or self.subspace or self._screens(len(rows)):
             self._label(job, [self._rough_search])
         else:
             score_all(job, self._packed, self._prices, NO_TOTALS)
@@ -105,13 +99,13 @@ class NumbaAssigner(Assigner):
 
     def nearest(self, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
         """Return the n nearest centers of each row, and for n above 1 their float64 squared distances plus prices."""
-        labels, squares = np.empty((len(rows), n), np.int32), np.empty((len(rows), n))
-        screened = self._is_large(len(rows)) and screens(*self.centers.shape)
-        searches = [self._screen] if screened else []
-        _cascade(
-            [*searches, self._float_search], rows.float().numpy(), labels, squares, np.empty(len(rows), np.float32)
-        )
-        return torch.from_numpy(labels), torch.from_numpy(squares)
+        found, points = Found.empty(len(rows), n), rows.float().numpy()
+        (self._screen if self._screens(len(rows)) else self._float_search).fill(points, found)
+        self._float_search.settle(points, found)
+        return torch.from_numpy(found.labels), torch.from_numpy(found.costs)
+
+    def _screens(self, count: int) -> bool:
+        return self._is_large(count) and screens(*self.centers.shape)
 
     def _is_large(self, count: int) -> bool:
         return (count + PACKING_ROWS) * self.centers.numel() >= LARGE_CALL
@@ -128,48 +122,38 @@ class NumbaAssigner(Assigner):
 
     def _label(self, job: Job, searches: list[GroupedCenters]) -> None:
         """Fill in the job's labels and margins: by the `searches` or else the fused loop, and last by differences."""
-        found = job.labels[:, None], np.empty((len(job.rows), 1)), job.margins
+        found = Found(job.labels[:, None], np.empty((len(job.rows), 1)), job.margins)
         if searches:
-            _cascade(searches, job.rows, *found)
+            searches[0].fill(job.rows, found)
         else:
             score_all(job, self._packed, NO_PRICES, NO_TOTALS)
+        for search in searches[1:]:
+            search.settle(job.rows, found)
         if (job.margins == UNSURE).any():
-            _settle(self._float_search, job.rows, *found)
+            self._float_search.settle(job.rows, found)
 
     def _search(self, subspace: Subspace | None, rough: bool) -> GroupedCenters:
         k, width = self.centers.shape
         screen = screens(k, len(subspace.basis) + 1 if subspace else width)
         return GroupedCenters(self.centers.numpy(), self._prices, self.routes, subspace, screen, rough)
 
-    def _bounds_for(self, rows: np.ndarray) -> GroupedCenters | None:
-        """Once enough rows have come, look for the narrowest subspace whose bounds settle most of them."""
+    def _exact_searches(self, rows: np.ndarray, tally: bool) -> list[GroupedCenters]:
+        """Return those that come before differences, the quickest first."""
+        searches = [self._screen] if screens(*self.centers.shape) else []
+        if tally:  # which needs margins, and the bounds from a subspace give none
+            return searches
         before, self._labelled = self._labelled, self._labelled + len(rows)
-        due = before < SUBSPACE_WORK / self.centers.numel() <= self._labelled
-        if due and (sizes := self.subspace_sizes(*self.centers.shape)):
-            widest, some = principal_subspace(self.centers, sizes[-1]), rows[:: 1 + len(rows) // TRIAL_ROWS].copy()
-            for size in reversed(sizes):
-                search, margins = (
-                    self._search(replace(widest, basis=widest.basis[:size]), False),
-                    np.empty(len(some), "f4"),
-                )
-                search.nearest(some, np.empty((len(some), 1), np.int32), np.empty((len(some), 1)), margins)
-                if (margins == UNSURE).mean() > MOST_UNSURE:
-                    break
-                self._bounds = search
-        return self._bounds
+        if before < SUBSPACE_WORK / self.centers.numel() <= self._labelled:
+            self._try_subspaces(rows[:: 1 + len(rows) // TRIAL_ROWS].copy())
+        return [self._subspace_search, *searches] if self._subspace_search else searches
 
-
-def _cascade(searches: list[GroupedCenters], rows: np.ndarray, *found: np.ndarray) -> None:
-    """Let the first search take all rows, and each of the others those that are still UNSURE."""
-    searches[0].nearest(rows, *found)
-    for search in searches[1:]:
-        _settle(search, rows, *found)
-
-
-def _settle(search: GroupedCenters, rows: np.ndarray, *found: np.ndarray) -> None:
-    unsure = np.flatnonzero(found[-1] == UNSURE)
-    for some in np.array_split(unsure, 1 + len(unsure) * rows.shape[1] // 2**22):
-        parts = [part[some] for part in found]
-        search.nearest(rows[some], *parts)
-        for whole, part in zip(found, parts, strict=True):
-            whole[some] = part
+    def _try_subspaces(self, rows: np.ndarray) -> None:
+        """Keep the narrowest whose bounds settle most of the rows."""
+        if not (sizes := self.subspace_sizes(*self.centers.shape)):
+            return
+        widest = principal_subspace(self.centers, sizes[-1])
+        for size in reversed(sizes):
+            search = self._search(replace(widest, basis=widest.basis[:size]), rough=False)
+            if (search.fill(rows, Found.empty(len(rows))).margins == UNSURE).mean() > MOST_UNSURE:
+                break
+            self._subspace_search = search

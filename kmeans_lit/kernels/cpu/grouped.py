@@ -1,6 +1,6 @@
 """The nearest centers among many: prepare the points, route the rows, shortlist their groups' members, and decide."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,26 @@ PANEL_SIZE = 2**12  # leaves a key 11 bits of precision, which is finer than int
 FLOAT_PANEL_SIZE = 252  # few, because a row with more close calls than keys measures the whole panel in float64
 BOUNDED_PANEL_SIZE, BOUNDED_DEPTH = 516, 8  # for exact labels from a subspace, whose bounds leave more centers
 LENGTH_CLASSES = 5.0 ** np.arange(1, 20)  # their limits, in multiples of a short center's NORM
+COPIED_CELLS = 2**22  # of the rows that another search has left UNSURE, at once
 ROUTED_DEPTH = 3  # keys per row and group
 ROUGH_DEPTH = 5  # the most keys per row and panel where labels need not be exact
 ROUTE_BLUR = 0.1  # int8 routes a row if its rounding is under this share of the distance to the first group left out
 LABEL_BLUR = 1 / 400  # likewise, times sqrt(D), for a rough label with no check: errors in the columns mostly cancel
+
+
+class Found(NamedTuple):
+    """The n nearest centers of N rows."""
+
+    labels: np.ndarray  # N x n, int32
+    costs: np.ndarray  # N x n, float64: squared distances plus prices, if n is above 1
+    margins: np.ndarray  # N, float32, or UNSURE for a row that the search could not settle
+
+    @classmethod
+    def empty(cls, count: int, n: int = 1) -> "Found":
+        return cls(np.empty((count, n), np.int32), np.empty((count, n)), np.empty(count, np.float32))
+
+    def of(self, rows: slice | np.ndarray) -> "Found":
+        return Found(*(part[rows] for part in self))
 
 
 class GroupedCenters:
@@ -38,10 +54,8 @@ class GroupedCenters:
         self._rough = rough or routes is not None
         self._alignment = subspace.alignment if subspace and self._rough else None
         if subspace:
-            self._basis, self._origin = (
-                pack_basis(subspace.basis.numpy()),
-                np.zeros(len(subspace.basis) + 1, np.float32),
-            )
+            self._basis = pack_basis(subspace.basis.numpy())
+            self._origin = np.zeros(len(subspace.basis) + 1, np.float32)
         elif screen:
             self._origin = middle(centers)
         self._scored = self._prepare(centers)
@@ -55,18 +69,25 @@ class GroupedCenters:
             self._probes = min(routes.probes, count)
         self._extents = _extents(self._scored.terms, prices, self._groups.members)
 
-    def nearest(self, rows: np.ndarray, labels: np.ndarray, costs: np.ndarray, margins: np.ndarray) -> None:
-        """Fill in N x n `labels`, their `costs` if n is above 1, and `margins`, of which some may be left UNSURE."""
-        count, depth = len(rows), self._depth(labels.shape[1])
+    def fill(self, rows: np.ndarray, found: Found) -> Found:
+        """Overwrite all of `found`, and return it."""
+        count, depth = len(rows), self._depth(found.labels.shape[1])
         row_bytes = 4 * self._scored.words.shape[1] + 4 * self._probes * (depth + 3)
         if self._subspace and self._screen:
             row_bytes += 4 * len(self._origin)
         parts = min(count, -(-count * row_bytes // CHUNK_BYTES))
         for part in range(parts):
             span = slice(count * part // parts, count * (part + 1) // parts)
-            self._search(rows[span], depth, labels[span], costs[span], margins[span])
+            self._search(rows[span], depth, found.of(span))
+        return found
 
-    def _search(self, rows: np.ndarray, depth: int, labels: np.ndarray, costs: np.ndarray, margins: np.ndarray) -> None:
+    def settle(self, rows: np.ndarray, found: Found) -> None:
+        """Overwrite what was `found` for the rows that are UNSURE."""
+        unsure = np.flatnonzero(found.margins == UNSURE)
+        for some in np.array_split(unsure, 1 + len(unsure) * rows.shape[1] // COPIED_CELLS):
+            found.labels[some], found.costs[some], found.margins[some] = self.fill(rows[some], found.of(some))
+
+    def _search(self, rows: np.ndarray, depth: int, found: Found) -> None:
         points, scored, width = self._prepare(rows, unsigned=True), self._scored, rows.shape[1]
         probed, blurred = self._route(points)
         keys, places = shortlist(points, scored, self._prices, self._groups, probed, depth, self._alignment)
@@ -77,10 +98,10 @@ class GroupedCenters:
         work = VALUE_WORK * (width + 8 * self._probes)
         if self._alignment is None:
             blur = LABEL_BLUR * width**0.5 if self._rough else 0.0
-            spread(check_bounds, len(rows), work, lists, blur, labels, costs, margins)
+            spread(check_bounds, len(rows), work, lists, blur, *found)
         else:
-            spread(measure_best, len(rows), work, lists, labels[:, 0].ravel(), margins)
-        margins[blurred] = UNSURE
+            spread(measure_best, len(rows), work, lists, found.labels.ravel(), found.margins)
+        found.margins[blurred] = UNSURE
 
     def _prepare(self, points: np.ndarray, unsigned: bool = False) -> Points:
         if not self._subspace:
