@@ -6,15 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.farthest import (
-    FAR_ROWS,
-    LABEL,
-    farthest_rows,
-    merge_farthest,
-    move_to_clusters,
-    off_center,
-    too_few_distinct,
-)
+from kmeans_lit.core.farthest import FAR_ROWS, LABEL, farthest_rows, merge_farthest, move_to_clusters, off_center
 from kmeans_lit.core.relocation import adopt_far_rows
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
@@ -46,14 +38,11 @@ class Lloyd(Method):
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         assert self.totals is not None and self.farthest is not None
-        totals, far, before, k = self.totals, off_center(self.farthest), self._measured_centers(state), len(self.totals)
+        totals, far, before = self.totals, off_center(self.farthest), self._measured_centers(state)
         empty = (totals[:, WEIGHT] == 0).nonzero()[:, 0]
         self.totals, self.farthest, self.far_rows = None, None, max(FAR_ROWS, len(empty))
         if len(empty) and not len(far):
-            if before.dtype == torch.float64:
-                raise too_few_distinct(k, k - len(empty), state.cosine)
-            state.use_float64()  # rows may differ by less than float32 shows
-            return
+            return state.tell_rows_apart(len(empty))
         moved, far = self._rows_for_new_clusters(state, totals, far, empty)
         inertia, last_inertia = state.pass_inertia, self.last_inertia
         move_to_clusters(totals, far, moved)

@@ -43,10 +43,11 @@ class Router:
 
 
 def routes_to_groups(coarse_centers: Tensor, groups: Tensor, probes: int) -> Routes:
-    order, sizes, places = _sort_into_groups(groups, len(coarse_centers))
-    members = np.full((len(sizes), int(sizes.max())), -1, np.int32)
-    members[groups.numpy()[order.numpy()], places.numpy()] = order.numpy()
-    used = sizes > 0
+    numbers = groups.numpy()  # for arrays of this size, torch's threads cost more than they save
+    sizes = np.bincount(numbers, minlength=len(coarse_centers))
+    members = np.full((len(sizes), sizes.max()), -1, np.int32)
+    members[numbers, places_in_clusters(numbers)] = np.arange(len(numbers))
+    used = torch.from_numpy(sizes > 0)
     members_of_used = send(torch.from_numpy(members[used.numpy()]), coarse_centers.device)
     return Routes(coarse_centers if used.all() else picked(coarse_centers, used), members_of_used, probes)
 
@@ -121,8 +122,8 @@ def _halve(centers: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:
         axes = torch.nn.functional.normalize(_group_means(points * along[:, None], local), dim=1)
         along = (points * picked(axes, local)).sum(1)
     by_axis = along.cpu().argsort(stable=True)
-    order, sizes, places = _sort_into_groups(local[by_axis], 0)
-    upper = by_axis[order][2 * places >= sizes[local[by_axis][order]]]
+    places = torch.from_numpy(places_in_clusters(local[by_axis].numpy()))
+    upper = by_axis[2 * places >= local.bincount()[local[by_axis]]]
     return groups.index_put((inside[upper],), len(chosen) + local[upper])
 
 
@@ -133,10 +134,9 @@ def _group_means(points: Tensor, groups: Tensor) -> Tensor:
     return sums / send(sizes, points.device)[:, None]
 
 
-def _sort_into_groups(groups: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the order that sorts by group, the groups' sizes, and in that order each one's place in its group."""
-    numbers = groups.numpy()  # for arrays of this size, torch's threads cost more than they save
-    sizes = np.bincount(numbers, minlength=count)
-    order = numbers.astype(np.min_scalar_type(len(sizes))).argsort(kind="stable")
-    places = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return torch.from_numpy(order), torch.from_numpy(sizes), torch.from_numpy(places)
+def places_in_clusters(labels: np.ndarray) -> np.ndarray:
+    """Number the members of each cluster from 0, in their order."""
+    sizes, places = np.bincount(labels), np.empty(len(labels), np.int64)
+    order = labels.astype(np.min_scalar_type(len(sizes))).argsort(kind="stable")  # short integers sort far quicker
+    places[order] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return places

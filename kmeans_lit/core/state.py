@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.farthest import too_few_distinct
 from kmeans_lit.core.routing import Router, regroup
 from kmeans_lit.core.schedule import DEFAULT_TOL, Budget
 from kmeans_lit.core.step import Measurement, PointBatch
@@ -108,6 +109,12 @@ class TrainingState:
 
     def use_float64(self) -> Self:
         return self.convert(lambda name, tensor: tensor.double() if name in POINTS else tensor)
+
+    def tell_rows_apart(self, empty: int) -> None:
+        """So many clusters are `empty`, though all rows lie on centers. They may differ by less than float32 shows."""
+        if self.centers.dtype == torch.float64:
+            raise too_few_distinct(len(self.centers), len(self.centers) - empty, self.cosine)
+        self.use_float64()
 
     def convert(self, change: Callable[[str, Tensor], Tensor]) -> Self:
         """Replace every tensor with what `change` makes of its field's name and of it. A copy keeps the old ones."""

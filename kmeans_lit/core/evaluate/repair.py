@@ -10,7 +10,7 @@ from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, evaluate
 from kmeans_lit.core.evaluate.nearest import squares_between
-from kmeans_lit.core.farthest import COSINE_ROUNDING, too_few_distinct, without_copies
+from kmeans_lit.core.farthest import COSINE_ROUNDING, without_copies
 from kmeans_lit.core.model import Model
 from kmeans_lit.kernels import kernel_for
 from kmeans_lit.parallel.distributed import World
@@ -42,10 +42,8 @@ def fill_empty_clusters(
         if len(rows := census.rows[: len(empty)]):
             model.state.centers = model.state.centers.clone()
             model.state.centers[empty[: len(rows)]] = model.points(rows)
-        elif model.state.centers.dtype != torch.float64:  # rows may differ by less than float32 shows
-            model.state.use_float64()
         else:
-            raise too_few_distinct(model.k, model.k - len(empty), model.scaler.cosine)
+            model.state.tell_rows_apart(len(empty))
 
 
 class KnownLabels:
@@ -74,18 +72,19 @@ class KnownLabels:
         if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
             return labels, squares
         points = self.model.points(batch.rows)
-        if isinstance(points, Tensor) and points.dtype == torch.float64:  # one product, where the kernel takes many
-            to_movers = torch.cat([tile.amin(1) for _, tile in squares_between(points, centers[moved])])
-        else:
-            to_movers = (
-                kernel_for("auto", points, int(moved.sum()))(centers[moved]).assign(points, tally=False).distances
-            )
-        close = to_movers <= CLOSE_CALL * squares
+        close = _squares_to_nearest(points, centers[moved]) <= CLOSE_CALL * squares
         doubtful = (close | moved[labels]).nonzero()[:, 0]
         if not len(doubtful):
             return labels, squares
         new_labels, new_squares = self.rule(batch.select(doubtful), points[doubtful])
         return labels.index_put((doubtful,), new_labels), squares.index_put((doubtful,), new_squares.to(squares))
+
+
+def _squares_to_nearest(points: Tensor, centers: Tensor) -> Tensor:
+    """Return each point's squared distance from the nearest of a few centers."""
+    if isinstance(points, Tensor) and points.dtype == torch.float64:  # one product, where the kernel takes many
+        return torch.cat([tile.amin(1) for _, tile in squares_between(points, centers)])
+    return kernel_for("auto", points, len(centers))(centers).assign(points, tally=False).distances
 
 
 class _Census:

@@ -15,7 +15,7 @@ from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.routing import Router, regroup
+from kmeans_lit.core.routing import Router, places_in_clusters, regroup
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.stats import DatasetStats
@@ -26,7 +26,7 @@ from kmeans_lit.kernels import choose_kernel
 from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.bounds import Bounded
-from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow, places_in_clusters
+from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 from kmeans_lit.variants.bounds.labels import BoundedLabels, Quotas
 from kmeans_lit.variants.bounds.start import Balanced, Balancer
 

@@ -79,13 +79,6 @@ def _options(points: Tensor, centers: Tensor, prices: Tensor) -> Tensor:
     return torch.cat([squares.add_(prices).topk(count, largest=False).indices.int() for _, squares in tiles])
 
 
-def places_in_clusters(labels: np.ndarray) -> np.ndarray:
-    """Number the rows of each cluster from 0."""
-    sizes, order, places = np.bincount(labels), labels.argsort(kind="stable"), np.empty(len(labels), np.int64)
-    places[order] = np.arange(len(labels)) - (sizes.cumsum() - sizes)[labels[order]]
-    return places
-
-
 @compiled()
 def paired_squares(points: np.ndarray, rows: np.ndarray, centers: np.ndarray, options: np.ndarray) -> np.ndarray:
     """Return the squared distances from each of points[rows] to its M x C `options` among the centers."""

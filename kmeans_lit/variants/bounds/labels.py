@@ -59,10 +59,9 @@ class BoundedLabels:
             self.quotas = self.quotas._replace(counts=counts)
         if not fitted.all():
             labels[~fitted.numpy()] = model.nearest(points[~fitted])[0].cpu().numpy()
-        squares = paired_squares(host, np.arange(len(host)), self.centers, labels[:, None].copy())[:, 0]
-        if model.scaler.cosine:  # a zero row is at right angles to every center
-            squares[~host.any(1)] = 2
-        return torch.from_numpy(labels).int().to(points.device), torch.from_numpy(squares).to(model.state.centers)
+        paired = paired_squares(host, np.arange(len(host)), self.centers, labels[:, None].copy())
+        model.scaler.settle_zero_rows(points, squares := torch.from_numpy(paired[:, 0]).to(model.state.centers))
+        return torch.from_numpy(labels).int().to(points.device), squares
 
     def _move(self, points: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Change the `labels` of some of these rows. Return the quotas' counts that are left, and the unseen rows."""

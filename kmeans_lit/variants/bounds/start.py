@@ -10,10 +10,11 @@ from torch import Tensor
 
 from kmeans_lit.core.init.local_search import LocalSearch, Solution
 from kmeans_lit.core.init.seeding import random_rows
+from kmeans_lit.core.routing import places_in_clusters
 from kmeans_lit.core.totals import means
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assignment
 from kmeans_lit.kernels.sparse import row_keys
-from kmeans_lit.variants.bounds.flow import Bounds, cheapest_flow, places_in_clusters
+from kmeans_lit.variants.bounds.flow import Bounds, cheapest_flow
 
 # Work is counted in rows that go through a flow, so that a seed fixes the result.
 FREE_ROWS = 2**20
