@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.scaler import _careful_directions
+from kmeans_lit.core.scaler import careful_directions
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.base import rounding_slack
 from kmeans_lit.variants.codebooks import Codebooks, books_of
@@ -78,7 +78,7 @@ class _Book(_Buffers):
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, the first of several that tie, and what that leaves of its point."""
         points = (rows.double() - self.offset) * self.factor
-        points = _careful_directions(points) if self.cosine else points  # a graph cannot branch on the rows
+        points = careful_directions(points) if self.cosine else points  # a graph cannot branch on the rows
         points = points.to(self.centers.dtype)
         exact, centers = points.double(), self.centers.double()
         if self.centers.dtype == torch.float64:  # no wider type could take up the cancellation in a product

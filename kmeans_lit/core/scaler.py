@@ -137,15 +137,15 @@ class Scaler:
 def directions(rows: Tensor) -> Tensor:
     """Return unit vectors, and zero for a zero row."""
     if not rows.is_cpu:  # the host would wait to learn which rows need care
-        return _careful_directions(rows)
+        return careful_directions(rows)
     lengths = rows.norm(dim=-1, keepdim=True)
     found = rows / lengths
     if (extreme := ~((lengths > 1 / SAFE_SPREAD) & (lengths < SAFE_SPREAD))[..., 0]).any():
-        found[extreme] = _careful_directions(rows[extreme])
+        found[extreme] = careful_directions(rows[extreme])
     return found
 
 
-def _careful_directions(rows: Tensor) -> Tensor:
+def careful_directions(rows: Tensor) -> Tensor:
     """Dividing by the largest entry first keeps the squares in range."""
     peaks = rows.abs().amax(-1, keepdim=True)
     rows = rows / torch.where(peaks > 0, peaks, 1)
