@@ -56,7 +56,11 @@ def _what_suits(
             shard = open_first(replace(config, columns=config.columns or fitted.get("positions"), **tried))
             chosen = replace(config, columns=_columns(shard, fitted) if config.columns is None else config.columns)
             if hasattr(shard, "blocks"):  # a table
-                features = _features(shard, chosen, fitted, expected, strict=any(name in LAYOUT for name in tried))
+                strict = any(name in LAYOUT for name in tried)
+                features = _features(shard, chosen, fitted, expected, strict)
+                shard.missing_values = tried.get("missing_values", config.missing_values)
+                if strict and not shard.names and _starts_with_names(shard, features):
+                    continue
                 if "decimal" in tried and _shows_other_mark(shard, features, tried["decimal"]):
                     del tried["decimal"]
             return replace(chosen, **tried), tried
@@ -94,6 +98,15 @@ def _starts_with_data(open_first: Opener, config: DataConfig) -> bool:
         shard = open_first(replace(config, skip_rows=None, header=None, columns=None, categories=None))
         return getattr(shard, "first_place", 0) == 1 and any(shard.blocks([0]))  # which refuses a ragged line
     return False
+
+
+def _starts_with_names(table: Any, columns: list[int]) -> bool:
+    """Whether the columns all have a word above their numbers, which is then a header that the model's input lacked."""
+    from kmeans_lit.tabular.cells import tally
+
+    block = next(table.blocks(columns), None)
+    texts = table.readable(block, columns).columns.values() if block else ()
+    return bool(texts) and all(tally(cells[:1])[1] and tally(cells[1:])[0] for cells in texts)
 
 
 def _shows_other_mark(table: Any, columns: list[int], decimal: str) -> bool:

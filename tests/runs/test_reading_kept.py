@@ -190,3 +190,13 @@ def test_columns_picked_from_word_vectors(tmp_path):
     pd.DataFrame(rows).rename("w{}".format).to_csv(path := tmp_path / "x.txt", sep=" ", header=False)
     labels = fit(tmp_path, path, columns=[1, 2])
     assert predict(tmp_path, path)[0].tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("scale", ["none", "auto"])
+@pytest.mark.parametrize("columns", [["visits"], ["größe", "visits"]])
+def test_a_header_that_the_fits_input_lacked(scale, columns, tmp_path):
+    frame = sales(np.random.default_rng(0))[columns]
+    frame.to_csv(path := tmp_path / "x.csv", index=False, header=False)
+    labels = fit(tmp_path, path, header=False, scale=scale)
+    frame.to_csv(path, index=False)
+    assert predict(tmp_path, path)[0].tolist() == labels.tolist()
