@@ -78,3 +78,4 @@ def test_a_layer_in_four_bits_is_closer_than_one_with_even_steps():
     even = low + ((weight - low) / (high - low) * 15).round() * (high - low) / 15
     ours, theirs = ((inputs @ (rounded - weight).T).square().sum() for rounded in (layer.weight, even))
     assert ours < theirs / 2
+    names["quantize"](layer.half(), (1000 * inputs).half())  # whose squares half precision cannot hold

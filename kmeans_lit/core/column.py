@@ -15,6 +15,13 @@ from kmeans_lit.kernels.base import EXTRAS
 
 MOST_KEPT = 2**21  # values. More are merged into bins, an eighth as many.
 LEAST_KEPT = 4096  # per cluster. The inertia that bins cost falls as the square of their number.
+SURPRISE = 1.5  # times the expected inertia. A pass that meets more solves its values so far, as it may be cut short.
+
+
+def solved_centers(values: torch.Tensor, weights: torch.Tensor, k: int) -> torch.Tensor:
+    """Return the P x K x 1 optimal centers of P x N values, in float64 and on their device."""
+    own, masses = read(values.double(), weights)
+    return send(torch.from_numpy(optimal_centers(own.numpy(), masses.numpy(), k)), values.device)[..., None]
 
 
 @dataclass
@@ -31,21 +38,31 @@ class Column(Method):
         mine = read(torch.stack([values, batch.errors(torch.ones_like(values))]))[0]
         self.parts, self.count = self.parts + batch.world.all_gather(mine), self.count + found.rows
         if self.count > (most := max(MOST_KEPT, LEAST_KEPT * len(state.centers))):
-            bins = _binned(*self._kept(), most // 8)
+            bins = _binned(self._kept().numpy(), most // 8)
             self.parts, self.count = [torch.from_numpy(bins)], bins.shape[1]
+        if state.pass_inertia > SURPRISE * state.inertia and state.steps < budget.pass_steps:
+            self._solve(state)
+            (values, weights), centers = self._kept()[:, 0], state.centers[:, 0].cpu().double()
+            nearest = centers[torch.bucketize(values, (centers[1:] + centers[:-1]) / 2)]
+            state.inertia = state.pass_inertia = float(weights @ (values - nearest).square())
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
-        centers = torch.from_numpy(optimal_centers(*self._kept(), len(state.centers))).view(-1, 1)
-        state.centers, state.method = send(centers.to(state.centers.dtype), state.centers.device), Lloyd()
+        self._solve(state)
+        state.method = Lloyd()
 
     def drop_pass(self, state: TrainingState) -> None:
         self.parts, self.count = [], 0
 
-    def _kept(self) -> tuple[np.ndarray, np.ndarray]:
-        values, weights = torch.cat(self.parts, 1).numpy()
-        return values[None], weights[None]
+    def _solve(self, state: TrainingState) -> None:
+        values, weights = self._kept()
+        centers = solved_centers(values, weights, len(state.centers))[0]
+        state.centers = send(centers.to(state.centers.dtype), state.centers.device)
+
+    def _kept(self) -> torch.Tensor:
+        """Return the values and the weights, each as one problem: 2 x 1 x N."""
+        return torch.cat(self.parts, 1)[:, None]
 
 
-def _binned(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    values, weights = in_order(values, weights)
+def _binned(kept: np.ndarray, count: int) -> np.ndarray:
+    values, weights = in_order(*kept)
     return np.concatenate(means_between(values, weights, bin_borders(values, weights, count)))

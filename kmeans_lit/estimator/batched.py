@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.batch import as_tensor, without_autocast
-from kmeans_lit.core.devices import read, send
+from kmeans_lit.core.column import solved_centers
+from kmeans_lit.core.devices import send
 from kmeans_lit.core.farthest import without_copies
-from kmeans_lit.core.init.borders import optimal_centers
 from kmeans_lit.core.init.lockstep import native, side_by_side
 from kmeans_lit.core.init.seeding import random_rows
 from kmeans_lit.core.params import Hyperparameters
@@ -42,16 +42,19 @@ def kmeans(rows: Any, k: int, weights: Any = None, seed: int = 0) -> Clustering:
     """
     k, seed = require_whole("k", k, 1), require_whole("seed", seed, 0)
     points, masses = _checked(rows, weights)
-    (*lead, count, width), narrow = points.shape, points.is_floating_point() and points.element_size() <= 4
+    *lead, count, width = points.shape
     points, masses = points.reshape(-1, count, width), masses.reshape(-1, count)
-    centers = points.new_empty(len(points), k, width, dtype=torch.float32 if narrow else torch.float64)
+    centers = points.new_empty(len(points), k, width)
     labels, inertia = masses.new_empty(masses.shape, dtype=torch.long), masses.new_empty(len(points))
     size = max(1, (CELLS if points.is_cpu else GPU_CELLS) // (count * (k + width)))
     for some in (slice(at, at + size) for at in range(0, len(points), size)):
         exact, heaviest = points[some].double(), masses[some].amax(1, keepdim=True)
         shares = (masses[some] / heaviest).nan_to_num_(1)  # a problem that is all padding is clustered as it is
-        solve = _solve_columns if width == 1 else _solve_tables
-        centers[some], labels[some] = solve(exact, shares, k, seed, centers.dtype)
+        if width == 1:
+            centers[some] = solved_centers(exact[..., 0], shares, k)
+            labels[some] = _nearest_in_column(exact[..., 0], centers[some, :, 0].double())
+        else:
+            centers[some], labels[some] = _solve_tables(exact, shares, k, seed, centers.dtype)
         gaps = centers[some].double().gather(1, labels[some, :, None].expand_as(exact)).sub_(exact)
         inertia[some] = torch.as_tensor(native(gaps.square_().mul_(masses[some, :, None])).sum((1, 2)))
     found = centers.view(*lead, k, width), labels.view(*lead, count), inertia.view(lead)
@@ -63,12 +66,18 @@ def kmeans(rows: Any, k: int, weights: Any = None, seed: int = 0) -> Clustering:
 
 
 def _checked(rows: Any, weights: Any) -> tuple[Tensor, Tensor]:
+    """Return the rows in the centers' type, and a weight for each."""
+    if np.ma.is_masked(rows):
+        raise UserError("The mask of rows would be ignored. Pass rows.filled(0), and give those rows a weight of 0.")
+    if "complex" in str(getattr(rows, "dtype", "")):
+        raise UserError("rows must be real numbers. Pass the real and the imaginary parts as two columns.")
     points = as_tensor(rows)
-    if is_sparse(points) or points.ndim < 2 or 0 in points.shape[-2:] or points.is_complex():
+    if is_sparse(points) or points.ndim < 2 or 0 in points.shape[-2:]:
         raise UserError(
             f"rows must be dense real numbers of the shape ... x N x D, not {tuple(points.shape)}. "
             "For single values, pass values[..., None]."
         )
+    points = points.float() if points.is_floating_point() and points.element_size() <= 4 else points.double()
     masses = send(as_tensor([1.0] if weights is None else weights), points.device).double()
     try:
         shaped = masses.expand(points.shape[:-1])
@@ -84,14 +93,11 @@ def _checked(rows: Any, weights: Any) -> tuple[Tensor, Tensor]:
     return points, shaped
 
 
-def _solve_columns(rows: Tensor, weights: Tensor, k: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    values, masses = read(rows[..., 0], weights)
-    found = optimal_centers(values.numpy(), masses.numpy(), k)
-    centers = send(torch.from_numpy(found), rows.device).to(dtype).double()
+def _nearest_in_column(values: Tensor, centers: Tensor) -> Tensor:
     lower, upper = centers[:, :-1], centers[:, 1:]
     middles = (lower + upper) / 2
     middles = middles.where(middles < upper, lower)  # no number lies between two that are next to each other
-    return centers[..., None], torch.searchsorted(middles, rows[..., 0].contiguous())
+    return torch.searchsorted(middles, values.contiguous())
 
 
 def _solve_tables(rows: Tensor, weights: Tensor, k: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -100,15 +106,20 @@ def _solve_tables(rows: Tensor, weights: Tensor, k: int, seed: int, dtype: torch
     solved = torch.zeros(len(rows), dtype=torch.bool)
     if rows.shape[1] <= max(k, MOST_CELLS // k):
         centers, trusted = side_by_side(rows, weights, k, seed)
-        for problem in (~trusted).nonzero()[:, 0].tolist():  # most often, it has no more than K distinct rows
+        labels = _nearest(rows, centers.to(dtype))
+        sizes = labels.new_zeros(len(rows), k).scatter_add_(1, labels, (weights > 0).long())
+        solved = (trusted & sizes.all(1)).cpu()
+        for problem in (~solved).nonzero()[:, 0].tolist():  # most often, it has no more than K distinct rows
             counted = weights[problem] > 0
             some = random_rows(rows[problem, counted], weights[problem, counted], k + 1, np.random.default_rng(seed))
-            centers[problem], solved[problem] = some[:k], len(without_copies(some)) <= k
-        labels = torch.cdist(rows, centers.to(dtype).double(), compute_mode="donot_use_mm_for_euclid_dist").argmin(2)
-        sizes = labels.new_zeros(len(rows), k).scatter_add_(1, labels, (weights > 0).long())
-        solved |= (trusted & sizes.all(1)).cpu()
+            centers[problem], labels[problem] = some[:k], _nearest(rows[problem], some[:k])
+            solved[problem] = len(without_copies(some)) <= k
     for problem in (~solved).nonzero()[:, 0].tolist():
         alone = Problem(native(rows[problem].to(dtype)), weights[problem].cpu().numpy(), [rows.device], MOST_PASSES)
         fit = alone.fit(Hyperparameters(k=k, seed=seed))
         centers[problem], labels[problem] = torch.from_numpy(fit.centers), torch.from_numpy(fit.found.labels)
     return centers, labels
+
+
+def _nearest(rows: Tensor, centers: Tensor) -> Tensor:
+    return torch.cdist(rows, centers.double(), compute_mode="donot_use_mm_for_euclid_dist").argmin(-1)

@@ -68,6 +68,18 @@ def test_a_stream_that_may_not_end_still_moves_its_centers():
     assert inertia(rows[:550], module.centers) < 1.3 * kmeans(rows[:550], 8).inertia
 
 
+@pytest.mark.parametrize("steps", [5, 17, 39])
+def test_a_sorted_stream_that_is_stopped_in_its_first_pass_has_centers_for_its_rows_so_far(steps):
+    class Stop(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == steps
+
+    module, rows = KMeansModule(8, sample_size=100), torch.from_numpy(np.sort(VALUES[:, :1], 0))
+    stock_trainer(max_epochs=5, callbacks=[Stop()]).fit(module, DataLoader(rows, 15))
+    seen = rows[: 15 * steps]
+    assert inertia(seen, module.centers) <= 1.5 * least_inertia(seen[:, 0].numpy(), np.ones(len(seen)), 8)
+
+
 def test_a_fit_resumes_in_its_first_pass(tmp_path):
     def fit(steps, path=None):
         module, trainer = KMeansModule(9, sample_size=50), stock_trainer(max_steps=steps, max_epochs=5)

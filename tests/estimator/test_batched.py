@@ -64,6 +64,28 @@ def test_far_values_and_heavy_ones_cost_the_others_no_digits(seed, far, heavy):
     assert kmeans(values[:, None], 6, weights).inertia == pytest.approx(best_of_all_cuts(values, weights, 6), rel=1e-7)
 
 
+@given(SEEDS, st.integers(2, 6), st.sampled_from([1, 1e9, 1e30]), st.sampled_from([1e12, 1e30, 1e90]), st.booleans())
+def test_one_column_is_solved_however_unequal_its_weights(seed, k, far, heavy, two_kinds):
+    rng = np.random.default_rng(seed)
+    values, powers = rng.standard_normal(10) * np.r_[far, far, [1] * 8], rng.random(10)
+    weights = heavy ** (powers.round() if two_kinds else powers)
+    assert kmeans(values[:, None], k, weights).inertia == pytest.approx(best_of_all_cuts(values, weights, k), rel=1e-6)
+
+
+def test_a_long_column_whose_weights_leave_too_few_digits_is_refused():
+    rng = np.random.default_rng(0)
+    values, weights = np.r_[1e30, rng.standard_normal(40_000)], np.r_[1e-30, np.ones(40_000)]
+    with pytest.raises(UserError, match="weights differ by a factor of over 1e"):
+        kmeans(values[:, None], 8, weights)
+    assert kmeans(values[:, None], 8).inertia == pytest.approx(kmeans(values[1:, None], 7).inertia)
+
+
+def test_far_values_that_weigh_next_to_nothing_do_not_get_a_long_column_refused():
+    values, weights = np.r_[np.random.default_rng(0).standard_normal(40_000), 1e9], np.exp(-np.arange(40_001) / 400)
+    without = kmeans(values[:-1, None], 8, weights[:-1])
+    assert kmeans(values[:, None], 8, weights).inertia == pytest.approx(without.inertia)
+
+
 @given(SEEDS, st.integers(1, 300), st.integers(1, 20), st.sampled_from([3, 40, 10**9]))
 def test_the_compiled_program_and_numpys_give_the_same_bits(seed, count, k, distinct):
     rows = np.random.default_rng(seed).integers(0, distinct, (3, count, 1)) / 7
@@ -122,6 +144,14 @@ def test_few_distinct_rows_come_back_and_padding_changes_nothing(width):
     np.testing.assert_array_equal(kmeans(rows, 5, weights).centers[:3], found.centers[:3])
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("k", [40, 41, 50])
+def test_with_a_center_for_each_row_all_come_back(k, width):
+    rows = np.random.default_rng(0).standard_normal((30, 40, width))
+    found = kmeans(rows, k)
+    np.testing.assert_array_equal(np.take_along_axis(found.centers, found.labels[..., None], 1), rows)
+
+
 @pytest.mark.parametrize("cause", ["large", "tight", "minute"])
 def test_a_problem_that_products_cannot_serve_is_fitted_by_itself(cause, monkeypatch):
     rows, truth = blobs(300, 2, 4, spread=0.01)
@@ -135,10 +165,10 @@ def test_a_problem_that_products_cannot_serve_is_fitted_by_itself(cause, monkeyp
 
 
 @pytest.mark.parametrize("width", [1, 2])
-@pytest.mark.parametrize("name", ["float64", "float32", "bfloat16", "int64", "uint8", "bool"])
+@pytest.mark.parametrize("name", ["float64", "float32", "bfloat16", "float8_e4m3fn", "int64", "uint16", "bool"])
 def test_a_tensor_gives_tensors_and_is_left_as_it_was(name, width):
     rows = (9 * torch.rand(3, width, 40, generator=torch.Generator().manual_seed(0))).to(getattr(torch, name)).mT
-    before, dtype = rows.clone(), torch.float32 if name in ("float32", "bfloat16") else torch.float64
+    before, dtype = rows.clone(), torch.float32 if name in ("float32", "bfloat16", "float8_e4m3fn") else torch.float64
     with torch.autocast("cpu"):
         found = kmeans(rows.requires_grad_(rows.is_floating_point()), 4, torch.arange(40))
     assert [part.dtype for part in found] == [dtype, torch.int64, torch.float64] and torch.equal(rows, before)
@@ -170,6 +200,9 @@ def test_a_simulated_gpu_agrees_with_the_cpu_and_keeps_tables_on_the_device(widt
         ((np.ones(4), 2), r"values\[..., None\]"),
         ((np.ones((2, 0, 3)), 2), "N x D"),
         ((scipy.sparse.eye_array(4), 2), "dense"),
+        ((np.ones((4, 1), complex), 2), "real numbers"),
+        ((torch.ones(4, 1, dtype=torch.cfloat), 2), "real numbers"),
+        ((np.ma.masked_equal([[1], [2], [-999]], -999), 2), "mask"),
         ((np.ones((4, 1)), 0), "k must be"),
     ],
 )

@@ -4,8 +4,11 @@ Arrays are P x N, for P problems. Cluster c holds the values from border c up to
 Its *worth* is its sum squared over its weight, and the inertia is a constant less the clusters' worth.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
+from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TINY_WORK
 
 MOST_EXACT = 2**21  # N x K. A longer column is solved on bins first, and then near the borders found there.
@@ -16,6 +19,9 @@ END_WORK = 256  # multiply-adds that take as long as finding the best start for 
 # Prefix sums have too few digits to rank inertias below these shares of the variance, and of the squared range.
 TRUSTED, LEAST_TRUSTED = 1e-6, 1e-10
 ROUNDING = 2.0**-52  # of the whole weight, which is 1
+CLOSE, FAR = 1e-7, 1e-3  # of the inertia, above a lower bound: a solution is proven, or is of no use
+MOST_CAREFUL = 2**32  # N x N x K, to solve a column the slow way
+WIDEST_WEIGHTS = 1e9  # the heaviest over the lightest. No stream's bins differ so much.
 
 
 def optimal_centers(values: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
@@ -26,12 +32,9 @@ def optimal_centers(values: np.ndarray, weights: np.ndarray, k: int) -> np.ndarr
     units = np.ldexp(1.0, np.frexp(values[:, -1:] - values[:, :1])[1])  # make the range about 1
     values /= units
     centers, inertias, spreads = _measured(values, weights, _best_borders(values, weights, k))
-    doubtful = np.flatnonzero((inertias > 0) & (inertias < TRUSTED * spreads + LEAST_TRUSTED))
-    while len(doubtful):
-        some, before = (values[doubtful], weights[doubtful]), inertias[doubtful]
-        found, after, _ = _measured(*some, _best_borders(*_tamed(*some, before[:, None]), k))
-        centers[doubtful[after < before]], inertias[doubtful] = found[after < before], after
-        doubtful = doubtful[(after > 0) & (after < before / 2)]
+    doubtful = (inertias > 0) & (inertias < TRUSTED * spreads + LEAST_TRUSTED)
+    if doubtful.any():
+        centers[doubtful] = _solve_again(values[doubtful], weights[doubtful], centers[doubtful], inertias[doubtful])
     return np.sort(centers) * units
 
 
@@ -48,10 +51,11 @@ def means_between(values: np.ndarray, weights: np.ndarray, borders: np.ndarray) 
     """Return the clusters' means and weights. The mean of equal values is exactly that value."""
     sizes, (masses, pulls) = np.diff(borders), np.zeros((2, *borders[:, 1:].shape))
     firsts = np.take_along_axis(values, borders[:, :-1].clip(max=values.shape[1] - 1), 1)
+    origins = np.clip(0, firsts, np.take_along_axis(values, (borders[:, 1:] - 1).clip(0), 1))  # lose the fewest digits
     starts = (sizes.cumsum() - sizes.ravel())[sizes.ravel() > 0]
     masses[sizes > 0] = np.add.reduceat(weights.ravel(), starts)
-    pulls[sizes > 0] = np.add.reduceat((_offsets(values, firsts, borders) * weights).ravel(), starts)
-    return firsts + pulls / np.where(masses > 0, masses, 1), masses
+    pulls[sizes > 0] = np.add.reduceat((_offsets(values, origins, borders) * weights).ravel(), starts)
+    return origins + pulls / np.where(masses > 0, masses, 1), masses
 
 
 def bin_borders(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
@@ -75,12 +79,63 @@ def _measured(values: np.ndarray, weights: np.ndarray, borders: np.ndarray) -> t
     return centers, (_offsets(values, centers, borders) ** 2 * weights).sum(1), spreads
 
 
+def _solve_again(values: np.ndarray, weights: np.ndarray, centers: np.ndarray, inertias: np.ndarray) -> np.ndarray:
+    """Improve on `centers` for which prefix sums had too few digits: by taming the problems, or else the slow way."""
+    k, again, tamed_bounds = centers.shape[1], np.arange(len(values)), np.zeros_like(inertias)
+    # The first solution is a lower bound too, less a few roundings or the light values that the sums swallowed.
+    swallowed = np.vecdot(np.square(values - np.vecdot(values, weights)[:, None]), weights.clip(max=ROUNDING))
+    first_bounds = inertias - np.minimum(swallowed, 4 * ROUNDING)
+    while len(again):
+        before = inertias[again]
+        near, light = _tamed(values[again], weights[again], before[:, None])
+        borders = _best_borders(near, light / light.sum(1, keepdims=True), k)
+        found, after, _ = _measured(values[again], weights[again], borders)
+        centers[again[after < before]], inertias[again] = found[after < before], np.minimum(after, before)
+        tamed_bounds[again] = _measured(near, light, borders)[1]
+        again = again[(after > 0) & (after < before / 2)]
+    bounds = np.maximum(first_bounds, tamed_bounds)
+    for one in np.flatnonzero(inertias > bounds * (1 + CLOSE)):
+        own, masses = values[one, weights[one] > 0], weights[one, weights[one] > 0]
+        if len(own) ** 2 * k <= MOST_CAREFUL:
+            centers[one] = _careful_centers(own, masses, k)
+        elif inertias[one] > bounds[one] * (1 + FAR) and masses.max() > WIDEST_WEIGHTS * masses.min():
+            raise UserError(
+                f"The weights differ by a factor of over {WIDEST_WEIGHTS:g}, which leaves float64 too few digits to "
+                f"cluster these {len(own):,} values. Give the lightest a weight of 0, or lower the heaviest."
+            )
+    return centers
+
+
 def _tamed(values: np.ndarray, weights: np.ndarray, inertias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Narrow the gaps that no solution this good spans, and lighten the values that pin their centers anyway."""
+    """Narrow the gaps that no solution this good spans, and lighten the values that pin their centers anyway.
+
+    Neither raises any cluster's error, so the optimum of the result is a lower bound.
+    """
     lighter = np.minimum(weights[:, 1:], weights[:, :-1]).clip(ROUNDING**2)
     values = _prefix_sums(np.minimum(np.diff(values), np.sqrt(8 * inertias / lighter)))
-    weights = np.minimum(weights, inertias / (ROUNDING**0.5 * np.square(values[:, -1:])))
-    return values, weights / weights.sum(1, keepdims=True)
+    return values, np.minimum(weights, inertias / (ROUNDING**0.5 * np.square(values[:, -1:])))
+
+
+def _careful_centers(values: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+    """Solve one problem by trying every start for every end. Welford's update gives errors with all their digits."""
+    masses, leads, errors = np.zeros((3, len(values)))  # of the run from each start; a lead is its end less its mean
+    least, starts = np.full((k + 1, len(values) + 1), np.inf), np.zeros((k + 1, len(values) + 1), int)
+    least[:, 0] = 0
+    for end, (gap, weight) in enumerate(zip(np.diff(values, prepend=values[0]), weights, strict=True), 1):
+        distances = leads[:end] + gap
+        leads[:end] = distances * (masses[:end] / (masses[:end] + weight))
+        errors[:end] += weight * distances * leads[:end]
+        masses[:end] += weight
+        totals = least[:-1, :end] + errors[:end]
+        least[1:, end], starts[1:, end] = totals.min(1), totals.argmin(1)
+    borders = [len(values)]
+    for cluster in range(k, 0, -1):
+        borders.insert(0, starts[cluster, borders[0]])
+    centers = []
+    for start, end in pairwise(np.unique(borders)):
+        heaviest = values[start + weights[start:end].argmax()]
+        centers.append(heaviest + np.average(values[start:end] - heaviest, weights=weights[start:end]))
+    return np.resize(centers, k)
 
 
 def _best_borders(values: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.column import Column
-from kmeans_lit.core.devices import read, send
-from kmeans_lit.core.init.borders import optimal_centers
+from kmeans_lit.core.column import Column, solved_centers
 from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.small_search import polished, search_small
@@ -119,10 +117,8 @@ def choose_method(
     else:
         drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
         schedule = Schedule(k, len(sample.points), searched)
-        state.method, state.shuffled = (
-            MiniBatch(RunningStats.empty(centers, state.rng(Purpose.AXES)), schedule, drift),
-            True,
-        )
+        state.method = MiniBatch(RunningStats.empty(centers, state.rng(Purpose.AXES)), schedule, drift)
+        state.shuffled = True
     exact = textbook or solved or params.routing == "off"
     if not exact and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):
         state.router = first_router(centers, sample.share(), misses, state.rng(Purpose.ROUTING))
@@ -142,17 +138,12 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
 
 
 def _solve_column(sample: Sample, params: Hyperparameters) -> Tensor:
-    values, weights = read(sample.points.T.double(), sample.weights[None])
-    centers = torch.from_numpy(optimal_centers(values.numpy(), weights.numpy(), params.k))
-    return send(centers.view(-1, 1).to(sample.points.dtype), sample.points.device)
+    return solved_centers(sample.points.T, sample.weights[None], params.k)[0].to(sample.points.dtype)
 
 
 def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
-    (points, weights, drawn_from, kernel, _), k, rng = (
-        sample,
-        params.k,
-        np.random.default_rng([params.seed, Purpose.SEEDING]),
-    )
+    points, weights, drawn_from, kernel, _ = sample
+    k, rng = params.k, np.random.default_rng([params.seed, Purpose.SEEDING])
     # k-means++ costs about as much as ten passes over the rows it looks at.
     rows = max(SEEDING_ROWS * k, min(TRUSTED_ROWS * k + 2048, FREE_WORK // (k * (points.shape[1] + RANKING_WORK))))
     seeds = partial(SEEDINGS[str(params.init)], points[:rows], weights[:rows], k, rng)
