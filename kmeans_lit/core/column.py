@@ -40,7 +40,8 @@ class Column(Method):
         if self.count > (most := max(MOST_KEPT, LEAST_KEPT * len(state.centers))):
             bins = _binned(self._kept().numpy(), most // 8)
             self.parts, self.count = [torch.from_numpy(bins)], bins.shape[1]
-        if state.pass_inertia > SURPRISE * state.inertia and state.steps < budget.pass_steps:
+        # Rows that can be shuffled gave a fair sample, which tells more of all rows than the first so many do.
+        if not state.shuffled and state.pass_inertia > SURPRISE * state.inertia:
             self._solve(state)
             (values, weights), centers = self._kept()[:, 0], state.centers[:, 0].cpu().double()
             nearest = centers[torch.bucketize(values, (centers[1:] + centers[:-1]) / 2)]
@@ -48,7 +49,7 @@ class Column(Method):
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         self._solve(state)
-        state.method = Lloyd()
+        state.method, state.shuffled = Lloyd(), False
 
     def drop_pass(self, state: TrainingState) -> None:
         self.parts, self.count = [], 0

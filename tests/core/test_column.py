@@ -80,6 +80,13 @@ def test_a_sorted_stream_that_is_stopped_in_its_first_pass_has_centers_for_its_r
     assert inertia(seen, module.centers) <= 1.5 * least_inertia(seen[:, 0].numpy(), np.ones(len(seen)), 8)
 
 
+def test_a_sorted_file_that_is_cut_short_keeps_the_centers_of_its_fair_sample():
+    module, rows = KMeansModule(4, sample_size=200), np.linspace(0, 1, 20_000)[:, None]
+    rows[0] = -30  # which the sample misses, and the first batch meets
+    stock_trainer(max_steps=2).fit(module, KMeansDataModule(rows, batch_size=100))
+    np.testing.assert_allclose(module.centers[:, 0], [1 / 8, 3 / 8, 5 / 8, 7 / 8], atol=0.1)
+
+
 def test_a_fit_resumes_in_its_first_pass(tmp_path):
     def fit(steps, path=None):
         module, trainer = KMeansModule(9, sample_size=50), stock_trainer(max_steps=steps, max_epochs=5)

@@ -113,7 +113,7 @@ def choose_method(
     elif searched and len(sample.points) >= stats.count:  # a search on all the rows leaves them nothing to do
         state.method = Lloyd()
     elif solved and stats.whole_pass:
-        state.method = Column()
+        state.method, state.shuffled = Column(), stats.shuffled
     else:
         drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
         schedule = Schedule(k, len(sample.points), searched)
