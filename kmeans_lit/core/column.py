@@ -38,8 +38,8 @@ class Column(Method):
         mine = read(torch.stack([values, batch.errors(torch.ones_like(values))]))[0]
         self.parts, self.count = self.parts + batch.world.all_gather(mine), self.count + found.rows
         if self.count > (most := max(MOST_KEPT, LEAST_KEPT * len(state.centers))):
-            bins = _binned(self._kept().numpy(), most // 8)
-            self.parts, self.count = [torch.from_numpy(bins)], bins.shape[1]
+            bins = binned(self._kept(), most // 8)
+            self.parts, self.count = [bins[:, 0]], bins.shape[2]
         # Rows that can be shuffled gave a fair sample, which tells more of all rows than the first so many do.
         if not state.shuffled and state.pass_inertia > SURPRISE * state.inertia:
             self._solve(state)
@@ -64,6 +64,7 @@ class Column(Method):
         return torch.cat(self.parts, 1)[:, None]
 
 
-def _binned(kept: np.ndarray, count: int) -> np.ndarray:
-    values, weights = in_order(*kept)
-    return np.concatenate(means_between(values, weights, bin_borders(values, weights, count)))
+def binned(kept: torch.Tensor, count: int) -> torch.Tensor:
+    """Merge 2 x 1 x N values and weights into about `count` bins, on the host."""
+    values, weights = in_order(*read(kept)[0].numpy())
+    return torch.from_numpy(np.stack(means_between(values, weights, bin_borders(values, weights, count))))

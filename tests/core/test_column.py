@@ -87,6 +87,15 @@ def test_a_sorted_file_that_is_cut_short_keeps_the_centers_of_its_fair_sample():
     np.testing.assert_allclose(module.centers[:, 0], [1 / 8, 3 / 8, 5 / 8, 7 / 8], atol=0.1)
 
 
+@pytest.mark.parametrize("kind", ["standard_normal", "standard_cauchy"])
+def test_a_large_sample_gives_a_start_near_its_own_optimum(kind):
+    rows = getattr(np.random.default_rng(0), kind)((20_000, 1))
+    rows = rows.clip(*np.quantile(rows, [0.001, 0.999]))  # so that no row which the sample misses is alone
+    module = KMeansModule(16, sample_size=19_990)
+    stock_trainer(max_steps=1).fit(module, KMeansDataModule(rows, batch_size=100))
+    assert inertia(rows, module.centers) < 1.005 * kmeans(rows, 16).inertia
+
+
 def test_a_fit_resumes_in_its_first_pass(tmp_path):
     def fit(steps, path=None):
         module, trainer = KMeansModule(9, sample_size=50), stock_trainer(max_steps=steps, max_epochs=5)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.column import Column, solved_centers
+from kmeans_lit.core.column import Column, binned, solved_centers
+from kmeans_lit.core.devices import send
 from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.init.seeding import SEEDING_ROWS, SEEDINGS, two_level_seeds
 from kmeans_lit.core.init.small_search import polished, search_small
@@ -37,6 +38,7 @@ FREE_WORK = 2**33  # a fraction of a second, which any job can spare
 CALL_WORK = 2**22  # the least that a pass costs, however small the sample
 FULL_SEARCH = 60  # passes over the sample that a search needs
 MOST_RESTARTS = 4
+SAMPLE_BINS = 16  # per cluster, for a sample of one column. They cost a fraction of a percent of inertia.
 SMALL_K = 16  # with more, one swap per run mends too little, and breathing takes over
 SMALL_WORK = CALL_WORK  # in a pass. Below this, runs in lockstep outdo a kernel.
 MOVING_WORK = 128  # weighing a row's move to a center
@@ -138,7 +140,11 @@ def _search_passes(sample: Sample, params: Hyperparameters) -> int:
 
 
 def _solve_column(sample: Sample, params: Hyperparameters) -> Tensor:
-    return solved_centers(sample.points.T, sample.weights[None], params.k)[0].to(sample.points.dtype)
+    points, k = sample.points, params.k
+    kept = torch.stack([points.T.double(), sample.weights[None]])
+    if 2 * SAMPLE_BINS * k < len(points) < sample.drawn_from:  # it only gives a start
+        kept = binned(kept, SAMPLE_BINS * k)
+    return send(solved_centers(kept[0], kept[1], k)[0].to(points.dtype), points.device)
 
 
 def _seed_and_search(sample: Sample, params: Hyperparameters) -> Tensor:
