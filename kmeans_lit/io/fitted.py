@@ -1,5 +1,6 @@
 """A model keeps how its input was read. New input is read the same way, wherever it does not show otherwise."""
 
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import StoreError, UserError
+from kmeans_lit.io.formats import first_bytes
 from kmeans_lit.io.source import Source
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.roles import assign_roles
@@ -29,6 +31,8 @@ def open_as_fitted(
     kept = {name: fitted[name] for name in OPTIONS if name in fitted and name not in _given(config)}
     if "encoding" in kept and all(map(_is_utf8, files)):
         del kept["encoding"]
+    elif "encoding" in kept and all(first_bytes(file).startswith((BOM_UTF16_LE, BOM_UTF16_BE)) for file in files):
+        kept["encoding"] = kept["encoding"] if "32" in kept["encoding"] else "utf-16"  # whose marks begin alike
     skips_titles = kept.get("skip_rows") and not fitted.get("skips_data")
     if skips_titles and _starts_with_data(open_first, replace(config, **kept)):
         del kept["skip_rows"]

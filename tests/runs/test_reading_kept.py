@@ -200,3 +200,11 @@ def test_a_header_that_the_fits_input_lacked(scale, columns, tmp_path):
     labels = fit(tmp_path, path, header=False, scale=scale)
     frame.to_csv(path, index=False)
     assert predict(tmp_path, path)[0].tolist() == labels.tolist()
+
+
+def test_a_new_file_that_is_marked_as_utf_16_is_read_so(tmp_path):
+    frame = german(sales(np.random.default_rng(0)))
+    for encoding in "cp1252", "utf-16":
+        frame.to_csv(tmp_path / f"{encoding}.csv", index=False, sep="\t", encoding=encoding)
+    labels = fit(tmp_path, tmp_path / "cp1252.csv", decimal="comma", encoding="cp1252")
+    np.testing.assert_array_equal(predict(tmp_path, tmp_path / "utf-16.csv")[0], labels)
