@@ -70,6 +70,8 @@ class Batches:
 class Loader:
     """Not a DataLoader, to which Lightning would add a sampler that repeats rows."""
 
+    cut_short = False  # whether a pass takes only its first batches, which must then be fair draws
+
     def __init__(self, batches: Batches, device: torch.device, model: Model | None = None) -> None:
         """Every pass begins at the step that `model` has reached, and is in the order that it asks for."""
         dataset, cuda = batches.dataset, device.type == "cuda"
@@ -113,6 +115,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         first, shuffled = (self.model.state.steps, self.model.state.shuffled) if self.model else (0, True)
+        shuffled = shuffled or self.cut_short
         places = [(step, shuffled) for step in range(first, len(self))]
         if self._workers is not None:
             self._places[:] = places

@@ -100,7 +100,9 @@ class KMeansDataModule(lightning.LightningDataModule):
         batches = Batches(
             dataset if fitter.model is None else dataset.as_fitted(fitter.model), self._plan, world, "fitted"
         )
-        return Loader(batches, self._device, fitter.model)
+        loader, limit = Loader(batches, self._device, fitter.model), getattr(self.trainer, "limit_train_batches", 1.0)
+        loader.cut_short = limit < (len(loader) if isinstance(limit, int) else 1)
+        return loader
 
     def val_dataloader(self) -> Loader | list:
         return [] if self._fitting and not self.config.holdout else self.test_dataloader()

@@ -90,7 +90,8 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
     for axes, (workload, by_method) in zip(
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
-        points = {name: (one.seconds, one.inertia / by_method["kmeans_lit"].inertia) for name, one in by_method.items()}
+        yardstick, first = next(iter(by_method.items()))
+        points = {name: (one.seconds, one.inertia / first.inertia) for name, one in by_method.items()}
         for (name, methods), color in zip(CURVES.items(), ("crimson", "black"), strict=True):
             line = np.reshape([points[method] for method in methods if method in points], (-1, 2)).T
             (handles[f"{name}, by epochs"],) = axes.plot(*line, "o-", color=color, zorder=4)
@@ -98,7 +99,7 @@ def plot(results: dict[str, dict[str, Result]], path: str) -> None:
             if peer in points:
                 style = {"color": f"C{number + (number > 2)}", "marker": "sX^vD<>P*"[number], "s": 70}
                 handles[peer] = axes.scatter(*points[peer], zorder=3, **style)
-        axes.set(xscale="log", title=workload, xlabel="seconds", ylabel="inertia over that of kmeans_lit")
+        axes.set(xscale="log", title=workload, xlabel="seconds", ylabel=f"inertia over that of {yardstick}")
         axes.tick_params(which="minor", labelbottom=False)
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)

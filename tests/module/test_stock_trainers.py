@@ -309,3 +309,13 @@ def test_a_dataset_or_a_collation_of_the_users_own_is_left_alone():
 
     for loader in (DataLoader(Doubled(ROWS), 9), DataLoader(ROWS, 9, collate_fn=copy.copy), DataLoader(ROWS, None)):
         assert gathering(loader) is loader
+
+
+@pytest.mark.parametrize("limit", [15, 0.75])
+def test_a_limit_on_the_batches_leaves_out_no_end_of_sorted_rows(limit):
+    rows = (np.repeat(10.0 * np.arange(8), 2500)[:, None] + np.random.default_rng(0).normal(size=(20_000, 2))).astype(
+        "f4"
+    )
+    module = KMeansModule(8, sample_size=500)
+    stock_trainer(limit_train_batches=limit).fit(module, KMeansDataModule(rows, batch_size=1000))
+    assert inertia(rows, module.centers.numpy()) < 1.02 * 2 * len(rows)

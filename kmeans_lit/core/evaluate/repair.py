@@ -71,8 +71,16 @@ class KnownLabels:
         labels, squares = (send(part, points.device) for part in self.store[place])
         if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
             return labels, squares
-        points = self.model.points(batch.rows)
-        close = _squares_to_nearest(points, centers[moved]) <= CLOSE_CALL * squares
+        # Centers move onto rows, so float32 holds them if it holds those.
+        if (
+            isinstance(points, Tensor)
+            and batch.rows.dtype == torch.float32
+            and not self.model.scaler.rounds(batch.rows)
+        ):
+            to_movers = _squares_to_nearest(batch.rows.contiguous(), centers[moved].float())
+        else:
+            to_movers = _squares_to_nearest(self.model.points(batch.rows), centers[moved])
+        close = (to_movers <= CLOSE_CALL * squares) | ~to_movers.isfinite()
         doubtful = (close | moved[labels]).nonzero()[:, 0]
         if not len(doubtful):
             return labels, squares
