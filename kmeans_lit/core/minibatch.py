@@ -65,6 +65,8 @@ class MiniBatch(Method):
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         self.schedule.pass_steps = state.steps
+        if not budget.pass_is_stretch:  # all the rows have passed the test, which at large K costs as much as a step
+            self.drift = None
         # A fit that its limit ends here stays with mini-batches, in case that limit is raised.
         if budget.passes_left and not self.schedule.passes_to_come(state.passes, state.tol, budget):
             state.method, state.shuffled = Lloyd(), False
