@@ -65,6 +65,7 @@ class ModelConfig:
     sample_size: int | None = None
     relocate: Any = "auto"  # or true or false
     routing: Any = "auto"  # or off
+    balance: bool = False
     min_size: int | None = None
     max_size: int | None = None
     levels: int | None = None

@@ -32,7 +32,7 @@ FORMAT_VERSION = 3
 # The stored keys, which are the names of attributes. To rename one takes a new format.
 HYPERPARAMETERS = (
     "k", "algorithm", "init", "distance", "tol", "kernel", "seed", "sample_size", "relocate", "routing",
-    "min_size", "max_size", "levels", "parts",
+    "min_size", "max_size", "levels", "parts", "balance",
 )  # fmt: skip
 MODEL = ("columns", "missing", "cluster_names")
 SCALER = ("mean", "deviation", "offset", "unit", "standardized", "cosine")

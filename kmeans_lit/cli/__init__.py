@@ -46,6 +46,7 @@ main options (the first value is the default; --cfg job lists all):
   model.init=k-means++|random|FILE.npy|model.ckpt
   model.relocate=auto|true|false    auto keeps the numbers of centers that you give
   model.distance=euclidean|cosine
+  model.balance=false|true              clusters of about equal size, for an index
   model.min_size=N  model.max_size=N    bounds on every cluster's rows
   model.levels=M  model.parts=M         residual or product codebooks
   results.table=auto|csv|parquet|none  results.columns=[A,B]  results.members=false|true  results.nearest=N

@@ -83,8 +83,11 @@ class Hyperparameters(ModelConfig):
             raise UserError(
                 "Codebooks reconstruct rows, which model.distance=cosine cannot. Leave it out, and normalize the rows."
             )
-        if self.bounded and self.algorithm == "lloyd":
-            raise UserError("model.algorithm=lloyd is the textbook algorithm, which has no size bounds. Leave it out.")
+        if not isinstance(self.balance, bool):
+            raise UserError(f"model.balance must be true or false, not {self.balance!r}.")
+        if (self.bounded or self.balance) and self.algorithm == "lloyd":
+            lacks = "size bounds" if self.bounded else "balance"
+            raise UserError(f"model.algorithm=lloyd is the textbook algorithm, which has no {lacks}. Leave it out.")
 
     def require_dense(self) -> None:
         """Refuse, for sparse rows, the kinds of fit that need dense ones."""

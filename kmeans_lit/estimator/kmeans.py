@@ -23,6 +23,7 @@ class KMeans(BaseKMeans):
         copy_x: No effect: the rows are never changed.
         algorithm: "minibatch", or "lloyd" or "elkan" for the textbook algorithm.
         tol, distance, kernel, sample_size, relocate, routing: As the `model.*` options in docs/options.md.
+        balance: Place the centers so that each is the nearest for about as many rows.
         min_size, max_size: Bounds on each cluster's rows in `labels_`. `predict` gives the nearest center.
         batch_size: Rows per step; chosen from K and the row width by default.
         accelerator, devices: As in Lightning.
@@ -61,6 +62,7 @@ class KMeans(BaseKMeans):
         sample_size: int | None = None,
         relocate: str | bool = "auto",
         routing: str = "auto",
+        balance: bool = False,
         min_size: int | None = None,
         max_size: int | None = None,
         batch_size: int | None = None,
@@ -71,7 +73,7 @@ class KMeans(BaseKMeans):
         self.verbose, self.random_state, self.copy_x, self.algorithm = verbose, random_state, copy_x, algorithm
         self.distance, self.kernel, self.sample_size, self.batch_size = distance, kernel, sample_size, batch_size
         self.relocate, self.routing, self.accelerator, self.devices = relocate, routing, accelerator, devices
-        self.min_size, self.max_size = min_size, max_size
+        self.balance, self.min_size, self.max_size = balance, min_size, max_size
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster these rows, and forget any before them."""

@@ -65,6 +65,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         kernel: str = "auto",
         sample_size: int | None = None,
         routing: str = "auto",
+        balance: bool = False,
         batch_size: int | None = None,
         accelerator: str = "cpu",
         devices: Any = 1,
@@ -72,6 +73,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.n_clusters, self.levels, self.parts, self.init, self.max_iter = n_clusters, levels, parts, init, max_iter
         self.tol, self.random_state, self.kernel, self.sample_size = tol, random_state, kernel, sample_size
         self.routing, self.batch_size, self.accelerator, self.devices = routing, batch_size, accelerator, devices
+        self.balance = balance
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         self._fit(X, sample_weight)

@@ -54,7 +54,7 @@ class KMeansModule(ValidatingModule):
         tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
         relocate: str | bool = "auto", routing: str = "auto", min_size: int | None = None,
         max_size: int | None = None, levels: int | None = None, parts: int | None = None,
-        encoder: Callable[[Any], Any] | None = None,
+        encoder: Callable[[Any], Any] | None = None, balance: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
         shape: dict[str, Any] = {"k": k, "distance": distance, "levels": levels, "parts": parts}
@@ -66,7 +66,7 @@ class KMeansModule(ValidatingModule):
             max_size = earlier.fitter.params.max_size if max_size is None else max_size
         params = Hyperparameters(
             algorithm=algorithm, tol=tol, kernel=kernel, sample_size=sample_size, relocate=relocate, routing=routing,
-            min_size=min_size, max_size=max_size, seed=seed, **shape,
+            min_size=min_size, max_size=max_size, balance=balance, seed=seed, **shape,
         )  # fmt: skip
         self.fitter = fitter_for(params)
         self.fitter.model = self._before = None if earlier is None else starting_model(earlier.model)

@@ -126,7 +126,7 @@ def _is_of_a_run(checkpoint: Path) -> bool:
 
 
 def _require_same(before: dict[str, Any], now: dict[str, Any], out: Path) -> None:
-    before = dict.fromkeys(format_1.MISSING_OPTIONS) | before
+    before = dict.fromkeys(format_1.MISSING_OPTIONS) | {"model.balance": False} | before  # which older runs lack
     if changed := [
         f"{name}={before[name]} (now {now[name]})" for name in now if before.get(name, now[name]) != now[name]
     ]:
