@@ -28,8 +28,12 @@ class MiniBatch(Method):
     drift: DriftTest | None  # unless the batches are known to be fair draws
     subspace: Subspace | None = None
 
+    def prices(self) -> Tensor:
+        """Return what a step adds to each center's squared distances when it ranks them."""
+        return self.running.discounts()
+
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
-        assigner = batch.kernel(state.centers, state.routes, self.running.discounts(), self.subspace)
+        assigner = batch.kernel(state.centers, state.routes, self.prices(), self.subspace)
         return batch.step_totals(assigner, self.running.axes, self._outlier_costs().min())
 
     def warm_up(self, state: TrainingState, sample: PointBatch, found: Measurement) -> None:
