@@ -1,4 +1,4 @@
-"""The typed options of the two commands. Hydra composes them; docs/options.md explains them."""
+"""The typed options of the two commands. Hydra composes them; docs/reference/options.md explains them."""
 
 import os
 import re

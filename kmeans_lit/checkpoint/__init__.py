@@ -1,4 +1,4 @@
-"""What a checkpoint holds of ours, key by key. Released formats must open for ever: see docs/development.md."""
+"""What a checkpoint holds of ours, key by key. Released formats must always open: docs/internals/development.md."""
 
 from typing import Any
 

@@ -31,7 +31,7 @@ class Clustering(NamedTuple):
 
 @without_autocast()
 def kmeans(rows: Any, k: int, weights: Any = None, seed: int = 0) -> Clustering:
-    """Cluster ... x N x D `rows`, a problem for each leading index. docs/python.md has the details.
+    """Cluster ... x N x D `rows`, a problem for each leading index. docs/small-problems.md has the details.
 
     `weights` are ... x N, or anything that broadcasts to that. One column is solved exactly, with ascending centers.
     An array gives arrays, and a tensor gives tensors on its device.

@@ -22,7 +22,7 @@ class KMeans(BaseKMeans):
         random_state: A seed, a NumPy RandomState, or None for NumPy's global one.
         copy_x: No effect: the rows are never changed.
         algorithm: "minibatch", or "lloyd" or "elkan" for the textbook algorithm.
-        tol, distance, kernel, sample_size, relocate, routing: As the `model.*` options in docs/options.md.
+        tol, distance, kernel, sample_size, relocate, routing: As the `model.*` options in docs/reference/options.md.
         balance: Place the centers so that each is the nearest for about as many rows.
         min_size, max_size: Bounds on each cluster's rows in `labels_`. `predict` gives the nearest center.
         batch_size: Rows per step; chosen from K and the row width by default.

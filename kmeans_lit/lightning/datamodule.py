@@ -29,7 +29,7 @@ class KMeansDataModule(lightning.LightningDataModule):
 
     Args:
         data: A file, a folder, a glob, an array, a tensor or a frame. Without it, `path` or `name` say where it is.
-        **options: The `data.*` options of docs/options.md, such as `batch_size`, `scale`, `label` or `holdout`.
+        **options: The `data.*` options of docs/reference/options.md, such as `batch_size`, `scale` or `holdout`.
 
     >>> data = KMeansDataModule(torch.rand(100, 3), batch_size=50)
     >>> [tuple(batch.rows.shape) for batch in data.train_dataloader()]

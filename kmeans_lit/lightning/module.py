@@ -32,12 +32,12 @@ from kmeans_lit.variants.codebooks import books_of
 
 
 class KMeansModule(ValidatingModule):
-    """K-means from any DataLoader, or from a `KMeansDataModule`. docs/options.md explains the arguments.
+    """K-means from any DataLoader, or from a `KMeansDataModule`. docs/reference/options.md explains the arguments.
 
     A batch is N x D rows, a tuple that begins with them, or {"rows": N x D, "weights": N}.
     The fitted module maps N x D rows to N labels, and `centers` is K x D. With `levels` or `parts` it maps them to
     N x M codes. An `encoder` turns a batch of any other kind into rows: see docs/features.md.
-    `init` may be an earlier model, as a fitted module or its checkpoint: see docs/preparation.md.
+    `init` may be an earlier model, as a fitted module or its checkpoint: see docs/new-data.md.
 
     >>> import lightning, torch
     >>> rows, module = torch.tensor([[0.0], [2.0], [10.0], [12.0]]), KMeansModule(k=2)
