@@ -36,6 +36,8 @@ class PlainModel(_Buffers):
     """Maps ... x D rows to ... labels or ... x M codes, which are -1 for a row with NaN or an infinity."""
 
     fill: Tensor
+    offset: Tensor
+    factor: Tensor
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -44,12 +46,18 @@ class PlainModel(_Buffers):
         self.books = nn.ModuleList(map(_Book, books_of(model)))
         self.decoder = _Decoder(model, self.coded, self.residual)
         self.register_buffer("fill", model.scaler.mean.clone())
+        self.normalizes = self.coded and model.scaler.cosine  # once, for all the books
+        if self.normalizes:
+            self.register_buffer("offset", model.scaler.offset.clone())
+            self.register_buffer("factor", model.scaler.factor.clone())
 
     def forward(self, rows: Tensor) -> Tensor:
         if rows.shape[-1] != len(self.fill):
             raise UserError(f"The model has {len(self.fill)} columns, but these rows have {rows.shape[-1]}.")
         if self.fills and rows.is_floating_point():
             rows = torch.where(rows.isnan(), self.fill.to(rows.dtype), rows)
+        if self.normalizes:
+            rows = careful_directions((rows.detach().double() - self.offset) * self.factor)
         codes, parts = [], rows.detach().chunk(1 if self.residual else len(self.books), -1)
         for number, book in enumerate(self.books):
             labels, residuals = book(parts[0 if self.residual else number])
