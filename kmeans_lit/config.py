@@ -70,6 +70,7 @@ class ModelConfig:
     max_size: int | None = None
     levels: int | None = None
     parts: int | None = None
+    tree: Any = None  # a list: the number of clusters in each level above the K. A command builds it after the fit.
 
 
 @dataclass
@@ -78,6 +79,12 @@ class ResultsConfig:
     columns: Any = None  # of the input, to carry into the table: a list of names, or all
     members: bool = False
     nearest: int | None = None
+    unique: bool = False  # with codebooks, a last column that tells equal codes apart
+    taken: Any = None  # the codes.npy of earlier runs: a file, a glob or a list
+    duplicates: float | None = None  # the cosine similarity from which a row is a near copy
+    keep_by: Any = None  # a column
+    sample: int | None = None
+    describe: Any = None  # a column
 
 
 @dataclass

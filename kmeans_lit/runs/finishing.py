@@ -105,7 +105,8 @@ def _write(stage: Stage, results: Results, folder: Folder, began: float | None) 
         stage.summary["seconds"] = round(time.monotonic() - began, 3)
     if results.finished is None:
         notes += _remove_earlier(folder, results.names)
-    summary = results.finished or stage.summary
+    gained = {key: stage.summary[key] for output in results.made for key in output.keys if key in stage.summary}
+    summary = (results.finished or stage.summary) | gained
     # A writer's note begins with the name of its file, and goes when that is replaced.
     before = [note for note in summary["notes"] if not (results.finished and note.startswith(tuple(results.names)))]
     stage.summary = summary | {"notes": before + notes, "results": results.settings}

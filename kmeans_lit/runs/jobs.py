@@ -34,7 +34,7 @@ from kmeans_lit.runs.finishing import finish, finish_prediction
 from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
 from kmeans_lit.runs.results.outputs import SUMMARY, Output
-from kmeans_lit.runs.results.plan import check_results, plan_results
+from kmeans_lit.runs.results.plan import check_results, plan_results, with_earlier_results
 from kmeans_lit.runs.summary import check_classes
 from kmeans_lit.runs.tracking import CONFIG, log_results, write_config
 from kmeans_lit.runs.training import (
@@ -61,7 +61,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     """Fit, label, score and write a run. Return its summary. A sweep's jobs share their input through `opened`."""
     began, folder = time.monotonic(), folder_at(locate(config.out))
     module = _new_module(config)
-    check_results(config.results, params := module.fitter.params)
+    params = module.fitter.params
     config, start = replace(config, k=params.k), module.fitter.model
     module.fills_empty_clusters = False  # our own labelling shows them
     module._needs_encoder = config.encoder is not None  # so that Python refuses raw batches for this model too
@@ -72,6 +72,10 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     checkpointer = Checkpointer(folder, config.checkpoint)
     trainer, limits = fitting_trainer(config, checkpointer)
     choose_kernel(config.model.kernel, trainer.strategy.root_device, work=0)
+    options = checkpointer.options = resuming.binding_options(config, params)
+    finished = resuming.finished_summary(folder.path, options, limits)
+    config = replace(config, results=with_earlier_results(config.results, finished))
+    check_results(config.results, params)
 
     in_sweep, opened = opened is not None, {} if opened is None else opened
     data = _open(config, start, trainer, opened)
@@ -83,10 +87,9 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         trainer.limit_val_batches = 0
     check_classes(params, source.classes)
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
-    options = checkpointer.options = resuming.binding_options(config, params)
     folder.protect([*source.files, *([] if config.model.init in SEEDINGS else [locate(config.model.init)])])
     results = plan_results(config.results, params, source, in_sweep=in_sweep)
-    finished, checkpoint, missing = resuming.work_left(folder, results.names, options, limits)
+    checkpoint, missing = resuming.work_left(folder, results.names, bool(finished), options, limits)
     results = results.adding_to(finished, missing)
     if checkpoint and start is None and (own := _model_of_other_columns(checkpoint, source)):
         _tell("The run goes on with the columns that it began with.", trainer)
@@ -174,6 +177,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
 def _new_module(config: TrainConfig) -> KMeansModule:
     """An earlier model in `model.init` settles the options that were not given."""
     arguments: dict[str, Any] = asdict(config.model) | {"k": config.k, "seed": config.seed}
+    del arguments["tree"]  # which is a result
     if (path := checkpoint_named(config.model.init)) is not None:
         arguments["init"] = _earlier_module(path, config, "auto")
         before = arguments["init"].fitter.params

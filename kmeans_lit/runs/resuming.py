@@ -20,8 +20,10 @@ from kmeans_lit.runs.results.outputs import SUMMARY
 from kmeans_lit.runs.results.plan import MODEL
 from kmeans_lit.runs.training import CHECKPOINT, Limits, read_checkpoint, saved_in
 
-# These change where and how fast the rows are found, and not what comes out.
-FREE_OPTIONS = ("data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel")
+# These do not change the centers.
+FREE_OPTIONS = (
+    "data.name", "data.path", "data.workers", "data.cache_dir", "data.cache_gb", "model.kernel", "model.tree",
+)  # fmt: skip
 BASIS = (
     "data.columns", "data.weight", "data.scale", "data.categories", "data.log", "data.missing", "data.holdout",
     "model.distance",
@@ -64,21 +66,20 @@ def refuse_used(out: Path, mend: str) -> None:
 
 
 def work_left(
-    folder: Folder, names: list[str], options: dict[str, Any], limits: Limits
-) -> tuple[dict[str, Any] | None, Path | None, list[str]]:
-    """Return the summary if training is over, the checkpoint to start from, and which results are to be written."""
+    folder: Folder, names: list[str], finished: bool, options: dict[str, Any], limits: Limits
+) -> tuple[Path | None, list[str]]:
+    """Return the checkpoint to start from, and which results are to be written."""
     out = folder.path
-    finished = _finished_summary(out, options, limits)
     checkpoint = out / MODEL if finished else _newest_checkpoint(out, options, limits)
     present = set(folder.present(names) if finished else [])
     wanted = [name for name in names if name not in present]
     if wanted and checkpoint and not folder.has_ledger:
         _adopt_run(folder, names)
     folder.require_free(wanted if finished else [*wanted, CHECKPOINT.format(0)])
-    return finished, checkpoint, wanted
+    return checkpoint, wanted
 
 
-def _finished_summary(out: Path, options: dict[str, Any], limits: Limits) -> dict[str, Any] | None:
+def finished_summary(out: Path, options: dict[str, Any], limits: Limits) -> dict[str, Any] | None:
     """Return the summary of a run that needs no more training."""
     if not (out / SUMMARY).exists():
         return None

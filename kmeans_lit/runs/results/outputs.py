@@ -87,9 +87,12 @@ class Stage:
                 bar.update(len(block))
 
 
+Columns = Callable[[Stage, slice], dict[str, Any]]  # some rows' cells, as Arrow or NumPy arrays by name
+
+
 @dataclass(frozen=True)
 class Output:
-    """Result files that are made together."""
+    """Result files that are made together. Outputs are written in order, so each may read those before it."""
 
     names: list[str]
     observer: Callable[[Stage], Observer] | None = None  # fed in every process, as the rows are labelled
@@ -97,6 +100,8 @@ class Output:
     optional: bool = False  # whether `results.*` decides that they are written
     setting: Any = None  # the option that their content depends on. Files that were written for another are replaced.
     source: bool = False  # whether other results are made from them
+    columns: Columns | None = None  # what the result table gets of them
+    keys: tuple[str, ...] = ()  # what `write` puts into `stage.summary`, and a finished run's summary takes over
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,7 @@ class Results:
     """The outputs of one command."""
 
     outputs: list[Output]
+    options: dict[str, Any]  # those that asked for them, if not at their defaults
     finished: dict[str, Any] | None = None  # the summary of the finished run that they add to
     kept: frozenset[str] = frozenset()  # the files of that run which stay as they are
     told: Container[str] = ()  # notes that a sweep's earlier jobs have printed
@@ -124,9 +130,9 @@ class Results:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The summary's record of the optional results, each by its first file."""
-        recorded = (self.finished or {}).get("results", {})
-        return recorded | {output.names[0]: output.setting for output in self.made if output.optional}
+        """The summary's record of the results that were asked for, each by its first file, and of the options."""
+        asked = {output.names[0]: output.setting for output in self.made if output.optional or output.setting}
+        return (self.finished or {}).get("results", {}) | asked | ({"options": self.options} if self.options else {})
 
     def observers(self, stage: Stage) -> list[Observer]:
         return [output.observer(stage) for output in self.made if output.observer]
@@ -147,4 +153,5 @@ class Results:
             if whole or output.setting == recorded.get(output.names[0]):
                 kept |= present
         left = replace(possible, finished=finished, kept=kept)
-        return replace(left, kept=kept | {SUMMARY}) if left.settings == recorded else left
+        same = left.settings | {"options": None} == recorded | {"options": None}
+        return replace(left, kept=kept | {SUMMARY}) if same else left

@@ -1,16 +1,17 @@
 """Every result file of the two commands, and what writes it."""
 
 import math
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kmeans_lit.config import ResultsConfig
+from kmeans_lit.config import ResultsConfig, without_credentials
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.errors import UserError, require_choice, require_whole
+from kmeans_lit.errors import UserError, plain, require_choice, require_whole
 from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import write_centers_csv
 from kmeans_lit.runs.folder import Folder
@@ -21,6 +22,7 @@ from kmeans_lit.runs.results.profiling import center_columns, write_picture
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
+OPTIONAL = [table.CSV, table.PARQUET, *NEAREST]  # and members/
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
@@ -39,27 +41,43 @@ def plan_results(
             outputs.append(Output(["centers.csv"], write=write_centers_table))
     if n := config.nearest:
         outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
-    kind = table.table_format(config.table, source)
+    # Results that give the table columns come here: near copies, and then the tree and the sample.
+    added = [output.columns for output in outputs if output.columns]
+    kind = table.table_format(config.table, source, bool(added))
     columns = table.carried_columns(config.columns, source, kind)
     if config.members or (kind == "parquet" and config.columns is not None):
         table.check_types(columns, source)
+    contents = table.Contents(columns, added)
+    setting: Any = None if config.columns is None else columns
+    if shown := {output.names[0]: output.setting for output in outputs if output.source and output.setting}:
+        setting = {"columns": columns} | shown
     for wanted, names, write in (
         (kind == "csv", [table.CSV], table.write_csv),
         (kind == "parquet", [table.PARQUET], table.write_parquet),
         (config.members, table.member_names(source.features.shape[0]), table.write_members),
     ):
         if wanted:
-            setting = None if config.columns is None else columns
-            outputs.append(Output(names, write=partial(write, columns), optional=True, setting=setting))
+            outputs.append(Output(names, write=partial(write, contents), optional=True, setting=setting))
     if fitted and not params.books:  # after the tables, which bring the representatives' ids
         outputs.append(Output(["clusters.png", "snapshot.npz"], write=partial(write_picture, in_sweep)))
-    return Results(outputs)
+    return Results(outputs, _asked(config))
+
+
+def _asked(config: ResultsConfig) -> dict[str, Any]:
+    usual = asdict(ResultsConfig())
+    return without_credentials({name: plain(value) for name, value in asdict(config).items() if value != usual[name]})
+
+
+def with_earlier_results(config: ResultsConfig, finished: dict[str, Any] | None) -> ResultsConfig:
+    """A finished run keeps the results that it has, and they follow the new ones: its table gains `sampled`, say."""
+    earlier = (finished or {}).get("results", {}).get("options", {})
+    return replace(config, **{name: value for name, value in earlier.items() if name not in _asked(config)})
 
 
 def optional_results_in(folder: Folder) -> list[str]:
     """Return the files in `folder` that are named like one of the optional outputs above."""
     members = [file.relative_to(folder.path).as_posix() for file in folder.path.glob(table.MEMBERS.format("*"))]
-    return [*folder.present([table.CSV, table.PARQUET, *NEAREST]), *members]
+    return [*folder.present(OPTIONAL), *members]
 
 
 def check_results(config: ResultsConfig, params: Hyperparameters) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import renamed, write_table_csv
 from kmeans_lit.runs.results.external_sort import gathered, sorted_by
 from kmeans_lit.runs.results.label_files import read_back
-from kmeans_lit.runs.results.outputs import Stage
+from kmeans_lit.runs.results.outputs import Columns, Stage
 from kmeans_lit.tabular.table import as_plain, with_types
 from kmeans_lit.wording import counted, listing
 
@@ -26,11 +26,16 @@ ROW_GROUP_BYTES = 2**24
 WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
-def table_format(option: str, source: Source) -> str:
+class Contents(NamedTuple):
+    carried: list[str]  # the input's columns
+    added: list[Columns]  # those of other results
+
+
+def table_format(option: str, source: Source, has_added: bool) -> str:
     if option != "auto":
         return option
     if source.own is None:
-        return "none"
+        return "parquet" if has_added else "none"
     return "parquet" if source.own.typed else "csv"
 
 
@@ -68,8 +73,8 @@ def member_names(rows: int) -> list[str]:
     return [MEMBERS.format(str(part).zfill(max(5, len(str(parts))))) for part in range(parts)]
 
 
-def write_csv(columns: list[str], stage: Stage) -> str | None:
-    if guarded := write_table_csv(stage.folder / CSV, stage.tracked(f"Writing {CSV}", _blocks(columns, stage))):
+def write_csv(contents: Contents, stage: Stage) -> str | None:
+    if guarded := write_table_csv(stage.folder / CSV, stage.tracked(f"Writing {CSV}", _blocks(contents, stage))):
         return (
             f"{CSV} has an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would run as a formula. "
             "For the exact text, set results.table=parquet."
@@ -77,12 +82,13 @@ def write_csv(columns: list[str], stage: Stage) -> str | None:
     return None
 
 
-def write_parquet(columns: list[str], stage: Stage) -> None:
-    _write_parquet(stage.folder / PARQUET, stage.tracked(f"Writing {PARQUET}", map(_writable, _blocks(columns, stage))))
+def write_parquet(contents: Contents, stage: Stage) -> None:
+    blocks = map(_writable, _blocks(contents, stage))
+    _write_parquet(stage.folder / PARQUET, stage.tracked(f"Writing {PARQUET}", blocks))
 
 
-def write_members(columns: list[str], stage: Stage) -> None:
-    cluster, distance = renamed(["cluster", "distance"], columns)
+def write_members(contents: Contents, stage: Stage) -> None:
+    cluster, distance = renamed(["cluster", "distance"], contents.carried)
 
     def key(rows: pa.Table) -> np.ndarray:
         """NumPy orders complex numbers by their real part, and then by the imaginary."""
@@ -91,15 +97,15 @@ def write_members(columns: list[str], stage: Stage) -> None:
         return keys
 
     watch, names = partial(stage.tracked, "Sorting members"), member_names(stage.dataset.shape[0])
-    blocks = (_sortable(block) for block in _blocks(columns, stage, numbered=True))
+    blocks = (_sortable(block) for block in _blocks(contents, stage, numbered=True))
     ordered = stage.tracked("Writing members", sorted_by(key, watch(blocks), stage.folder, watch))
     for part, pieces in groupby(_by_part(ordered), lambda piece: piece[0]):
         _write_parquet(stage.folder / names[part], (rows for _, rows in pieces))
 
 
-def _blocks(columns: list[str], stage: Stage, numbered: bool = False) -> Iterator[pa.Table]:
+def _blocks(contents: Contents, stage: Stage, numbered: bool = False) -> Iterator[pa.Table]:
     """Yield the table in input order. A dropped row has cluster -1, and no name or distance."""
-    own, total, top = stage.dataset.source.own, stage.dataset.shape[0], 0
+    columns, own, total, top = contents.carried, stage.dataset.source.own, stage.dataset.shape[0], 0
     names = None if stage.model.cluster_names is None else pa.array(stage.model.cluster_names, pa.string())
     for theirs in own.read(columns) if own and columns else [None] * math.ceil(total / BLOCK_ROWS):
         stop = min(top + BLOCK_ROWS, total) if theirs is None else top + len(theirs)
@@ -112,6 +118,8 @@ def _blocks(columns: list[str], stage: Stage, numbered: bool = False) -> Iterato
         if names is not None:
             ours["cluster_name"] = names.take(pa.array(labels, mask=dropped))
         ours["distance"] = pa.array(distances, mask=dropped)
+        for cells_of in contents.added:
+            ours |= cells_of(stage, slice(top, stop))
         if numbered:
             ours["row"] = np.arange(top, stop)
         carried = [] if theirs is None else theirs.columns
