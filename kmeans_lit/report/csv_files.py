@@ -1,9 +1,9 @@
 """CSV files whose text a spreadsheet shows, and does not run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +26,12 @@ def write_table_csv(path: Path, blocks: Iterable[pa.Table]) -> int:
     with Path(path).open("wb") as file:
         for batch in (batch for block in blocks for batch in block.to_batches(ROWS_PER_WRITE)):
             if not file.tell():
-                guarded += _write_header(file, batch.schema.names)
+                names, guarded = _fields(pa.array(batch.schema.names, pa.string()))
+                file.write(BYTE_ORDER_MARK + ",".join(names.to_pylist()).encode() + b"\n")
             columns, counts = zip(*map(_fields, batch.columns), strict=True)
-            _write_rows(file, columns)
+            lines = pc.binary_join_element_wise(*columns, ",", null_handling="replace")
+            file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer())
+            file.write(b"\n")
             guarded += sum(counts)
     return guarded
 
@@ -85,15 +88,3 @@ def _are_plain_numbers(fields: pa.Array) -> bool:
     with suppress(pa.ArrowInvalid):
         return all(pc.all(pc.is_finite(some.cast(pa.float64()))).as_py() for some in (fields[:8], fields))
     return False
-
-
-def _write_header(file: BinaryIO, names: list[str]) -> int:
-    fields, guarded = _fields(pa.array(names, pa.string()))
-    file.write(BYTE_ORDER_MARK + ",".join(fields.to_pylist()).encode() + b"\n")
-    return guarded
-
-
-def _write_rows(file: BinaryIO, columns: Sequence[pa.Array]) -> None:
-    lines = pc.binary_join_element_wise(*columns, ",", null_handling="replace")
-    file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer())
-    file.write(b"\n")

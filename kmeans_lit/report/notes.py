@@ -34,19 +34,14 @@ def describe_input(source: Source, preparation: Preparation | None = None) -> st
     if source.left_out:
         lines.append(f"Left out: {_listed([f'{name} ({reason})' for name, reason in source.left_out.items()])}")
     if preparation is not None:
-        lines += _prepared(preparation)
+        shown = preparation.columns
+        if len(shown) > MOST_NAMED:
+            shown = tuple(column for column in shown if column.kind != Kind.NUMBER)[:MOST_NAMED]
+        titles = shortened([column.name for column in shown], 40)
+        lines += ["Prepared:", *(f"  {title}: {treatment(one)}" for title, one in zip(titles, shown, strict=True))]
+        if others := len(preparation.columns) - len(shown):
+            lines.append(f"  and {others:,} more (see summary.json)")
     return "\n".join(map(printable, lines + source.notes))
-
-
-def _prepared(preparation: Preparation) -> list[str]:
-    shown = preparation.columns
-    if len(shown) > MOST_NAMED:
-        shown = tuple(column for column in shown if column.kind != Kind.NUMBER)[:MOST_NAMED]
-    names = shortened([column.name for column in shown], 40)
-    lines = [f"  {name}: {treatment(column)}" for name, column in zip(names, shown, strict=True)]
-    if others := len(preparation.columns) - len(shown):
-        lines.append(f"  and {others:,} more (see summary.json)")
-    return ["Prepared:", *lines]
 
 
 def treatment(column: PreparedColumn) -> str:
@@ -79,11 +74,10 @@ def dominance_notes(deviation: np.ndarray, columns: list[str] | None) -> list[st
     apart = (count for count in counts if count == 1 or variances[count - 1] >= DOMINANT_RATIO * variances[count])
     if shares[(count := next(apart)) - 1] < DOMINANT_SHARE:
         return []
-    *others, last = (columns[column] if columns else f"Column {column}" for column in order[:count])
-    subject = f"{', '.join(others)} and {last} hold" if others else f"{last} holds"
-    effect = "they all but decide" if others else "it all but decides"
+    names = listed([columns[column] if columns else f"Column {column}" for column in order[:count]], MOST_DOMINANT)
+    hold, effect = ("hold", "they all but decide") if count > 1 else ("holds", "it all but decides")
     return [
-        f"{subject} {shares[count - 1]:.1%} of the variance, so {effect} the clusters. "
+        f"{names} {hold} {shares[count - 1]:.1%} of the variance, so {effect} the clusters. "
         "Set data.scale=auto, or data.scale=standard, to weigh the columns equally."
     ]
 
@@ -112,7 +106,7 @@ def small_clusters(sizes: Sequence[int], weights: Sequence[float] | None = None)
 
 
 def outlier_notes(summary: dict[str, Any], place: str = "") -> list[str]:
-    if not (clusters := summary["outliers"]):
+    if not (clusters := summary.get("outliers")):
         return []
     rows = counted(sum(summary["sizes"][cluster] for cluster in clusters), "row")
     if len(clusters) == 1:

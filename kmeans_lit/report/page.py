@@ -12,15 +12,7 @@ from matplotlib.figure import Figure
 
 from kmeans_lit.report.figures import MAX_GROUPS, clusters_figure, colors, curve_figure, png, thumbnail, variant_markers
 from kmeans_lit.report.notes import change_table, outlier_notes, representative_names, row_counts, treatment
-from kmeans_lit.report.profiles import (
-    MAX_COLUMNS,
-    MAX_SUMMARIZED,
-    NOTABLE,
-    ColumnProfile,
-    Profiles,
-    largest,
-    value_format,
-)
+from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED, NOTABLE, ColumnProfile, largest, value_format
 from kmeans_lit.report.ranking import SCORES, Group, JobResult, Ranking, Setting, grouped, scoreboard
 from kmeans_lit.report.snapshot import Snapshot
 from kmeans_lit.tabular.columns import Kind
@@ -48,16 +40,6 @@ class Segment(NamedTuple):
     description: str
     means: tuple[Cell, ...]
     values: tuple[tuple[str, bool], ...]  # the representative's, and whether each was filled in
-
-
-def segments(profiles: Profiles, sizes: list[int], most: int) -> tuple[tuple[Cell, ...], list[Segment]]:
-    """Return the cells of all rows together, and the `most` largest clusters, the largest first."""
-    places = profiles.largest(sizes, most)
-    columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
-    overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
-    values = zip(*map(_representatives, columns), strict=True)
-    descriptions = [profiles.descriptions[place] for place in places]
-    return overall, list(map(Segment, clusters.tolist(), map(to_hex, colors(clusters)), descriptions, means, values))
 
 
 def _amounts(column: ColumnProfile) -> list[Cell]:
@@ -137,18 +119,23 @@ def _curves(ranking: Ranking, group: Group) -> dict[str, str]:
 
 
 def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int, leading: bool) -> dict[str, Any]:
+    """Lay out as many of the largest clusters as have room in `cells`, the largest first."""
     job, profiles = setting.best_job(ranking.score), snapshot.profiles
     summary, most = job.summary, max(_FEWEST_CLUSTERS, cells // (len(profiles.columns) + 2))
-    overall, clusters = segments(profiles, summary["sizes"], most)
+    places = profiles.largest(summary["sizes"], most)
+    columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
+    overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
+    values = zip(*map(_representatives, columns), strict=True)
+    descriptions = [profiles.descriptions[place] for place in places]
     return {
         "setting": setting,
         "job": job,
         "picture": _embedded(clusters_figure(snapshot, summary, legend=False)) if leading else None,
-        "columns": profiles.by_separation,
-        "separation": {column.name: column.separation for column in profiles.by_separation},
+        "columns": columns,
+        "separation": {column.name: column.separation for column in columns},
         "overall": overall,
-        "clusters": clusters,
-        "filled": any(filled for cluster in clusters for _, filled in cluster.values),
+        "clusters": list(map(Segment, clusters.tolist(), map(to_hex, colors(clusters)), descriptions, means, values)),
+        "filled": any(column.filled.any() for column in columns),
         "changes": change_table(summary, min(most, MAX_SUMMARIZED)) if "changes" in summary else None,
     }
 

@@ -50,34 +50,36 @@ class ColumnProfile:
         names = "means", "centers", "representatives", "filled", "offsets"
         return replace(self, **{name: getattr(self, name)[clusters] for name in names})
 
-    def plain(self, values: np.ndarray) -> list[Any]:
-        return plain_values(self.kind, self.categories, values, self.deviation)
+    def represented_by(self, values: np.ndarray) -> Self:
+        """Take the representatives' values, where they have any."""
+        if self.categories:  # a flag may hold other numbers than it was learnt from
+            values = values.clip(0, len(self.categories) - 2)
+        filled = np.isnan(values)
+        return replace(self, representatives=np.where(filled, self.representatives, values), filled=filled)
+
+    def plain(self, value: Any) -> Any:
+        """Return a value for JSON: a number in full, a date or a category as text, and shares by their categories."""
+        if np.ndim(value):
+            return {name: share for name, share in zip(self.categories, value.tolist(), strict=True) if share > 0}
+        write = float if self.kind == Kind.NUMBER else value_format(self.kind, self.categories, [], self.deviation)
+        return write(value) if np.isfinite(value) else None
 
 
 def value_format(
     kind: Kind, categories: Sequence[str], values: Iterable[float], spread: float | None = None, digits: int = 3
 ) -> Formatter:
     """Return a function that writes all of `values` alike. `spread` is the deviation of the column's rows."""
-    write: Formatter = partial(_date, "s" if spread and spread < _TIMED_WITHIN else "D")
-    if kind == Kind.NUMBER:
-        write = column_format(values, digits, spread=spread)
+    amount = column_format(values, digits, spread=spread)
+    unit: Any = "s" if spread and spread < _TIMED_WITHIN else "D"
 
-    def written(value: float) -> str:
+    def write(value: float) -> str:
         if np.isnan(value):
             return "-"
-        return categories[int(value)] if kind == Kind.CATEGORY else write(value)
+        if kind == Kind.DATE:
+            return np.datetime_as_string(np.datetime64(round(value * 86_400), "s"), unit).replace("T", " ")
+        return categories[int(value)] if kind == Kind.CATEGORY else amount(value)
 
-    return written
-
-
-def plain_values(kind: Kind, categories: Sequence[str], values: np.ndarray, spread: float) -> list[Any]:
-    """Return `values` for JSON or CSV: numbers in full, and dates and categories as text."""
-    write = float if kind == Kind.NUMBER else value_format(kind, categories, values, spread)
-    return [write(value) if np.isfinite(value) else None for value in values]
-
-
-def _date(unit: Any, days: float) -> str:
-    return str(np.datetime_as_string(np.datetime64(round(days * 86_400), "s"), unit)).replace("T", " ")
+    return write
 
 
 @dataclass(frozen=True)
@@ -160,23 +162,22 @@ class Profiles:
         """Return the entries `separation` and `profiles` of summary.json."""
         if summary["columns"] is None and summary["width"] > MAX_COLUMNS:  # an embedding means nothing to a reader
             return {}
-        places = np.sort(self.largest(summary["sizes"], MAX_SUMMARIZED))
-        columns = [column.of(places) for column in self.columns]
-        values = {
-            "center": {column.name: column.plain(column.centers) for column in columns},
-            "mean": {column.name: _means(column) for column in columns},
-            "representative": {column.name: column.plain(column.representatives) for column in columns},
-        }
+        profiles = [self._entry(place) for place in np.sort(self.largest(summary["sizes"], MAX_SUMMARIZED))]
         if summary.get("centers_only"):
-            del values["mean"]
-        profiles = [
-            {"cluster": int(self.clusters[place]), "description": self.descriptions[place]}
-            | {entry: {name: each[i] for name, each in cells.items()} for entry, cells in values.items()}
-            | {"filled": [column.name for column in columns if column.filled[i]]}
-            for i, place in enumerate(places)
-        ]
+            for profile in profiles:
+                del profile["mean"]
         separation = {column.name: column.separation for column in self.by_separation}
         return {"separation": separation, "profiles": profiles}
+
+    def _entry(self, place: int) -> dict[str, Any]:
+        return {
+            "cluster": int(self.clusters[place]),
+            "description": self.descriptions[place],
+            "center": {column.name: column.plain(column.centers[place]) for column in self.columns},
+            "mean": {column.name: column.plain(column.means[place]) for column in self.columns},
+            "representative": {column.name: column.plain(column.representatives[place]) for column in self.columns},
+            "filled": [column.name for column in self.columns if column.filled[place]],
+        }
 
 
 def _of_numbers(view: RunView, sample: Any, clusters: np.ndarray) -> tuple[list[ColumnProfile], list[list[Trait]]]:
@@ -208,15 +209,6 @@ def _of_numbers(view: RunView, sample: Any, clusters: np.ndarray) -> tuple[list[
         for own, ats in zip(offsets, farthest, strict=True)
     ]
     return columns, traits
-
-
-def _means(column: ColumnProfile) -> list[Any]:
-    if column.kind != Kind.CATEGORY:
-        return column.plain(column.means)
-    return [
-        {name: share for name, share in zip(column.categories, shares.tolist(), strict=True) if share > 0}
-        for shares in column.means
-    ]
 
 
 def describe(clusters: Sequence[Sequence[Trait]]) -> list[str]:

@@ -97,25 +97,34 @@ def _changes(summary: dict[str, Any]) -> str:
 
 
 def _codebooks(summary: dict[str, Any]) -> str:
-    header = ["Level", "Entries used", "Error left"] if "levels" in summary else ["Part", "Entries used", "Error"]
-    books = enumerate(zip(summary["used"], summary["errors"], strict=True))
-    write = score_format("inertia", summary["errors"])
-    rows = [[str(book), number(used), write(error)] for book, (used, error) in books]
-    more = [f"... and {len(rows) - _MAX_CLUSTERS:,} more"] if len(rows) > _MAX_CLUSTERS else []
-    return "\n".join([*_aligned([header, *rows[:_MAX_CLUSTERS]]), *more])
+    book, error = ("Level", "Error left") if "levels" in summary else ("Part", "Error")
+    errors = summary["errors"]
+    columns = [
+        [book, *map(str, range(len(errors)))],
+        ["Entries used", *map(number, summary["used"])],
+        [error, *map(score_format("inertia", errors), errors)],
+    ]
+    if "imbalances" in summary:
+        columns.append(["Imbalance", *map("{:.2f}".format, summary["imbalances"])])
+    more = [f"... and {len(errors) - _MAX_CLUSTERS:,} more"] if len(errors) > _MAX_CLUSTERS else []
+    return "\n".join(_aligned(list(zip(*columns, strict=True))[: 1 + _MAX_CLUSTERS]) + more)
 
 
 def _scores(summary: dict[str, Any]) -> str:
-    held_out = summary.get("rows_held_out")
-    samples = {"silhouette": summary.get("silhouette_rows"), "accuracy": held_out, "adjusted_rand": held_out}
+    remarks = {"silhouette": f"on {counted(summary.get('silhouette_rows', 0), 'row')}"}
+    if held_out := summary.get("rows_held_out"):
+        remarks["accuracy"] = remarks["adjusted_rand"] = f"on {counted(held_out, 'held-out row')}"
+    if summary.get("collisions"):
+        mend = "the last column" if summary.get("results", {}).get("codes.npy") else "results.unique=true"
+        remarks["collisions"] = f"rows repeat earlier codes; {mend} tells them apart"
     lines = []
     for name, score in SCORES.items():
-        if name in summary:
-            rows = samples.get(name) if summary[name] is not None else None
-            noun = "row" if name == "silhouette" else "held-out row"
-            remark = f"  on {counted(rows, noun)}" if rows else ""
-            text = "-" if (value := summary[name]) is None else score_format(name, [value])(value)
-            lines.append(f"{score.title:<19}{text}{remark}")
+        if (value := summary.get(name)) is not None:
+            lines.append(f"{score.title:<19}{score_format(name, [value])(value)}  {remarks.get(name, '')}".rstrip())
+        elif name in summary:
+            lines.append(f"{score.title:<19}-")
+    if "imbalance" in summary and summary.get("options", {}).get("model.balance"):
+        lines.append(f"{'Imbalance':<19}{summary['imbalance']:.2f}")
     return "\n".join(lines)
 
 

@@ -1,6 +1,6 @@
 """Each cluster's means in a table's own columns, without missing values, for when the scores' means will not do."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,20 +12,20 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.core.stats import TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.report.profiles import MAX_COLUMNS, divided
+from kmeans_lit.report.profiles import MAX_COLUMNS, MISSING_CATEGORY, ColumnProfile, divided
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.preparation import Preparation, PreparedColumn
 from kmeans_lit.tabular.roles import column_name
 
 MOST_PLAIN_COLUMNS = 256
+ColumnMeans = ColumnProfile
 
 
 def preparation_of(model: Model) -> Preparation:
     """Return the model's preparation, with flags as true/false, or for plain numbers one that changes nothing."""
     if model.preparation is None:
-        return Preparation(
-            tuple(PreparedColumn(column_name(model.columns, at)) for at in range(len(model.scaler.mean)))
-        )
+        names = (column_name(model.columns, at) for at in range(len(model.scaler.mean)))
+        return Preparation(tuple(map(PreparedColumn, names)))
     truth = partial(PreparedColumn, kind=Kind.TRUTH, categories=("false", "true"))
     return Preparation(tuple(truth(one.name) if one.flag else one for one in model.preparation.columns))
 
@@ -41,60 +41,82 @@ def needs_totals(model: Model, dataset: Dataset) -> bool:
     return model.preparation is not None or model.missing == "mean" or model.scaler.cosine
 
 
-@dataclass(frozen=True)
-class ColumnMeans:
-    """The means of the F model columns made from one input column. A compressed amount adds its plain mean last."""
-
-    present: np.ndarray  # K: the weight of the rows that have a value
-    means: np.ndarray  # K x F; NaN where there are none
-    overall: np.ndarray  # F
-    variance: np.ndarray  # F
-
-    def separation(self, features: slice) -> float:
-        between = self.present @ np.nan_to_num(self.means - self.overall) ** 2 / self.present.sum()
-        return float(divided(between[features].sum(), self.variance[features].sum()).clip(0, 1))
-
-
 class ColumnTotals:
-    """Adds up the columns by cluster, from batches in which missing values are still NaN."""
+    """Adds up the model's columns by cluster, from batches in which missing values are still NaN."""
 
     def __init__(self, model: Model, world: World) -> None:
-        self.preparation, self.world, self.device = preparation_of(model), world, model.device
-        spans = zip(self.preparation.columns, self.preparation.spans, strict=True)
-        amounts = [(span.start, column.knee) for column, span in spans if column.kind == Kind.COMPRESSED]
-        self.amounts = [at for at, _ in amounts]
-        self.knees = torch.tensor([knee for _, knee in amounts], dtype=torch.float64)
-        self.firsts = [span.start for span in self.preparation.spans]
+        self.model, self.preparation, self.world = model, preparation_of(model), world
+        self.columns = list(zip(self.preparation.columns, self.preparation.spans, strict=True))
+        self.knees = {span.start: column.knee for column, span in self.columns if column.kind == Kind.COMPRESSED}
         # Sums are taken from near the mean, so that no digits cancel. Those of categories stay exact counts.
         self.origin = self._with_amounts(model.scaler.mean[None])[0]
-        for column, span in zip(self.preparation.columns, self.preparation.spans, strict=True):
+        for column, span in self.columns:
             self.origin[span] *= not column.categories
-        self.sums, self.squares = self.origin.new_zeros(model.k, len(self.origin)), torch.zeros_like(self.origin)
-        self.present = self.origin.new_zeros(model.k, len(self.firsts))
+        self.sums, self.present, self.absent = self.origin.new_zeros(3, model.k, len(self.origin))
+        self.squares = torch.zeros_like(self.origin)
 
     def update(self, batch: Batch, labels: Tensor) -> None:
         fitted = batch.fitted()
-        parts = batch.rows.cpu()[fitted], labels.long()[fitted], batch.weights_or_ones().cpu()[fitted]
+        parts = batch.rows.cpu()[fitted], labels.long()[fitted], batch.weights_or_ones().cpu()[fitted, None]
         tiles = (part.split(max(64, TILE_CELLS // len(self.origin))) for part in parts)
         for rows, own, weights in zip(*tiles, strict=True):
             gaps = self._with_amounts(rows.double()).sub_(self.origin)
-            self.present.index_add_(0, own, weights[:, None] * ~gaps[:, self.firsts].isnan())
-            weighted = gaps.nan_to_num_() * weights[:, None]
-            self.sums.index_add_(0, own, weighted)
+            self.present.index_add_(0, own, weights * ~gaps.isnan())
+            self.absent.index_add_(0, own, weights * gaps.isnan())
+            self.sums.index_add_(0, own, weighted := gaps.nan_to_num_() * weights)
             self.squares += (weighted * gaps).sum(0)
 
-    def compute(self) -> list[ColumnMeans]:
-        """All processes must call this."""
-        totals = self.world.all_reduce(*(part.to(self.device) for part in (self.present, self.sums, self.squares)))
-        present, sums, squares = (part.cpu().numpy() for part in totals)
-        width, origin, found = len(self.origin) - len(self.amounts), self.origin.numpy(), []
-        for weights, span in zip(present.T, self.preparation.spans, strict=True):
-            own = [*range(width)[span], *(width + i for i, at in enumerate(self.amounts) if at == span.start)]
-            with np.errstate(invalid="ignore"):
-                means, overall = sums[:, own] / weights[:, None], sums[:, own].sum(0) / weights.sum()
-                variance = (squares[own] / weights.sum() - overall**2).clip(0)
-            found.append(ColumnMeans(weights, means + origin[own], overall + origin[own], variance))
-        return found
+    @np.errstate(invalid="ignore")  # a cluster may have no value in a column
+    def compute(self) -> list[ColumnProfile]:
+        """All processes must call this. No representative is read yet, so each has what fills in a missing value."""
+        model, parts = self.model, (self.sums, self.present, self.absent, self.squares)
+        totals = self.world.all_reduce(*(part.to(model.device) for part in parts))
+        sums, present, absent, squares = (part.cpu().numpy() for part in totals)
+        weights, origin = present.sum(0), self.origin.numpy()
+        means, overall = sums / present, sums.sum(0) / weights
+        variance, gaps = (squares / weights - overall**2).clip(0), np.nan_to_num(means - overall)
+        between = (present * gaps**2).sum(0) / weights
+        amounts = {at: len(model.scaler.mean) + place for place, at in enumerate(self.knees)}
+        restored = self.preparation.restore(model.centers), self.preparation.restore(model.scaler.mean[None])
+        profiles = []
+        for (column, span), centers, fill in zip(self.columns, *restored, strict=True):
+            at, plain = span.start, amounts.get(span.start, span.start)
+            profile = ColumnProfile(
+                name=column.name,
+                means=means[:, plain] + origin[plain],
+                overall=np.array(overall[plain] + origin[plain]),
+                deviation=float(np.sqrt(variance[plain])),
+                centers=centers,
+                representatives=fill,
+                filled=np.ones(model.k, bool),
+                offsets=divided(gaps[:, at], np.sqrt(variance[at])),
+                separation=float(divided(between[span].sum(), variance[span].sum()).clip(0, 1)),
+                kind=column.shown_as,
+                sign=column.sign,
+                compressed=column.kind == Kind.COMPRESSED,
+            )
+            if column.categories:
+                counts = sums[:, span].clip(0, present[:, span])  # a flag may hold other numbers than 0 and 1
+                if column.kind == Kind.TRUTH:
+                    counts = np.c_[present[:, at] - counts[:, 0], counts]
+                profile = _as_category(profile, column.categories, np.c_[counts, absent[:, at]])
+            profiles.append(profile)
+        return profiles
 
     def _with_amounts(self, rows: Tensor) -> Tensor:
-        return torch.cat([rows, rows[:, self.amounts].sinh() * self.knees], 1)
+        """Append the compressed amounts as they were, for their plain means."""
+        return torch.column_stack([rows, *(rows[:, at].sinh() * knee for at, knee in self.knees.items())])
+
+
+def _as_category(profile: ColumnProfile, names: tuple[str, ...], counts: np.ndarray) -> ColumnProfile:
+    """`counts` has each cluster's weight in each category, and last that of its rows without one."""
+    return replace(
+        profile,
+        categories=[*names, MISSING_CATEGORY],
+        means=divided(counts, counts.sum(1, keepdims=True)),
+        overall=counts.sum(0) / counts.sum(),
+        centers=profile.centers.argmax(1).astype(float),
+        representatives=np.full(len(counts), len(names), float),
+        offsets=np.zeros(len(counts)),
+        deviation=0.0,
+    )

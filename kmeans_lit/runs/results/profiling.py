@@ -12,19 +12,9 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.report.figures import write_clusters
 from kmeans_lit.report.notes import BARELY, small_clusters
-from kmeans_lit.report.profiles import (
-    MAX_COLUMNS,
-    MAX_SUMMARIZED,
-    MISSING_CATEGORY,
-    ColumnProfile,
-    RunView,
-    divided,
-    largest,
-    plain_values,
-    value_format,
-)
+from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED, ColumnProfile, RunView, largest, value_format
 from kmeans_lit.report.snapshot import profiled
-from kmeans_lit.runs.results.column_totals import ColumnMeans, preparation_of
+from kmeans_lit.runs.results.column_totals import preparation_of
 from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Stage
 from kmeans_lit.tabular.columns import Kind
@@ -77,72 +67,31 @@ def center_columns(model: Model) -> list[tuple[str, Any]]:
     prepared = model.preparation
     for column, span, values in zip(prepared.columns, prepared.spans, prepared.restore(model.centers), strict=True):
         spread = float(model.scaler.deviation[span.start])
-        found.append((column.name, plain_values(column.shown_as, column.categories, _single(values), spread)))
+        write = (
+            float if column.shown_as == Kind.NUMBER else value_format(column.shown_as, column.categories, [], spread)
+        )
+        found.append((column.name, list(map(write, values.argmax(1) if column.categories else values))))
         found += [(f"{column.name}={name}", values[:, at].round(6)) for at, name in enumerate(column.categories)]
     return found
-
-
-def _single(restored: np.ndarray) -> np.ndarray:
-    return restored if restored.ndim == 1 else restored.argmax(1).astype(float)
 
 
 def _representatives(stage: Stage) -> dict[str, Any]:
     """Read the representatives that will be shown, and return the fields of `RunView` that depend on them."""
     assert stage.measures is not None
-    model, dataset, totals = stage.model, stage.dataset, stage.measures.columns
-    nearest = stage.summary["representatives"]
+    model, dataset, columns = stage.model, stage.dataset, stage.measures.columns
+    nearest, mean = stage.summary["representatives"], model.scaler.mean.numpy()
     clusters = [cluster for cluster in profiled(stage.summary["sizes"]) if nearest[cluster] is not None]
-    places, mean = np.array([nearest[cluster] for cluster in clusters], int), model.scaler.mean.numpy()
-    if totals is None:
+    clusters.sort(key=lambda cluster: nearest[cluster])  # rows are read in the input's order
+    places = np.array([nearest[cluster] for cluster in clusters], int)
+    if columns is None:
         rows = np.zeros((model.k, len(mean)))
         rows[clusters] = dense(replace(dataset, fill=None).take(places).rows).double().numpy()
         gaps = np.isnan(rows)
         return {"representatives": np.where(gaps, mean, rows) if gaps.any() else rows, "filled": gaps}
-    prepared, order = preparation_of(model), np.argsort(places)
-    readable = np.full((model.k, len(totals)), np.nan)
-    readable[np.take(clusters, order)] = dataset.readable.read(places[order], places[order] + 1)
-    rows = prepared.prepare(readable)
-    rows = np.where(np.isnan(rows), mean, rows)
-    parts = prepared.columns, totals, prepared.restore(model.centers), readable.T, prepared.restore(rows)
-    table = [_column(*own, stage.measures.weights) for own in zip(*parts, strict=True)]  # type: ignore[call-arg]
-    return {"representatives": rows, "table": table, "owners": prepared.owners}
-
-
-def _column(
-    column: PreparedColumn, totals: ColumnMeans, centers: np.ndarray, readable: np.ndarray, restored: np.ndarray,
-    weights: torch.Tensor,
-) -> ColumnProfile:  # fmt: skip
-    """`readable` has the representatives' values, and `restored` the same with what stands in for a missing one."""
-    filled, categories = np.isnan(readable), list(column.categories)
-    if categories:
-        shares = np.nan_to_num(totals.means).clip(0, 1)
-        readable = readable.clip(0, len(categories) - 1)  # a flag may hold other numbers than it was learnt from
-        counts = totals.present[:, None] * (np.c_[1 - shares, shares] if column.kind == Kind.TRUTH else shares)
-        absent = weights.numpy() - totals.present
-        counts = np.c_[counts, absent * (absent > 1e-9 * totals.present)]  # the rest is rounding
-        means, overall = divided(counts, counts.sum(1, keepdims=True)), counts.sum(0) / counts.sum()
-        offsets, deviation, features = np.zeros(len(means)), 0.0, slice(None)
-        categories.append(MISSING_CATEGORY)
-        restored = np.full(len(means), categories.index(MISSING_CATEGORY), float)
-    else:
-        means, overall, features = totals.means[:, -1], np.array(totals.overall[-1]), slice(1)
-        offsets = np.nan_to_num(divided(totals.means[:, 0] - totals.overall[0], np.sqrt(totals.variance[0])))
-        deviation = float(np.sqrt(totals.variance[-1]))
-    return ColumnProfile(
-        name=column.name,
-        means=means,
-        overall=overall,
-        deviation=deviation,
-        centers=_single(centers),
-        representatives=np.where(filled, restored, readable),
-        filled=filled,
-        offsets=offsets,
-        separation=totals.separation(features),
-        kind=column.shown_as,
-        sign=column.sign,
-        compressed=column.kind == Kind.COMPRESSED,
-        categories=categories,
-    )
+    prepared, readable = preparation_of(model), np.full((model.k, len(columns)), np.nan)
+    readable[clusters] = dataset.readable.read(places, places + 1)
+    rows, table = prepared.prepare(readable), list(map(ColumnProfile.represented_by, columns, readable.T))
+    return {"representatives": np.where(np.isnan(rows), mean, rows), "table": table, "owners": prepared.owners}
 
 
 def changes_since(origin: Model, model: Model, radii: torch.Tensor) -> dict[str, Any]:
