@@ -34,10 +34,10 @@ from omegaconf import DictConfig
 from kmeans_lit.cli.composition import require_values, to_options
 from kmeans_lit.cli.quoting import quote
 from kmeans_lit.config import TrainConfig, without_credentials
-from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted
+from kmeans_lit.errors import Interrupted, StoreOutage, UserError, redacted, require_choice
 from kmeans_lit.io.remote import Url, in_full
 from kmeans_lit.parallel import lifeline, ranks
-from kmeans_lit.report.ranking import SCORES, JobResult, Ranking, grouped
+from kmeans_lit.report.ranking import CODEBOOK_SCORES, SCORES, JobResult, Ranking, grouped
 from kmeans_lit.report.terminal import sweep_text
 from kmeans_lit.runs.folder import PRIVATE, Folder
 from kmeans_lit.runs.folder.bucket import scratch_folder
@@ -63,6 +63,11 @@ def run_sweep(hydra: Hydra, primary: str, config: DictConfig, options: TrainConf
     swept = {key: latest[key] for key in sorted(latest) if latest[key].is_sweep_override()}
     launcher, searching = config.hydra.launcher._target_.rpartition(".")[2], "direction" in config.hydra.sweeper
     _refuse_impossible(config, options, swept, launcher)
+    if options.model.levels or options.model.parts or {"model.levels", "model.parts"} & swept.keys():
+        if options.score == "elbow":  # the default, which codebooks do not have
+            options.score = "holdout_inertia" if options.data.holdout else "inertia"
+            overrides.append(f"score={options.score}")
+        require_choice("With codebooks, score", options.score, CODEBOOK_SCORES)
     # A child starts late, and may see its own sweep's first files.
     folder = sweep_folder(out, options.resume or ranks.is_child())
 
@@ -197,8 +202,6 @@ def _folder_name(values: dict[str, Any]) -> str:
 
 def _refuse_impossible(config: DictConfig, options: TrainConfig, swept: dict[str, Override], launcher: str) -> None:
     several = ranks.are_several(options.trainer)
-    if options.model.levels or options.model.parts or {"model.levels", "model.parts"} & swept.keys():
-        raise UserError("A sweep ranks clusterings, and codebooks have none of its scores. Train each by itself.")
     jobs, grid = 1, config.hydra.sweeper._target_.endswith(".BasicSweeper")
     for key, override in swept.items():
         if key in _SAME_FOR_ALL_JOBS or (several and key == "trainer.accelerator"):

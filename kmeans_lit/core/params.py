@@ -79,10 +79,6 @@ class Hyperparameters(ModelConfig):
             raise UserError("Codebooks are either residual or a product. Give model.levels or model.parts, not both.")
         if self.books and self.bounded:
             raise UserError("Size bounds are for a single clustering. Leave them out, or model.levels and model.parts.")
-        if self.books and self.distance == "cosine":
-            raise UserError(
-                "Codebooks reconstruct rows, which model.distance=cosine cannot. Leave it out, and normalize the rows."
-            )
         if not isinstance(self.balance, bool):
             raise UserError(f"model.balance must be true or false, not {self.balance!r}.")
         if (self.bounded or self.balance) and self.algorithm == "lloyd":

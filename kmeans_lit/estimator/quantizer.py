@@ -40,7 +40,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         The others: As in `KMeans`.
 
     Attributes:
-        codebooks_ (M x K x width): Read-only, in the rows' units.
+        codebooks_ (M x K x width): Read-only, in the rows' units. Under cosine the codes stand for directions.
         errors_ (M): The fitted rows' squared error that is left after each level, or in each part.
         inertia_: That of the whole reconstruction.
         n_iter_, n_features_in_, feature_names_in_, module_: As in `KMeans`.
@@ -62,6 +62,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         max_iter: int = 300,
         tol: float | None = None,
         random_state: Any = None,
+        distance: str = "euclidean",
         kernel: str = "auto",
         sample_size: int | None = None,
         routing: str = "auto",
@@ -73,7 +74,7 @@ class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.n_clusters, self.levels, self.parts, self.init, self.max_iter = n_clusters, levels, parts, init, max_iter
         self.tol, self.random_state, self.kernel, self.sample_size = tol, random_state, kernel, sample_size
         self.routing, self.batch_size, self.accelerator, self.devices = routing, batch_size, accelerator, devices
-        self.balance = balance
+        self.distance, self.balance = distance, balance
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         self._fit(X, sample_weight)

@@ -22,6 +22,7 @@ SCORES = {
     "elbow": Score("Elbow", 1, 0.1),
     "inertia": Score("Inertia", -1, 0.02),
     "holdout_inertia": Score("Held-out inertia", -1, 0.02),
+    "collisions": Score("Collisions", -1, 0.02),
     "calinski_harabasz": Score("Calinski-Harabasz", 1, 0.02),
     "davies_bouldin": Score("Davies-Bouldin", -1, 0.02),
     "silhouette": Score("Silhouette", 1),
@@ -29,8 +30,9 @@ SCORES = {
     "adjusted_rand": Score("Adjusted Rand", 1),
 }
 INERTIAS = {"inertia", "holdout_inertia"}
-_FAVOR_LARGE_K = {*INERTIAS, "accuracy"}  # smaller clusters are tighter and purer, whatever the true K
-_UNBOUNDED = {*INERTIAS, "calinski_harabasz"}
+CODEBOOK_SCORES = ("inertia", "holdout_inertia", "collisions")
+_FAVOR_LARGE_K = {*CODEBOOK_SCORES, "accuracy"}  # smaller clusters are tighter and purer, whatever the true K
+_UNBOUNDED = {*CODEBOOK_SCORES, "calinski_harabasz"}
 _TIE_GAP, MOST_TIES = 0.01, 3
 _FAINT_ELBOW, _CLEAR_ELBOW = 2, 3  # a mere outline, such as a square's at K=4, gives elbows in between
 _TIGHTNESS_NEEDED = {_FAINT_ELBOW: 1.15, _CLEAR_ELBOW: 1}  # for such an elbow to show clusters
@@ -150,6 +152,8 @@ class Group:
         title, best = SCORES[score].title, self.best(score)
         if best is None:
             return [f"No job has a value for {title}, so no K is chosen. Choose another with score=."]
+        if "errors" in best.jobs[0].summary:  # of codebooks, which have no right K
+            return ["More codes tend to leave less error and fewer collisions. Take the fewest that are good enough."]
         tried = sorted({setting.k for setting in self.settings if setting.scored(score)})
         if len(tried) == 1:
             return [f"Only K={best.k} was scored, so there is no other K to compare it with."]
@@ -278,7 +282,7 @@ def _score_cells(setting: Setting, score: str, write: Formatter) -> tuple[str, s
 def _caption(ranking: Ranking) -> str:
     sentences = ["Medians over seeds, with their ranges below."] if ranking.has_seeds else []
     summaries = [job.summary for job in ranking.finished]
-    if sizes := sorted({summary["silhouette_rows"] for summary in summaries if summary["silhouette"] is not None}):
+    if sizes := sorted({one["silhouette_rows"] for one in summaries if one.get("silhouette") is not None}):
         sentences.append(f"Silhouette is measured on {' or '.join(counted(size, 'row') for size in sizes)}.")
     if "accuracy" in ranking.scores and all(summary["rows_held_out"] for summary in summaries):
         sentences.append("Accuracy and adjusted Rand are measured on the held-out rows.")

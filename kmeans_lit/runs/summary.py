@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +91,8 @@ class CodeScores(_Counts):
             self.kind: len(used),
             "errors": errors,
             "used": used,
+            "imbalance": mean(map(_imbalance, sizes)),
+            "imbalances": list(map(_imbalance, sizes)),
         }
 
 
@@ -119,7 +122,7 @@ class Scores(_Counts):
     def of_labelling(self) -> dict[str, Any]:
         """Return the entries that training and predicting share."""
         sizes = self.separation.sizes_and_means()[0].tolist()
-        entries = self._of_rows(sum(sizes), self.inertia.compute()) | {"sizes": sizes}
+        entries = self._of_rows(sum(sizes), self.inertia.compute()) | {"sizes": sizes, "imbalance": _imbalance(sizes)}
         if self.others:
             counts = np.sum(self.world.all_gather(self.rows_other.tolist()), axis=0).tolist()
             entries["rows_other"] = {name: count for name, count in zip(self.others, counts, strict=True) if count}
@@ -174,6 +177,11 @@ class Scores(_Counts):
 
     def _counts(self) -> Tensor:
         return self.contingency.compute().cpu().view(2, self.model.k, len(self.source.classes))
+
+
+def _imbalance(sizes: list[int]) -> float:
+    """K times the sum of the squared shares, which is 1 for equal sizes."""
+    return len(sizes) * sum(size**2 for size in sizes) / sum(sizes) ** 2 if any(sizes) else 1.0
 
 
 def _finite(value: Tensor | float) -> float | None:

@@ -89,6 +89,21 @@ def test_given_codebooks_keep_their_codes(kind):
     np.testing.assert_array_equal(second.module_(ROWS), second.transform(ROWS))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_cosine_quantizes_the_directions(kind):
+    rows = ROWS[::3] * 10.0 ** np.random.default_rng(0).integers(-20, 20, (1000, 1))
+    rows[5] = 0
+    directions = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-100)
+    quantizer = Quantizer(8, distance="cosine", random_state=0, **{kind: 2}).fit(rows)
+    codes, errors = greedy_codes(directions, quantizer.codebooks_, kind)
+    np.testing.assert_array_equal(quantizer.transform(3 * rows), codes)
+    np.testing.assert_allclose(quantizer.errors_, errors, rtol=1e-4)
+    plain = Quantizer(8, random_state=0, **{kind: 2}).fit(directions)
+    assert quantizer.inertia_ == pytest.approx(plain.inertia_, rel=0.02)
+    again = Quantizer(8, distance="cosine", init=quantizer.codebooks_, **{kind: 2}).fit_transform(rows)
+    assert (again == codes).mean() > 0.95
+
+
 def test_codes_take_the_smallest_type():
     assert [Quantizer(k, max_iter=1).fit_transform(ROWS[:600]).dtype for k in (256, 257)] == [np.uint8, np.uint16]
 
@@ -104,7 +119,6 @@ def test_it_is_a_scikit_learn_estimator():
         ({"levels": 2, "parts": 2}, "not both"),
         ({"parts": 4}, "These do: 1, 2, 3, 6"),
         ({"levels": 0}, "whole number"),
-        ({"levels": 2, "distance": "cosine"}, "normalize the rows"),
         ({"parts": 2, "max_size": 1000}, "single clustering"),
         ({"levels": 2, "init": np.zeros((4, 6))}, "2 codebooks of k=4"),
     ],

@@ -114,7 +114,7 @@ def test_a_table_gets_codes_in_its_own_units(kind, capsys):
     ("arguments", "message"),
     [
         (["model.min_size=2000"], "hold 8,000 rows, and there are 6,000"),
-        (["-m", "k=2,3", "model.levels=2"], "A sweep ranks clusterings"),
+        (["-m", "k=2,3", "model.levels=2", "score=silhouette"], "one of inertia, holdout_inertia, collisions"),
         (["model.parts=2", "results.nearest=2"], "not for codebooks"),
     ],
 )

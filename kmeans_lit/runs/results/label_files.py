@@ -1,6 +1,7 @@
 """The .npy files with an entry per input row: an observer that writes them, and a reader for what is made of them."""
 
 from collections.abc import Callable, Sequence
+from typing import IO
 
 import numpy as np
 import torch
@@ -84,12 +85,14 @@ class RowFiles:
             return
         with (self.stage.folder / name).open("r+b" if name in self._header_bytes else "wb") as file:
             if name not in self._header_bytes:
-                shape = self.stage.dataset.shape[0], *values.shape[1:]
-                header = {"descr": values.dtype.str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(file, header)
+                write_header(file, values.dtype, (self.stage.dataset.shape[0], *values.shape[1:]))
                 self._header_bytes[name] = file.tell()
             file.seek(self._header_bytes[name] + top * values[0].nbytes)
             file.write(values.tobytes())
+
+
+def write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
 
 
 def read_back(stage: Stage, rows: slice | np.ndarray) -> list[np.ndarray]:

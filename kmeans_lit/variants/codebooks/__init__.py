@@ -22,14 +22,18 @@ class Codebooks(Model):
     """A model with M labels and M squared distances per row, one from each of its `books`.
 
     A book's rows are its slice of the columns or, if they are `residual`, what the book before left of its points.
+    Under cosine a `scaler` first turns the rows into directions. The books are Euclidean even then, since entries
+    that must lie on the sphere leave more error.
     """
 
-    def __init__(self, books: list[Model], residual: bool, columns: list[str] | None, missing: str) -> None:
+    def __init__(
+        self, books: list[Model], residual: bool, columns: list[str] | None, missing: str, scaler: Scaler | None = None
+    ) -> None:
         self.books, self.residual = books, residual
-        scalers = [book.scaler for book in (books[:1] if residual else books)]
-        mean, deviation = torch.cat([part.mean for part in scalers]), torch.cat([part.deviation for part in scalers])
-        # It describes the whole input. The books scale their rows themselves.
-        scaler = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, scalers[0].standardized, cosine=False)
+        if scaler is None:  # this one only describes the whole input. The books scale their rows themselves.
+            parts = [book.scaler for book in (books[:1] if residual else books)]
+            mean, deviation = torch.cat([part.mean for part in parts]), torch.cat([part.deviation for part in parts])
+            scaler = Scaler(mean, deviation, torch.zeros_like(mean), 1.0, parts[0].standardized, cosine=False)
         super().__init__(scaler, books[0].state, books[0].kernel, columns, missing)
         self.follow_books()
 
@@ -41,7 +45,7 @@ class Codebooks(Model):
 
     @property
     def centers(self) -> Tensor:
-        """M x K x width, in the input's units."""
+        """M x K x width, in the input's units or, under cosine, among the directions."""
         scales = self._beneath([book.scaler.scale for book in self.books])
         return torch.stack([book.centers * scale for book, scale in zip(self.books, scales, strict=True)])
 
@@ -54,7 +58,8 @@ class Codebooks(Model):
     def points(self, rows: Tensor) -> Tensor:
         if is_sparse(rows):
             raise UserError("Codebooks need dense rows, and these are sparse. Pass them dense.")
-        return self.filled(rows)
+        rows = self.filled(rows)
+        return self.scaler.transform(rows, self.device, torch.float64) if self.scaler.cosine else rows
 
     def share(self, rows: Tensor, number: int) -> Tensor:
         return rows if self.residual else rows.chunk(len(self.books), 1)[number]

@@ -10,6 +10,7 @@ from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.fitter import Draw, Fitter
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.stats import DatasetStats, Moments
 from kmeans_lit.core.step import Measurement
@@ -26,7 +27,9 @@ class CodebookFitter(Fitter):
 
     def begin(self, world: World, device: torch.device, resume: bool) -> None:
         super().begin(world, device, resume)
-        self._book_params = replace(self.params, levels=None, parts=None, init="k-means++", tol=self.params.book_tol)
+        self._book_params = replace(
+            self.params, levels=None, parts=None, init="k-means++", distance="euclidean", tol=self.params.book_tol
+        )
 
     @without_autocast()
     def start(self, stats: DatasetStats, draw: Draw) -> None:
@@ -39,9 +42,14 @@ class CodebookFitter(Fitter):
             fitting = ", ".join(str(parts) for parts in range(1, width + 1) if width % parts == 0)
             raise UserError(f"model.parts={count} does not cut {width} columns into equal slices. These do: {fitting}.")
         self.params.require_room(width * count if residual else width)
-        starts = self._start_levels if residual else self._start_parts
-        books = starts(replace(stats, columns=None, missing="error"), *draw(self.sample_size(width)))
-        self.model, self.started = Codebooks(books, residual, stats.columns, stats.missing), True
+        rows, weights = draw(self.sample_size(width))
+        scaler, book_stats = None, replace(stats, columns=None, missing="error")
+        if self.params.distance == "cosine":
+            scaler = Scaler.around(rows, stats.mean, stats.deviation, stats.standardize, cosine=True)
+            rows = scaler.transform(rows, rows.device, torch.float64)
+            book_stats = _stats_of(rows, weights, book_stats)
+        books = (self._start_levels if residual else self._start_parts)(book_stats, rows, weights)
+        self.model, self.started = Codebooks(books, residual, stats.columns, stats.missing, scaler), True
 
     def finish(self, batches: Iterable | None = None) -> None:
         super().finish()  # an entry that no row has chosen does no harm
@@ -81,9 +89,7 @@ class CodebookFitter(Fitter):
         for number in range(1, self.params.books):
             book, factor = books[-1], factor * books[-1].scaler.factor
             rows = _residuals(book, rows)
-            mean, deviation = Moments.of(rows, weights).mean_and_deviation(float(weights.sum()))
-            stats = replace(stats, mean=mean, deviation=deviation, standardize=False)
-            books.append(self._start_book(number, stats, rows, weights, factor))
+            books.append(self._start_book(number, _stats_of(rows, weights, stats), rows, weights, factor))
         return books
 
     def _start_book(
@@ -101,6 +107,12 @@ class CodebookFitter(Fitter):
         fitter = Fitter(params, book, self.requests)
         fitter.begin(self.world, self.device, resume=True)
         return fitter
+
+
+def _stats_of(rows: Tensor, weights: Tensor, stats: DatasetStats) -> DatasetStats:
+    """Describe directions or residuals by a sample of them. They have been scaled already."""
+    mean, deviation = Moments.of(rows, weights).mean_and_deviation(float(weights.sum()))
+    return replace(stats, mean=mean, deviation=deviation, standardize=False)
 
 
 def _learn(fitter: Fitter, batch: Batch, last: bool, budget: Budget) -> Measurement | None:
