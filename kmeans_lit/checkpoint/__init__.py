@@ -125,14 +125,16 @@ def _load_optional(stored: dict[str, Any], model: Model, params: Hyperparameters
 
 def _save_model(model: Model) -> dict[str, Any]:
     if isinstance(model, Codebooks):
-        return {"books": list(map(_save_model, model.books)), **_save(model, CODEBOOKS)}
+        space = {"space": _save(model.scaler, SCALER)} if model.scaler.cosine else {}
+        return {"books": list(map(_save_model, model.books)), **space, **_save(model, CODEBOOKS)}
     return {"space": _save(model.scaler, SCALER), "fit": _stored(model.state), **_save(model, MODEL)}
 
 
 def _load_model(stored: dict[str, Any], params: Hyperparameters) -> Model:
     if "books" in stored:
         books = [_load_model(book | {"format_version": stored["format_version"]}, params) for book in stored["books"]]
-        return Codebooks(books, **_load(stored, CODEBOOKS))
+        scaler = Scaler(**_load(stored["space"], SCALER)) if "space" in stored else None
+        return Codebooks(books, scaler=scaler, **_load(stored, CODEBOOKS))
     if stored["format_version"] == 1:
         stored = stored | {"fit": format_1.upgrade_fit(stored["fit"])}
     if stored["format_version"] <= 2:

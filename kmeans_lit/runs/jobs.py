@@ -35,6 +35,7 @@ from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
 from kmeans_lit.runs.results.outputs import SUMMARY, Output
 from kmeans_lit.runs.results.plan import check_results, plan_results, with_earlier_results
+from kmeans_lit.runs.results.unique_codes import taken_files
 from kmeans_lit.runs.summary import check_classes
 from kmeans_lit.runs.tracking import CONFIG, log_results, write_config
 from kmeans_lit.runs.training import (
@@ -49,7 +50,7 @@ from kmeans_lit.wording import printable
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy", "timeout", "precision", "enable_progress_bar")
 BYTES_PER_CELL = 190  # of K x D: a command's peak, which comes as it writes the checkpoint and the picture
-INHERITED = ("k", "model.distance", "model.levels", "model.parts", "model.min_size", "model.max_size")
+INHERITED = ("k", "model.distance", "model.levels", "model.parts", "model.balance", "model.min_size", "model.max_size")
 NO_STEPS = {"max_steps": 0, "max_epochs": -1}
 
 
@@ -87,7 +88,8 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         trainer.limit_val_batches = 0
     check_classes(params, source.classes)
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
-    folder.protect([*source.files, *([] if config.model.init in SEEDINGS else [locate(config.model.init)])])
+    given = [] if config.model.init in SEEDINGS else [locate(config.model.init)]
+    folder.protect([*source.files, *given, *taken_files(config.results)])
     results = plan_results(config.results, params, source, in_sweep=in_sweep)
     checkpoint, missing = resuming.work_left(folder, results.names, bool(finished), options, limits)
     results = results.adding_to(finished, missing)
@@ -166,7 +168,7 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     source = data.dataset(model).as_fitted(model).source
     check_classes(params, source.classes)
     _tell(describe_input(source, model.preparation), trainer)
-    folder.protect([*source.files, saved])
+    folder.protect([*source.files, saved, *taken_files(config.results)])
     results = plan_results(config.results, params, source, fitted=False)
     if config.composed:
         results.outputs.append(Output([CONFIG], write=partial(write_config, config)))

@@ -25,3 +25,12 @@ def test_members_are_added_to_a_finished_run_and_leave_with_its_centers(s3, comm
     assert members["cluster"].to_pylist() == sorted(s3.load(f"{out}/nearest.npy")[:, 0])
     assert "Removed members" in command(*run, "trainer.max_epochs=2")
     assert not [name for name in s3.names(out) if name.startswith(("members", "nearest"))]
+
+
+def test_taken_codes_may_be_in_a_bucket(s3, command):
+    rows = f"data.path={s3.save('rows.npy', np.arange(40.0).reshape(20, 2))}"
+    command("train", "k=2", "model.levels=2", "results.unique=true", rows, f"out={s3.bucket}/day/0")
+    for day, taken in enumerate(["0", "*"], 1):
+        options = f"ckpt={s3.bucket}/day/0/model.ckpt", f"results.taken={s3.bucket}/day/{taken}/codes.npy"
+        command("predict", rows, *options, f"out={s3.bucket}/day/{day}")
+    assert len(np.unique(np.vstack([s3.load(f"{s3.bucket}/day/{day}/codes.npy") for day in range(3)]), axis=0)) == 60

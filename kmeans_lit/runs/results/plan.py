@@ -16,9 +16,10 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import write_centers_csv
 from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results import result_table as table
-from kmeans_lit.runs.results.label_files import CODES, LABELS, NEAREST, label_files, nearest_files
+from kmeans_lit.runs.results.label_files import LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
+from kmeans_lit.runs.results.unique_codes import codes_output
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
@@ -31,7 +32,7 @@ def plan_results(
     config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True, in_sweep: bool = False
 ) -> Results:
     """List all that a command writes beside its summary. `config` has passed `check_results`."""
-    outputs = [Output(list(CODES if params.books else LABELS), observer=label_files, source=True)]
+    outputs = [codes_output(config, params) if params.books else Output(list(LABELS), label_files, source=True)]
     if fitted and params.books:
         outputs += [Output([MODEL], write=write_checkpoint), Output(["codebooks.npy"], write=write_codebooks)]
     elif fitted:
@@ -83,12 +84,15 @@ def optional_results_in(folder: Folder) -> list[str]:
 def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
     """Refuse what is wrong whatever the input, which may take long to open."""
     require_choice("results.table", config.table, ("auto", "csv", "parquet", "none"))
-    if not isinstance(config.members, bool):
-        raise UserError(f"results.members must be true or false, not {config.members!r}.")
+    for name in ("members", "unique"):
+        if not isinstance(flag := getattr(config, name), bool):
+            raise UserError(f"results.{name} must be true or false, not {flag!r}.")
     if not isinstance(config.columns, str | int | float | list | tuple | None):
         raise UserError(f"results.columns must be all or a list of names, as in [id,url], not {config.columns!r}.")
     if config.nearest is not None and require_whole("results.nearest", config.nearest, 1) > params.k:
         raise UserError(f"results.nearest={config.nearest} is more than the k={params.k} centers. Lower it.")
+    if not params.books and (config.unique or config.taken):
+        raise UserError("results.unique and results.taken are for codebooks. Give model.levels or model.parts.")
     if params.books and (config.nearest or config.members):
         raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
 
