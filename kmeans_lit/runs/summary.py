@@ -17,7 +17,8 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.source import Source
 from kmeans_lit.parallel.distributed import World
-from kmeans_lit.runs.results.column_totals import ColumnMeans, ColumnTotals, preparation_of
+from kmeans_lit.report.profiles import ColumnProfile
+from kmeans_lit.runs.results.column_totals import ColumnTotals, preparation_of
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.variants.codebooks import Codebooks
 from kmeans_lit.variants.codebooks.errors import BookErrors
@@ -37,7 +38,7 @@ class Measures(NamedTuple):
     weights: Tensor  # K
     means: Tensor  # K x D, of the points
     radii: Tensor  # K: the points' mean distance from that; NaN where there are none
-    columns: list[ColumnMeans] | None  # one for each of the input's, where they needed totals of their own
+    columns: list[ColumnProfile] | None  # one for each of the input's, where they needed totals of their own
 
 
 class _Counts:

@@ -18,7 +18,6 @@ from kmeans_lit.tabular.preparation import Preparation, PreparedColumn
 from kmeans_lit.tabular.roles import column_name
 
 MOST_PLAIN_COLUMNS = 256
-ColumnMeans = ColumnProfile
 
 
 def preparation_of(model: Model) -> Preparation:
