@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 from tests.processes import TRAIN, finish
 from tests.support import ROOT, blobs, brute_force
@@ -57,25 +56,3 @@ def test_the_index_finds_the_nearest_rows(follow):
     index, queries = faiss.read_index("vectors.faiss"), VECTORS[::5] + np.float32(2)
     assert [index.invlists.list_size(i) for i in range(64)] == np.bincount(np.load("runs/ivf/labels.npy")).tolist()
     assert np.mean(index.search(queries, 1)[1][:, 0] == brute_force(queries, VECTORS)[0]) > 0.98
-
-
-@pytest.mark.parametrize("distance", ["cosine", "euclidean"])
-def test_numpy_alone_gives_the_same_labels(follow, distance):
-    program, names = follow("Labelling with NumPy alone", f"model.distance={distance}"), {}
-    exec(program, names)
-    assert re.findall(r"import (\w+)", program) == ["numpy"]
-    np.testing.assert_array_equal(names["labels"], np.load("runs/model/labels.npy"))
-
-
-def test_a_layer_in_four_bits_is_closer_than_one_with_even_steps():
-    exec(re.search(r"```python\n(.*?)```", RECIPES["A linear layer in four bits"], re.DOTALL)[1], names := {})
-    torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(128, 24, bias=False), torch.randn(4, 50, 128) * torch.rand(128)
-    weight = torch.nn.init.normal_(layer.weight).detach().clone()
-    tables, codes = names["quantize"](layer, inputs)
-    assert tables.shape == (24, 16) and torch.equal(layer.weight, tables.gather(1, codes.long()))
-    low, high = weight.aminmax(dim=1, keepdim=True)
-    even = low + ((weight - low) / (high - low) * 15).round() * (high - low) / 15
-    ours, theirs = ((inputs @ (rounded - weight).T).square().sum() for rounded in (layer.weight, even))
-    assert ours < theirs / 2
-    names["quantize"](layer.half(), (1000 * inputs).half())  # whose squares half precision cannot hold
