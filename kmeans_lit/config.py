@@ -56,7 +56,7 @@ class DataConfig:
 
 
 @dataclass
-class ModelConfig:
+class FitConfig:
     algorithm: str = "minibatch"
     init: str = "k-means++"
     distance: str = "euclidean"
@@ -70,7 +70,13 @@ class ModelConfig:
     max_size: int | None = None
     levels: int | None = None
     parts: int | None = None
-    tree: Any = None  # a list: the number of clusters in each level above the K. A command builds it after the fit.
+
+
+@dataclass
+class ModelConfig(FitConfig):
+    """A command's `model.*` options: those of the fit, and what is built on its centers."""
+
+    tree: Any = None  # a list: the number of clusters in each level above the K
 
 
 @dataclass

@@ -6,7 +6,7 @@ from numbers import Real
 
 from torch import Tensor
 
-from kmeans_lit.config import ModelConfig
+from kmeans_lit.config import FitConfig
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.schedule import DEFAULT_TOL
 from kmeans_lit.errors import UserError, plain, require_choice, require_whole
@@ -20,7 +20,7 @@ BYTES_PER_CELL = 100  # the totals of the step, the pass and the recent batches,
 
 
 @dataclass
-class Hyperparameters(ModelConfig):
+class Hyperparameters(FitConfig):
     """The `model.*` options with `k` and `seed`, in types that a weights-only checkpoint can hold."""
 
     init: str | Tensor = "k-means++"  # type: ignore[assignment]  # the centers themselves, in place of their file
