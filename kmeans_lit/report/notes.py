@@ -92,7 +92,7 @@ def row_counts(summary: dict[str, Any]) -> list[str]:
 def representative_names(summary: dict[str, Any]) -> tuple[str | None, list[str]]:
     """Return the column that names the representatives, if any, and their names. An old summary's may be personal."""
     column, ids = summary.get("id_column"), summary.get("representative_ids")
-    if column is None or ids is None or is_personal(column, ids):
+    if column is None or column == summary.get("text_column") or ids is None or is_personal(column, ids):
         return None, list(map(number, summary["representatives"]))
     return column, shortened([name or "-" for name in ids], 36)
 

@@ -126,7 +126,8 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
     columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
     overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
     values = zip(*map(_representatives, columns), strict=True)
-    descriptions = [profiles.descriptions[place] for place in places]
+    of_text = {one["cluster"]: printable(one["description"]) for one in summary.get("profiles", []) if "words" in one}
+    descriptions = [of_text.get(profiles.clusters[place], profiles.descriptions[place]) for place in places]
     return {
         "setting": setting,
         "job": job,

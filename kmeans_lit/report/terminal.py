@@ -12,7 +12,7 @@ from kmeans_lit.wording import counted, listed, number, percent, printable, shor
 _MAX_CLUSTERS = 20
 _MAX_COLUMNS = 12
 _MAX_SETTINGS = 120
-_MAX_CELL = 40
+_MAX_CELL, _MAX_QUOTE = 40, 100
 
 
 def run_text(out: Path, summary: dict[str, Any]) -> str:
@@ -65,10 +65,18 @@ def _clusters(summary: dict[str, Any]) -> str:
             notes.append("* has values that were filled in")
         columns.append([f"Representative {column or 'row'}", *cells])
     if profiles:
-        columns.append(["Description", *(profiles[i]["description"] if i in profiles else "" for i in shown)])
+        columns.append(["Description", *(_description(profiles.get(i, {})) for i in shown)])
     if hidden:
         notes.insert(0, f"... and {len(hidden):,} more, of at most {counted(sizes[hidden[0]], 'row')} each")
-    return "\n".join(_aligned(list(zip(*columns, strict=True)), words=bool(profiles)) + notes)
+    lines = _aligned(list(zip(*columns, strict=True)), words=bool(profiles))
+    for at, cluster in enumerate(shown, 1):
+        if text := profiles.get(cluster, {}).get("text"):
+            lines[at] += f"\n         “{printable(text, _MAX_QUOTE)}”"
+    return "\n".join(lines + notes)
+
+
+def _description(profile: dict[str, Any]) -> str:
+    return ", ".join(profile["words"]) if "words" in profile else profile.get("description", "")
 
 
 def _others(summary: dict[str, Any]) -> str:

@@ -77,6 +77,7 @@ class Stage:
     checkpoint: bytes | memoryview = b""
     sample: Drawn | None = None
     measures: Measures | None = None  # not for codebooks
+    finished: dict[str, Any] | None = None  # the summary of the finished run that results are added to
     ids: RowIds | None = None  # of the representatives, where the input has any
 
     def tracked(self, task: str, blocks: Iterable[Block]) -> Iterator[Block]:

@@ -16,6 +16,7 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.report.csv_files import write_centers_csv
 from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results import result_table as table
+from kmeans_lit.runs.results.descriptions import DESCRIPTIONS, text_column, write_descriptions
 from kmeans_lit.runs.results.label_files import LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
@@ -23,7 +24,7 @@ from kmeans_lit.runs.results.unique_codes import codes_output
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
-OPTIONAL = [table.CSV, table.PARQUET, *NEAREST]  # and members/
+OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, *NEAREST]  # and members/
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
@@ -61,6 +62,10 @@ def plan_results(
             outputs.append(Output(names, write=partial(write, contents), optional=True, setting=setting))
     if fitted and not params.books:  # after the tables, which bring the representatives' ids
         outputs.append(Output(["clusters.png", "snapshot.npz"], write=partial(write_picture, in_sweep)))
+    if config.describe is not None:  # after the picture, whose profiles it adds to
+        column, keys = text_column(config.describe, source), ("text_column", "profiles")
+        write = partial(write_descriptions, column)
+        outputs.append(Output([DESCRIPTIONS], write=write, optional=True, setting=column, keys=keys))
     return Results(outputs, _asked(config))
 
 
@@ -95,6 +100,8 @@ def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
         raise UserError("results.unique and results.taken are for codebooks. Give model.levels or model.parts.")
     if params.books and (config.nearest or config.members):
         raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
+    if params.books and config.describe is not None:
+        raise UserError("results.describe is for clusters, not for codebooks. Leave it out.")
 
 
 def view_size(width: int) -> int:
