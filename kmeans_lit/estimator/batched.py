@@ -21,6 +21,7 @@ CELLS, GPU_CELLS = 2**21, 2**26  # N x (K + D), of the problems that are solved 
 MOST_CELLS = 2**22  # N x K. A larger problem is an ordinary fit.
 MOST_PASSES = 300  # of such a fit
 LARGEST = 1e150  # that float64 can square and sum
+MINUTE = 2.0**-300  # a problem with no larger value is scaled up, exactly, so that its squares do not underflow
 
 
 class Clustering(NamedTuple):
@@ -54,7 +55,11 @@ def kmeans(rows: Any, k: int, weights: Any = None, seed: int = 0) -> Clustering:
             centers[some] = solved_centers(exact[..., 0], shares, k)
             labels[some] = _nearest_in_column(exact[..., 0], centers[some, :, 0].double())
         else:
-            centers[some], labels[some] = _solve_tables(exact, shares, k, seed, centers.dtype)
+            largest = (exact.abs() * (shares > 0)[..., None]).amax((1, 2), keepdim=True)
+            unit = torch.ones_like(largest).masked_fill_(largest < MINUTE, MINUTE**2)
+            scaled = (exact / unit).clamp_(-LARGEST, LARGEST)  # padding may be of any size
+            solved, labels[some] = _solve_tables(scaled, shares, k, seed, centers.dtype)
+            centers[some] = solved * unit
         gaps = centers[some].double().gather(1, labels[some, :, None].expand_as(exact)).sub_(exact)
         inertia[some] = torch.as_tensor(native(gaps.square_().mul_(masses[some, :, None])).sum((1, 2)))
     found = centers.view(*lead, k, width), labels.view(*lead, count), inertia.view(lead)

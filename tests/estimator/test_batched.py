@@ -152,6 +152,16 @@ def test_with_a_center_for_each_row_all_come_back(k, width):
     np.testing.assert_array_equal(np.take_along_axis(found.centers, found.labels[..., None], 1), rows)
 
 
+@pytest.mark.parametrize("scale", [1e-160, 1e-200, 1e-300])
+def test_rows_whose_squares_underflow_get_their_labels(scale):
+    rows, truth = blobs(300, 2, 4, spread=0.01)
+    padded = np.stack([np.r_[rows * scale, [[1e100, 1]]], np.r_[rows, [[0, 0]]]])
+    found = kmeans(padded, 4, weights=[1] * 300 + [0])
+    for labels, centers, unit in zip(found.labels[:, :300], found.centers, (scale, 1), strict=True):
+        assert len(set(zip(labels, truth, strict=True))) == len(set(labels)) == 4
+        np.testing.assert_allclose(centers / unit, [rows[labels == at].mean(0) for at in range(4)], rtol=1e-6)
+
+
 @pytest.mark.parametrize("cause", ["large", "tight", "minute"])
 def test_a_problem_that_products_cannot_serve_is_fitted_by_itself(cause, monkeypatch):
     rows, truth = blobs(300, 2, 4, spread=0.01)
