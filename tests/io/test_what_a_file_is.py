@@ -73,6 +73,14 @@ def test_times_of_day_are_not_libsvm(load_text):
     assert load_text("4 09:30 17:00\n7 10:15 18:00\n").left_out == {"column 1": "text", "column 2": "text"}
 
 
+def test_pairs_that_may_be_times_are_asked_about(tmp_path, load, rows):
+    (path := tmp_path / "a1a").write_text("1 1:20 2:35\n0 2:15 3:40\n")
+    with pytest.raises(UserError, match=r"\.libsvm, or set data.delimiter=space"):
+        load(path)
+    assert rows(load(path, delimiter="space").features).tolist() == [[1], [0]]
+    assert rows(load(path.rename(tmp_path / "a1a.libsvm")).features).toarray().tolist() == [[20, 35, 0], [0, 15, 40]]
+
+
 @pytest.mark.parametrize("layout", [csr_array, csc_array])
 @pytest.mark.parametrize("key", [None, "X", "/X"])
 def test_sparse_anndata(layout, key, tmp_path, load, rows, any_size):

@@ -88,7 +88,7 @@ def format_of(file: Path, config: DataConfig) -> FileFormat:
     known = next(signed, None) or (MAY_BE_GZIPPED | BY_SUFFIX).get(suffix)
     if is_gzipped and (suffix in RAW_SUFFIXES or known not in (None, *MAY_BE_GZIPPED.values())):
         raise UserError(f"{file}: {suffix}.gz files are not read, unless they hold text. Unpack it with gunzip.")
-    if known in (None, FORMATS["text"]) and config.delimiter is None and _is_libsvm(head):
+    if known in (None, FORMATS["text"]) and config.delimiter is None and _is_libsvm(file, head):
         known = FORMATS["libsvm"]
     if config.dtype is None and (config.width is None or known == FORMATS["libsvm"]):
         return known or FORMATS["raw" if suffix in RAW_SUFFIXES else "text"]
@@ -97,11 +97,15 @@ def format_of(file: Path, config: DataConfig) -> FileFormat:
     return FORMATS["raw"]
 
 
-def _is_libsvm(head: bytes) -> bool:
+def _is_libsvm(file: Path, head: bytes) -> bool:
     whole = head.rpartition(b" ")[0] if len(head) == HEAD_BYTES else head  # less a pair that may be cut short
     lines = re.sub(rb"#.*", b"", whole).splitlines()
     pairs = [word for line in lines for word in line.split() if b":" in word]
-    return all(map(LIBSVM_LINE.fullmatch, lines)) and not all(map(CLOCK.fullmatch, pairs))
+    if not pairs or not all(map(LIBSVM_LINE.fullmatch, lines)):
+        return False
+    if (are_times := all(map(CLOCK.fullmatch, pairs))) and not any(re.search(rb"\b0\d", pair) for pair in pairs):
+        raise UserError(f"{file} may be libsvm or a table of times. Name it *.libsvm, or set data.delimiter=space.")
+    return not are_times  # only a clock pads with zeros
 
 
 def first_bytes(file: Path) -> bytes:
