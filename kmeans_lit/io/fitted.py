@@ -1,6 +1,5 @@
 """A model keeps how its input was read. New input is read the same way, wherever it does not show otherwise."""
 
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import StoreError, UserError
-from kmeans_lit.io.formats import first_bytes
 from kmeans_lit.io.source import Source
 from kmeans_lit.tabular.columns import Expected
 from kmeans_lit.tabular.roles import assign_roles
@@ -29,10 +27,10 @@ def open_as_fitted(
 ) -> Source:
     """Open an input, and record how. `open_first` opens one of its shards, without reading the rows."""
     kept = {name: fitted[name] for name in OPTIONS if name in fitted and name not in _given(config)}
-    if "encoding" in kept and all(map(_is_utf8, files)):
-        del kept["encoding"]
-    elif "encoding" in kept and all(first_bytes(file).startswith((BOM_UTF16_LE, BOM_UTF16_BE)) for file in files):
-        kept["encoding"] = kept["encoding"] if "32" in kept["encoding"] else "utf-16"  # whose marks begin alike
+    for unicode in ("utf-8", "utf-16"):  # Python takes the latter only with its mark
+        if "encoding" in kept and all(_decodes_as(unicode, file) for file in files):
+            config = replace(config, encoding=unicode)
+            del kept["encoding"]
     skips_titles = kept.get("skip_rows") and not fitted.get("skips_data")
     if skips_titles and _starts_with_data(open_first, replace(config, **kept)):
         del kept["skip_rows"]
@@ -124,12 +122,13 @@ def _shows_other_mark(table: Any, columns: list[int], decimal: str) -> bool:
     return False
 
 
-def _is_utf8(file: Path) -> bool:
-    """Text in another encoding hardly ever is, unless both give the same. UTF-16 shows itself by its zeros."""
+def _decodes_as(unicode: str, file: Path) -> bool:
+    """Text in another encoding hardly ever does, unless it is ASCII. A wider Unicode shows itself by its zeros."""
     from kmeans_lit.io.formats.text import TextFile
 
-    with suppress(UserError), TextFile(file, None).text() as text:
-        return not any("\0" in piece for piece in iter(partial(text.read, 1 << 20), ""))
+    with suppress(UserError), TextFile(file, unicode).text() as text:
+        pieces = iter(partial(text.read, 1 << 20), "")
+        return "\0" not in next((piece for piece in pieces if "\0" in piece or not piece.isascii()), "")
     return False
 
 
