@@ -82,9 +82,7 @@ class Problem:
             first = self.devices[0]
             devices = len(self.devices) if first == CPU else [device.index for device in self.devices]
             try:
-                model = fit_under_trainer(params, self.dataset, self.passes, first.type, devices).model
-                assert model is not None
-                return model.to(first)
+                return fit_under_trainer(params, self.dataset, self.passes, first.type, devices).to(first)
             except ProcessRaisedException as error:
                 if TooFewDistinct.__name__ not in str(error):  # or else one process finds them all in a few passes
                     raise

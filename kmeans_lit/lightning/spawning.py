@@ -1,4 +1,4 @@
-"""The estimator's way to a GPU or to several processes: a Trainer that runs no script again, and says nothing."""
+"""The estimator's way to several processes: a Trainer that runs no script again, and says nothing."""
 
 import atexit
 import signal
@@ -8,32 +8,26 @@ import lightning
 from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.lightning.datamodule import KMeansDataModule
 from kmeans_lit.lightning.module import KMeansModule
 from kmeans_lit.lightning.trainer import make_trainer, quiet_lightning
-from kmeans_lit.parallel.distributed import World
 
 
 @quiet_lightning()
-def fit_under_trainer(params: Hyperparameters, dataset: Dataset, passes: int, accelerator: str, devices: Any) -> Fitter:
-    module, trainer = KMeansModule(**vars(params)), _trainer(accelerator, devices, max_epochs=passes)
+def fit_under_trainer(params: Hyperparameters, dataset: Dataset, passes: int, accelerator: str, devices: Any) -> Model:
+    options = {"accelerator": accelerator, "devices": devices, "max_epochs": passes, "enable_progress_bar": False}
+    alone = LightningEnvironment()  # even under SLURM
+    trainer = make_trainer(options, [_QuietWhenSpawned()], alone, strategy="ddp_spawn")
+    module = KMeansModule(**vars(params))
     module.fills_empty_clusters = False  # the estimator's own labelling shows them
-    if trainer.num_devices > 1:
-        trainer = _trainer(accelerator, devices, max_epochs=passes, strategy="ddp_spawn")
     try:
         trainer.fit(module, KMeansDataModule(dataset.source, batch_size=dataset.config.batch_size))
     except SystemExit as stop:  # Lightning's answer to Ctrl-C, and to SIGTERM, for which it reports success
         raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt) from stop
-    module.fitter.begin(World(), trainer.strategy.root_device, resume=True)
-    return module.fitter
-
-
-def _trainer(accelerator: str, devices: Any, **options: Any) -> lightning.Trainer:
-    options |= {"accelerator": accelerator, "devices": devices, "enable_progress_bar": False}
-    return make_trainer(options, [_QuietWhenSpawned()], LightningEnvironment())  # alone, even under SLURM
+    return module.model
 
 
 class _QuietWhenSpawned(lightning.Callback):

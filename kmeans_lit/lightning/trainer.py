@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -33,32 +32,14 @@ LINE_SECONDS = 30
 DEFAULTS: dict = {"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
-class _Quiet:
-    """Log levels and warning filters belong to the process: the first thread in sets them, the last out restores."""
-
-    def __init__(self) -> None:
-        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self.lock:
-            self.users += 1
-            if self.users == 1:
-                self.undo.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", module=r"lightning\.")
-                for logger in map(logging.getLogger, CHATTY_LOGGERS):
-                    self.undo.callback(logger.setLevel, logger.level)
-                    logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.users -= 1
-                if not self.users:
-                    self.undo.close()
-
-
-quiet_lightning = _Quiet()
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    with warnings.catch_warnings(), ExitStack() as undo:
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in map(logging.getLogger, CHATTY_LOGGERS):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 class ProgressBar(TQDMProgressBar):

@@ -15,14 +15,10 @@ def settings():
     return list(warnings.filters), [logging.getLogger(name).level for name in trainer.CHATTY_LOGGERS]
 
 
-def test_quiet_spells_may_overlap_as_those_of_threads_do():
-    before, first, second = settings(), trainer.quiet_lightning(), trainer.quiet_lightning()
-    first.__enter__()
-    quiet = settings()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    assert settings() == quiet != before
-    second.__exit__(None, None, None)
+def test_a_quiet_spell_leaves_the_settings_as_they_were():
+    before = settings()
+    with trainer.quiet_lightning():
+        assert settings() != before
     assert settings() == before
 
 
