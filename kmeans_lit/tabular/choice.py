@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -52,13 +51,10 @@ class ColumnChoice:
     decimal: str = ""  # the mark, if it was given or some number shows it
     by_model: bool = False  # no option can then change the features, or how they are read
 
-    @cached_property
-    def summable(self) -> "ColumnChoice":
-        """The choice of only those features that a row of totals adds up."""
-        kept = [at for at, reading in enumerate(self.readings) if reading.is_numeric]
-        if len(kept) == len(self.readings):
-            return self
-        return replace(self, features=[self.features[at] for at in kept], readings=[self.readings[at] for at in kept])
+    @property
+    def is_numeric(self) -> np.ndarray:
+        """Which of the features a row of totals adds up."""
+        return np.array([reading.is_numeric for reading in self.readings] or [True] * len(self.features), bool)
 
     @property
     def reading_of(self) -> dict[int, ColumnReading]:

@@ -19,6 +19,8 @@ MOST_VALUES = 1 << 23
 MEND = "If it means no value, list it in data.missing_values. Otherwise correct the cell or empty it"
 LEAVE_OUT = ", or leave the column out with data.columns"
 
+Parsed = tuple[np.ndarray, np.ndarray]  # the rows, and which of their cells could not be read. Those are NaN.
+
 
 def in_pieces(blocks: Iterable[CellBlock], choice: ColumnChoice) -> Iterator[CellBlock]:
     """Cut the blocks that would decode to far more than they hold, as sparse vectors do."""
@@ -37,37 +39,32 @@ class Decoder:
             at: CategoryCoder(one.values, one.closed) for at, one in self.readings.items() if one.kind == Kind.CATEGORY
         }
 
-    def decode(self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None) -> np.ndarray:
-        """`numbers` are the features of `choice.summable`, if they have been decoded already."""
+    def decode(self, part: str, table: Table, block: CellBlock, parsed: Parsed | None = None) -> np.ndarray:
+        """`parsed` is what `parse` gave for these rows, if it has been called already."""
         choice, columns = self.choice, self.choice.parts[part].columns
         if part == "labels":
             return _encoded(block.columns[columns[0]], self.classes)[:, None]
-        if numbers is not None and choice.summable is choice:
-            return numbers
-        if part == "features" and choice.embedding:
-            return vectors(table, block, choice.features[0], choice.embedding, choice.dtype)
-        rows, bad = self.read(part, table, block, numbers)
+        rows, bad = parsed or self.parse(part, table, block)
         if not bad.any():
+            for column in self.coders if part == "features" else ():
+                rows[:, columns.index(column)] = self._categories(table, column, block.columns[column])
             return rows
         index, row = np.argwhere(bad.T)[0]
         place, cell = table.locate(block.places[row], columns[index]), str(block.columns[columns[index]][row].as_py())
         fault, mend, options = _advice(cell, self.readings.get(columns[index], ColumnReading()))
         raise Doubt(f"{place}: {cell[:40]!r} {fault}. {mend}{'' if choice.by_model else options}.", [columns[index]])
 
-    def read(
-        self, part: str, table: Table, block: CellBlock, numbers: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the features or the weights, and which of their cells could not be read. Those are NaN."""
-        columns, _, dtype = self.choice.parts[part]
-        known = {} if numbers is None else dict(zip(self.choice.summable.features, numbers.T, strict=True))
-        values, bad = np.empty((len(columns), len(block)), dtype), np.zeros((len(columns), len(block)), bool)
+    def parse(self, part: str, table: Table, block: CellBlock) -> Parsed:
+        """Read the features or the weights, but not yet the categories: a row may still turn out to be a total."""
+        columns, width, dtype = self.choice.parts[part]
+        if part == "features" and self.choice.embedding:
+            return vectors(table, block, columns[0], width, dtype.name), np.zeros((len(block), 1), bool)
+        values, bad = np.empty((width, len(block)), dtype), np.zeros((width, len(block)), bool)
         plain = []
         for index, column in enumerate(columns):
             cells, reading = block.columns[column], self.readings.get(column, ColumnReading())
-            if column in known:
-                values[index] = known[column]
-            elif reading.kind == Kind.CATEGORY:
-                values[index] = self._categories(table, column, cells)
+            if reading.kind == Kind.CATEGORY:
+                values[index] = np.nan
             elif reading.kind == Kind.DATE:
                 values[index], bad[index] = read_dates(cells, reading.form, reading.last_year)
             elif cells.type != pa.string():

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -89,8 +89,8 @@ class LaidOutTable(Table):
 
     def confirm(self, choice: ColumnChoice) -> None:
         """Where the first rows hold no number, their first was taken for the header on trust."""
-        names = self.names or []
-        if self.unproven_header and not all(is_word(names[at]) for at in choice.summable.features if at < len(names)):
+        names, numbers = self.names or [], compress(choice.features, choice.is_numeric)
+        if self.unproven_header and not all(is_word(names[at]) for at in numbers if at < len(names)):
             raise _doubt(self.name, self.unproven_header, "has no name for a column of numbers, so it may be data")
 
 

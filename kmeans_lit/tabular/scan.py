@@ -159,15 +159,17 @@ def _decode_all(
             blocks = in_pieces(begun.get(table) or table.blocks(columns), choice)
             for stored, following in pairwise(chain(blocks, [None])):
                 assert stored is not None
-                block, numbers = table.readable(stored, needed if table.typed else None), None
+                block, parsed = table.readable(stored, needed if table.typed else None), {}
                 if table.may_hold_summaries:
                     blanks.add(table, block)
-                    keep, numbers = summaries.data(table, block, last=following is None)
+                    rows, bad = decoder.parse("features", table, block)
+                    keep = summaries.data(table, block, rows, bad, last=following is None)
                     skipped[shard] += block.places[~keep].tolist()
                     stored, block = stored.where(keep), block.where(keep)
+                    parsed["features"] = (rows, bad) if keep.all() else (rows[keep], bad[keep])
                     if not len(block):
                         continue
-                parts = {at: decoder.decode(at, table, block, numbers if at == "features" else None) for at in decoded}
+                parts = {part: decoder.decode(part, table, block, parsed.get(part)) for part in decoded}
                 if choice.label is not None and (absent := parts["labels"][:, 0] < 0).any():
                     unlabelled += _spellings(block.columns[choice.label].filter(absent))
                 store.write(shard, parts, stored)

@@ -18,7 +18,6 @@ import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.choice import ColumnChoice
-from kmeans_lit.tabular.decode import Decoder
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.wording import listing
 
@@ -218,8 +217,8 @@ class SummaryFilter:
     """Tells the rows of data from the summaries. It must be given the blocks of all shards in order."""
 
     def __init__(self, choice: ColumnChoice, answer: str) -> None:
-        self.choice, self.answer, self.decoder = choice.summable, answer, Decoder(choice.summable)
-        self.nothing = self.whole = ColumnSums.of(np.empty((0, len(self.choice.features))))
+        self.choice, self.answer, self.summed = choice, answer, np.flatnonzero(choice.is_numeric)
+        self.nothing = self.whole = ColumnSums.of(np.empty((0, len(self.summed))))
         self.groups = [self.nothing]  # the rows of data, cut at each summary; the last group is still open
         self.forms: set[tuple] = set()  # of the labels of summaries
         self.categories: dict[int, set[str]] = {}  # by column, the labels that recur on rows of data
@@ -227,33 +226,30 @@ class SummaryFilter:
         self.dropped: list[str] = []
         self.kept: list[str] = []
 
-    def data(self, table: Table, block: CellBlock, last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return which rows of a block are data, and their summable features. `last` says that it ends its shard."""
-        keep, features = np.ones(len(block), bool), self.choice.features
-        if not table.may_hold_summaries or self.answer == "none" or not features:
-            return keep, self.decoder.decode("features", table, block)
+    def data(self, table: Table, block: CellBlock, rows: np.ndarray, bad: np.ndarray, last: bool) -> np.ndarray:
+        """Return which rows of a block are data, given its parsed features. `last` says that it ends its shard."""
+        keep = np.ones(len(block), bool)
+        if self.answer == "none" or not len(self.summed):
+            return keep
         if self.choice.embedding:
-            return self._with_vectors(table, block)
-        rows, bad = self.decoder.read("features", table, block)
-        valid = not bad.any()  # a bad cell may be a label that stands among the numbers
-        no_labels = {*table.excluded, *(features if valid else [])}
-        for row, candidate in self._candidates(block, rows, find_labels(block, no_labels, self.categories), last):
+            candidates = self._without_vector(table, block, rows)
+        else:
+            # A bad cell may be a label that stands among the numbers.
+            numbers = [] if bad[:, self.summed].any() else [self.choice.features[at] for at in self.summed]
+            labels = find_labels(block, {*table.excluded, *numbers}, self.categories)
+            candidates = self._candidates(block, rows.take(self.summed, axis=1), labels, last)
+        for row, candidate in candidates:
             keep[row] = self._settle(candidate, table.locate(block.places[row]))
         if last:
             self._close_group()
-        if not valid:
-            return keep, self.decoder.decode("features", table, block.where(keep))
-        return keep, rows if keep.all() else rows[keep]
+        return keep
 
-    def _with_vectors(self, table: Table, block: CellBlock) -> tuple[np.ndarray, np.ndarray]:
+    def _without_vector(self, table: Table, block: CellBlock, rows: np.ndarray) -> Iterator[tuple[int, _Candidate]]:
         """Nobody adds up printed vectors, so only a row without one may be a total."""
-        rows, keep = self.decoder.decode("features", table, block), np.ones(len(block), bool)
         if len(bare := np.flatnonzero(empty := np.isnan(rows).all(1))):
             for at, labels in find_labels(block.where(empty), table.excluded, {}).items():
                 if labels[0].certain:
-                    candidate = _Candidate(rows[bare[at], :1], labels[0], True, False, rows[:0, :1])
-                    keep[bare[at]] = self._settle(candidate, table.locate(block.places[bare[at]]))
-        return keep, rows if keep.all() else rows[keep]
+                    yield bare[at], _Candidate(rows[bare[at], :1], labels[0], True, False, rows[:0, :1])
 
     def notes(self) -> list[str]:
         """Return what to tell the user after the last block, or ask about a row that is still unclear."""
