@@ -19,19 +19,8 @@ from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.formats.text import TextFileTable
 from kmeans_lit.tabular.cells import holds, is_number_like
-from kmeans_lit.tabular.layout import (
-    HEAD_CHARACTERS,
-    HEAD_ROWS,
-    MAX_LINE_BYTES,
-    SPACES,
-    LaidOutTable,
-    Lines,
-    ends_inside_vector,
-    find_delimiter,
-    lines_with_numbers_for_vectors,
-    rows_with_numbers_for_vectors,
-    split_head,
-)
+from kmeans_lit.tabular.layout import HEAD_CHARACTERS, HEAD_ROWS, LaidOutTable
+from kmeans_lit.tabular.splitting import MAX_LINE_BYTES, SPACES, Lines, ends_inside_vector, split_head
 from kmeans_lit.tabular.table import CellBlock
 from kmeans_lit.wording import counted
 
@@ -42,21 +31,23 @@ UNIT_SEPARATOR = "\x1f"  # in no real table, so as a delimiter it leaves lines w
 class TextTable(LaidOutTable, TextFileTable):
     def __init__(self, path: Path, config: DataConfig) -> None:
         super().__init__(path, config)
-        lines = self._read_head(config.skip_rows or 0)
-        self.delimiter = find_delimiter(self.name, lines_with_numbers_for_vectors(lines), config)
-        rows = split_head(lines, self.delimiter)
-        if not rows:
-            raise UserError(f"{self.name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
-        self.read_header(rows_with_numbers_for_vectors(self.name, rows), config)
+        self.delimiter, rows = split_head(self.name, self._read_head(config.skip_rows or 0), config)
+        self.read_header(rows, config)
         self.rows = None if rows[-1].line >= self.first_place else 0
 
     def blocks(self, columns: Sequence[int]) -> Iterator[CellBlock]:
         if self.rows == 0:
             return
-        with self._reporting():
+        try:
             for block in self._split_at_spaces() if self.delimiter == SPACES else self._split_at_delimiter():
                 if len(block := _without_blank_rows(block)):
                     yield block
+        except pa.ArrowInvalid as error:
+            if "straddl" in str(error):
+                raise self._too_long() from error
+            if "UTF8" in str(error):
+                raise self.file.not_text() from error
+            raise UserError(f"{self.name} is not a readable table: {str(error)[:200]}") from error
 
     def _read_head(self, skip: int) -> Lines:
         lines: Lines = []
@@ -149,17 +140,6 @@ class TextTable(LaidOutTable, TextFileTable):
                     raise UserError(
                         f"{self.locate(line, column)} opens a quote that takes in the rows below. Close or remove it."
                     )
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except pa.ArrowInvalid as error:
-            if "straddl" in str(error):
-                raise self._too_long() from error
-            if "UTF8" in str(error):
-                raise self.file.not_text() from error
-            raise UserError(f"{self.name} is not a readable table: {str(error)[:200]}") from error
 
     def _ragged(self, line: int, fields: int) -> UserError:
         return UserError(

@@ -20,7 +20,8 @@ from kmeans_lit.io.changes import FileStamps
 from kmeans_lit.io.formats import parsing
 from kmeans_lit.tabular.cells import Notation, stated_notation
 from kmeans_lit.tabular.choice import ColumnChoice
-from kmeans_lit.tabular.layout import HEAD_ROWS, LaidOutTable, TextRow
+from kmeans_lit.tabular.layout import HEAD_ROWS, LaidOutTable
+from kmeans_lit.tabular.splitting import TextRow
 from kmeans_lit.tabular.table import CellBlock
 from kmeans_lit.wording import listing
 
