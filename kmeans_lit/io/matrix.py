@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -83,9 +83,9 @@ class ArrayMatrix:
 class FileMatrix:
     """Rows stored one after another in a file. It is not mapped, since truncating a mapped file kills the process."""
 
-    def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, offset: int = 0) -> None:
+    def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, offset: int = 0, lease: Any = None) -> None:
         self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
-        self.stamps = FileStamps(path)
+        self.stamps, self.lease = FileStamps(path), lease  # which keeps a file in the cache
 
     def read(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         row_bytes = self.shape[1] * self.dtype.itemsize

@@ -4,7 +4,6 @@ import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import positions
+from kmeans_lit.io.remote.store import several_at_a_time
 from kmeans_lit.tabular.decode import Decoder, in_pieces
 from kmeans_lit.tabular.scan import Scan
 from kmeans_lit.tabular.table import MEMORY_BYTES, CellBlock, Table, as_type, common_type
@@ -40,7 +40,7 @@ class Shards:
         else:
             inside = int(group - self.first_groups[shard])
             stored = table.group_blocks(columns, inside, memory) if table.groups else table.blocks(columns)
-            blocks = _read_again(table, stored, self.scan.skipped[shard])
+            blocks = in_pieces(_read_again(table, stored, self.scan.skipped[shard]), self.scan.choice)
         for block in blocks:
             yield top, table, block
             top += len(block)
@@ -81,7 +81,7 @@ def _read_again(table: Table, blocks: Iterator[CellBlock], skipped: list[int]) -
 class _Cursor:
     """A place in a group: the block last decoded, and those that follow it."""
 
-    def __init__(self, blocks: Iterator[tuple[int, Table, CellBlock]]) -> None:
+    def __init__(self, blocks: Placed) -> None:
         self.blocks, self.top, self.rows = blocks, 0, np.empty(0)
 
 
@@ -116,7 +116,7 @@ class DecodingMatrix:
         def fill(group: int) -> None:
             span, cursor = slice(cuts[group], cuts[group + 1]), cursors.pop(group, None)
             if cursor is None or wanted[span.start] < cursor.top:
-                cursor = _Cursor(self._blocks(group, memory))
+                cursor = _Cursor(self.shards.group_blocks(self.columns, group, memory))
             self._fill(cursor, wanted[span], rows[span])
             if not scattered and wanted[span.stop - 1] + 1 < edges[group + 1]:
                 cursors[group] = cursor
@@ -124,18 +124,8 @@ class DecodingMatrix:
         with lock:
             for group in cursors.keys() - groups:
                 del cursors[group]
-            if len(groups) == 1 or not self.shards.tables[0].groups:
-                list(map(fill, groups))
-            else:
-                with ThreadPoolExecutor(THREADS, "kmeans-lit-decoder") as pool:
-                    list(pool.map(fill, groups))
+            several_at_a_time(fill, groups, THREADS if self.shards.tables[0].groups else 1)
         return rows
-
-    def _blocks(self, group: int, memory: int) -> Iterator[tuple[int, Table, CellBlock]]:
-        for top, table, block in self.shards.group_blocks(self.columns, group, memory):
-            for piece in in_pieces([block], self.shards.scan.choice):
-                yield top, table, piece
-                top += len(piece)
 
     def _fill(self, cursor: _Cursor, wanted: np.ndarray, rows: np.ndarray) -> None:
         scan, done = self.shards.scan, 0

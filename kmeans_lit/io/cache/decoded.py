@@ -25,7 +25,6 @@ from kmeans_lit.tabular.scan import RowStore, Scan
 from kmeans_lit.tabular.table import CellBlock
 
 ROOM_STEP_BYTES = 64 << 20
-
 BLOCK_BYTES = 64 << 20
 
 
@@ -101,7 +100,7 @@ class CacheEntry(RowStore):
                 path, rows = self.folder / f"{part}.bin", sum(scan.rows)
                 if path.stat().st_size != rows * width * dtype.itemsize:
                     return None
-                matrices[part] = _LeasedMatrix(self.lease, path, (rows, width), dtype)
+                matrices[part] = FileMatrix(path, (rows, width), dtype, lease=self.lease)
             return scan, matrices
         return None
 
@@ -118,12 +117,6 @@ class CacheEntry(RowStore):
             yield
         except OSError as error:
             self.failure = error.strerror or str(error)
-
-
-class _LeasedMatrix(FileMatrix):
-    def __init__(self, lease: Lease, path: Path, shape: tuple[int, int], dtype: np.dtype) -> None:
-        super().__init__(path, shape, dtype)
-        self.lease = lease
 
 
 def cache_entry(stamps: FileStamps, config: DataConfig, *options: object) -> CacheEntry:

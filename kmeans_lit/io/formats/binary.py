@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError, require_whole
-from kmeans_lit.io.formats import CROP, suffix_of
+from kmeans_lit.io.formats import CROP, damaged, parsing, suffix_of
 from kmeans_lit.io.matrix import DerivedMatrix, FileMatrix, Matrix, positions
 from kmeans_lit.io.source import Source
 
@@ -59,12 +58,10 @@ class NpyHeader(NamedTuple):
 
 
 def read_npy_header(name: str, file: IO[bytes]) -> NpyHeader:
-    try:
+    with parsing(name, "a .npy file"):
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         return NpyHeader(*read_header(file), file.tell())
-    except (ValueError, SyntaxError, TokenError) as error:
-        raise UserError(f"{name} is truncated or is not a .npy file. Write it again with numpy.save.") from error
 
 
 def open_npy(path: Path, config: DataConfig) -> Source:
@@ -127,10 +124,7 @@ def open_vecs(path: Path, config: DataConfig) -> Source:
         width = int.from_bytes(file.read(4), "little", signed=True)
     size, row_bytes = path.stat().st_size, 4 + width * dtype.itemsize
     if width < 1 or size % row_bytes:
-        raise UserError(
-            f"{path} is truncated or is not a {path.suffix} file: {size:,} bytes are not whole rows of "
-            f"{width:,} numbers. Copy or write it again."
-        )
+        raise damaged(path, f"a {path.suffix} file", f"{size:,} bytes are not whole rows of {width:,} numbers")
     rows = size // row_bytes
     records = FileMatrix(path.absolute(), (rows, row_bytes // dtype.itemsize), dtype)
     matrix = DerivedMatrix(records, partial(_without_lengths, path), (rows, width), dtype)
@@ -142,10 +136,7 @@ def _without_lengths(path: Path, records: np.ndarray) -> np.ndarray:
     """Each record starts with its length, as an int32."""
     lengths, rows = np.hsplit(records, [4 // records.itemsize])
     if (lengths.view("<i4") != rows.shape[1]).any():
-        raise UserError(
-            f"{path} is damaged or mixes widths: not all rows have the {rows.shape[1]} numbers of the first. "
-            "Copy or write it again."
-        )
+        raise damaged(path, f"a {path.suffix} file", f"it mixes widths: the first row has {rows.shape[1]} numbers")
     return rows
 
 

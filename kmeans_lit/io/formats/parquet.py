@@ -1,7 +1,6 @@
 """A Parquet file, read a few pages at a time however large its row groups are."""
 
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +26,8 @@ COLUMN_BYTES = 3 << 20  # a page, its unpacked copy and a dictionary, which deco
 SLAB_BYTES = 32 << 20
 SPOOLED_GROUP_BYTES = 1 << 28  # many open groups of wide rows, each above this size, would fill TMPDIR
 FOOTER_BYTES = 16 << 20  # of all the footers that are kept
+
+_footers: WeakKeyDictionary["ParquetTable", pq.FileMetaData] = WeakKeyDictionary()
 
 
 class _Chunk(NamedTuple):
@@ -58,7 +59,7 @@ class ParquetTable(Table):
         assert self.groups is not None
         if not (rows := self.groups[group]):
             return
-        row, footer = sum(self.groups[:group]), _footers.of(self)
+        row, footer = sum(self.groups[:group]), self._footer()
         chunks = self._chunks(footer.row_group(group), columns)
         whole = _Chunk(*map(sum, zip(*chunks.values(), strict=True)))
         cells = max(min(MOST_CELLS, max(LEAST_CELLS, memory // 32)), 1024 * min(len(columns), 1024))
@@ -80,6 +81,16 @@ class ParquetTable(Table):
         for parts in side_by_side(streams if len(streams) == 1 else spooled(streams, memory)):
             found = dict(zip(columns, (cells for part in parts for cells in part.columns), strict=True))
             yield CellBlock(found, np.arange(row, row := row + len(parts[0])))
+
+    def _footer(self) -> pq.FileMetaData:
+        """Those last read are kept. Parsing a file's footer again for each row group would take quadratic time."""
+        if (footer := _footers.get(self)) is None:
+            with self._open() as file:
+                footer = file.metadata
+            if len(_footers) * footer.serialized_size > FOOTER_BYTES:  # shards are much alike
+                _footers.clear()
+            _footers[self] = footer
+        return footer
 
     def _chunks(self, group: pq.RowGroupMetaData, columns: Sequence[int]) -> dict[str, _Chunk]:
         chunks, names = {self.stored_names[column]: _Chunk() for column in columns}, set(self.stored_names)
@@ -105,27 +116,6 @@ def _slabs(chunks: dict[str, _Chunk]) -> list[list[str]]:
     for name, held in zip(chunks, np.cumsum([chunk.held for chunk in chunks.values()]), strict=True):
         slabs.setdefault(held // SLAB_BYTES, []).append(name)
     return list(slabs.values())
-
-
-class _Footers:
-    """The footers last read. Parsing a file's footer again for each row group would take quadratic time."""
-
-    def __init__(self) -> None:
-        self.kept: WeakKeyDictionary[ParquetTable, pq.FileMetaData] = WeakKeyDictionary()
-        self.lock, self.size = threading.Lock(), 0
-
-    def of(self, table: ParquetTable) -> pq.FileMetaData:
-        if (footer := self.kept.get(table)) is None:
-            with table._open() as file:
-                footer = file.metadata
-            with self.lock:
-                if self.size > FOOTER_BYTES:
-                    self.kept, self.size = WeakKeyDictionary(), 0
-                self.kept[table], self.size = footer, self.size + footer.serialized_size
-        return footer
-
-
-_footers = _Footers()
 
 
 def spooled(streams: list[Iterator[pa.RecordBatch]], memory: int) -> list[Iterator[pa.RecordBatch]]:

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from kmeans_lit.config import DataConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.changes import FileStamps
-from kmeans_lit.io.formats import FORMATS, first_bytes
+from kmeans_lit.io.formats import FORMATS, damaged, first_bytes
 from kmeans_lit.tabular.layout import HEAD_CHARACTERS, HEAD_ROWS
 from kmeans_lit.tabular.roles import check_width
 from kmeans_lit.tabular.table import CellBlock, Table, distinct_names
@@ -64,7 +64,7 @@ class TextFile:
         except UnicodeError as error:
             raise self.not_text() from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(f"{self.name} is truncated or damaged ({error}). Copy or write it again.") from error
+            raise damaged(self.name, "a gzip file", error) from error
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
@@ -72,22 +72,14 @@ class TextFile:
             yield io.TextIOWrapper(file, "utf-8-sig" if self.encoding == "utf-8" else self.encoding)
 
     def head(self) -> list[str]:
-        """Return the first lines that are not blank, or the start of a long one."""
-        lines, size = list[str](), 0
-        with self.text() as text:
-            while len(lines) < HEAD_ROWS and (size < HEAD_CHARACTERS or len(lines) < 2):
-                if not (line := text.readline(BLOCK_CHARACTERS)):
-                    break
-                if line.strip():
-                    lines.append(line.removesuffix("\n"))
-                size += len(line)
-        return lines
+        """Return the first lines that are not blank."""
+        return next((lines[:HEAD_ROWS] for _, lines in self.lines(size=HEAD_CHARACTERS)), [])
 
-    def lines(self, skip: int = 0) -> Iterator[tuple[np.ndarray, list[str]]]:
-        """Yield the lines that are not blank, in blocks, with their numbers."""
+    def lines(self, skip: int = 0, size: int | None = None) -> Iterator[tuple[np.ndarray, list[str]]]:
+        """Yield the lines that are not blank, in blocks of about `size` characters, with their numbers."""
         with self.text() as text:
             first = 1 + sum(1 for _ in islice(text, skip))
-            while block := text.read(BLOCK_CHARACTERS):
+            while block := text.read(size or BLOCK_CHARACTERS):
                 if len(rest := text.readline(MOST_LINE_CHARACTERS)) == MOST_LINE_CHARACTERS:
                     raise UserError(f"{self.name} has a line over the limit of 64 MB. Give each row a line of its own.")
                 lines = (block + rest).removesuffix("\n").split("\n")
@@ -222,7 +214,7 @@ class ArffTable(TextFileTable):
                     self.excluded |= {len(names): OTHERS[kind]} if kind in OTHERS else {}
                     names.append(_unquoted(found[1]))
             else:
-                raise UserError(f"{self.name} is truncated or is not ARFF: it has no @data. Copy or write it again.")
+                raise damaged(self.name, "ARFF", "it has no @data")
             if any(INSTANCE_WEIGHT.search(line) for line in text if "{" in line and not line.startswith("%")):
                 self.weight, names = len(names), [*names, "instance weight"]
         check_width(self.name, len(names))
