@@ -48,10 +48,15 @@ main options (the first value is the default; --cfg job lists all):
   model.distance=euclidean|cosine
   model.balance=false|true              clusters of about equal size, for an index
   model.min_size=N  model.max_size=N    bounds on every cluster's rows
+  model.balance=false|true              lists of even length, for an index
   model.levels=M  model.parts=M         residual or product codebooks
+  model.tree=[N,M]  results.sample=N    levels above the K clusters; an even sample of the rows
+  results.duplicates=0.95  results.keep_by=COLUMN    mark near copies; which of them to keep
+  results.describe=COLUMN               the words that set each cluster apart
+  results.unique=false|true  results.taken=[A.npy,B.npy]    a last code that makes each row's codes unique
   results.table=auto|csv|parquet|none  results.columns=[A,B]  results.members=false|true  results.nearest=N
   trainer.accelerator=cpu|gpu  trainer.devices=1  trainer.max_epochs=N  +trainer.ANY=VALUE
-  score=elbow|calinski_harabasz|davies_bouldin|silhouette|accuracy|adjusted_rand|inertia|holdout_inertia
+  score=elbow|calinski_harabasz|davies_bouldin|silhouette|accuracy|adjusted_rand|inertia|holdout_inertia|collisions
                          what a sweep ranks by
   logger=csv|tensorboard|mlflow|wandb|none|[A,B]  callbacks=none|early_stopping  trainer=cpu|gpu|ddp
   data=YOURS  model.encoder._target_=CLASS    your own DataModule, from --config-dir, and your own network

@@ -42,6 +42,10 @@ def hydra_for(command: str) -> Iterator[Hydra]:
             yield hydra
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise UserError(_explain(error, command)) from error
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):  # which has no class of its own
+            raise
+        raise UserError("A group such as data or trainer takes a name, as in data=iris. Or leave it out.") from error
 
 
 def _open_schema(command: str) -> DictConfig:
@@ -81,6 +85,8 @@ def to_options(config: DictConfig, command: str) -> Any:
     """Return the command's dataclass."""
     defaults, written = _defaults(command), cast(dict, OmegaConf.to_container(config))
     given = {name: value for name, value in written.items() if name != "hydra" and value != MISSING}
+    if not isinstance(given.get("model", {}), dict):
+        raise UserError("model holds options, as in model.distance=cosine, and takes no value itself.")
     whole = OmegaConf.merge(defaults, given)
     composed: Any = OmegaConf.to_container(whole)
     late = {name: composed[name] for name in ("logger", "callbacks") if name in defaults}  # see `build_group`

@@ -13,8 +13,8 @@ from kmeans_lit.errors import redacted
 
 _WHOLE_TEXTS = {"out", "ckpt", "data.cache_dir", "data.delimiter", "data.decimal"}  # a comma in these is no sweep
 _PATHS = {"data.path", "data.ids", "data.key", "model.init"}
-_NAMES_OR_POSITIONS = {"data.label", "data.weight", "data.sheet"}
-_LISTS = {"data.columns", "data.categories", "data.log", "data.missing_values", "results.columns"}
+_NAMES_OR_POSITIONS = {"data.label", "data.weight", "data.sheet", "results.keep_by", "results.describe"}
+_LISTS = {"data.columns", "data.categories", "data.log", "data.missing_values", "results.columns", "results.taken"}
 
 _QUOTED_TEXT = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*\""""
 _TOKEN = re.compile(rf"(?<![^,\[])\s*(?:{_QUOTED_TEXT})|[][(){{}},]")  # a quote counts only where an item starts
