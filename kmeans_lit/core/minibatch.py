@@ -34,16 +34,15 @@ class MiniBatch(Method):
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
         assigner = batch.kernel(state.centers, state.routes, self.prices(), self.subspace)
-        return batch.step_totals(assigner, self.running.axes, self._outlier_costs().min())
+        return batch.step_totals(assigner, self.running.axes)
 
     def warm_up(self, state: TrainingState, sample: PointBatch, found: Measurement) -> None:
         """The sample is the first step, and leaves the centers as heavy as one window of rows."""
-        self.running.average(found, 1)  # which the search for outliers goes by
+        self.running.averages = found.extras / found.rows  # which the search for outliers goes by
         found = self._give_outliers_centers(state, sample, found)
         if self.drift is not None:
             self.drift.add(found)
-        self.running.average(found, 1)
-        state.centers = self.running.ema_update(found, 1, state.cosine)
+        state.centers = self.running.ema_update(found, 1, state.cosine, averaging=1)
         self.running.rescale(min(1, self.schedule.window / found.rows))
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
@@ -57,11 +56,12 @@ class MiniBatch(Method):
             state.regroup(batch, may_probe_fewer=state.passes < 2)
             if self.subspace is not None and state.passes < 2:
                 self.subspace = choose_subspace(state.centers, state.routes, batch, self.subspace)
-        if found.outliers:
+        # The host knows only the mean cluster's error. Half of that spares most steps a look at the median's.
+        if found.worst_error > state.inertia / schedule.pass_rows * self._outlier_rows() / schedule.k / 2:
             found = self._give_outliers_centers(state, batch, found)
 
-        running.average(found, 1 - math.exp(-found.rows / schedule.memory))
-        state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine)
+        averaging = 1 - math.exp(-found.rows / schedule.memory)
+        state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine, averaging)
         if schedule.take_relocation_turn(progress):
             state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows
             if state.max_relocations:
@@ -75,26 +75,31 @@ class MiniBatch(Method):
         if budget.passes_left and not self.schedule.passes_to_come(state.passes, state.tol, budget):
             state.method, state.shuffled = Lloyd(), False
 
+    def _outlier_rows(self) -> float:
+        """An outlier has at least the error that a typical cluster gathers while so many rows go by."""
+        return max(self.schedule.pass_rows, LEAST_OUTLIER_ROWS * self.schedule.k)
+
     def _outlier_costs(self) -> Tensor:
-        """Return the error that a row must exceed to take each center. It is at least a typical cluster's in a pass."""
-        averages = self.running.averages
-        pass_rows = self.schedule.pass_rows
-        errors = averages[:, ERROR]
+        """Return the error that a row must exceed to take each center. A utility fades between a rare row's visits."""
+        errors, utilities = self.running.averages[:, ERROR], self.running.averages[:, UTILITY]
         typical = errors.where(errors > 0, torch.nan).nanmedian().nan_to_num()
-        typical = typical * max(pass_rows, LEAST_OUTLIER_ROWS * len(averages))
-        return (2 * pass_rows * averages[:, UTILITY]).maximum(typical)  # a utility fades between a rare row's visits
+        return (2 * self.schedule.pass_rows * utilities).maximum(typical * self._outlier_rows())
 
     def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
         """Move centers onto outliers, and measure again. One would drag its center away, and may not come again."""
         for _ in range(OUTLIER_ROUNDS if state.max_relocations else 0):
-            far = farthest_rows(batch, found.labels, found.distances, batch.errors(found.distances), FAR_ROWS)
+            errors, costs = batch.errors(found.distances), self._outlier_costs()
+            if not batch.world.all_reduce((errors > costs.min()).sum())[0]:
+                break
+            far = farthest_rows(batch, found.labels, found.distances, errors, FAR_ROWS)
             far = merge_farthest(batch.world.all_reduce(far)[0], by_error=True)
-            moved, _, gains = adopt_far_rows(state, far, self._outlier_costs())
+            moved, _, gains = adopt_far_rows(state, far, costs)
             if not len(moved):
                 break
             nothing = torch.zeros_like(gains)
             self.running.restart(moved, nothing, nothing, gains / self.schedule.pass_rows)
             found = self.measure(state, batch)
+            state.inertia = min(state.inertia, found.inertia * max(1, self.schedule.pass_rows / found.rows))
         return found
 
 

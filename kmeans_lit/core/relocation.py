@@ -11,10 +11,10 @@ from torch import Tensor
 
 from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
-from kmeans_lit.core.running_stats import TINY, RunningStats
+from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.state import Purpose, TrainingState
 from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.kernels.base import EXTRAS, UTILITY, WEIGHT
+from kmeans_lit.kernels.base import EXTRAS, TINY, WEIGHT
 
 HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that lies between the means of its two halves
 NEIGHBOR_CELLS = 2**22  # the most distances between centers that a relocation measures
@@ -38,7 +38,7 @@ def split_clusters(state: TrainingState, running: RunningStats) -> bool:
         shifts = running.directions(hosts) * between[hosts, None].sqrt().to(state.centers)
         _move(state, both, state.centers[halves] + torch.cat([shifts, -shifts]), halves)
         # Each center takes half of the host's rows. Its error and its axis are yet to be seen.
-        weights, utilities = running.averages[halves, WEIGHT] / 2, running.averages[halves, UTILITY] / 2
+        weights, _, utilities = running.averages[halves].T / 2
         running.restart(both, running.counts[halves] / 2, weights, utilities + gains[halves])
         variances.index_fill_(0, both, 0)
     running.renew_axes((variances == 0).nonzero()[:, 0], state.inertia, state.rng(Purpose.AXES))
@@ -92,13 +92,14 @@ def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, sp
 
     If the gains are those of `splits` of the clusters, one that is worth splitting keeps its own center.
     """
-    cheapest, best = costs.argsort(stable=True), gains.argsort(descending=True, stable=True)[: min(most, len(costs))]
-    host_costs, lowest_costs, targets, host_gains = read(costs, costs[cheapest[: len(best)]], best, gains[best])
-    if not (count := int((lowest_costs < host_gains).sum())):
+    (lowest, cheapest), (highest, best) = costs.sort(stable=True), gains.sort(descending=True, stable=True)
+    most = min(most, len(costs), len(gains))
+    host_costs, lowest, highest, targets = read(costs, lowest[:most], highest[:most], best[:most])
+    if not (count := int((lowest < highest).sum())):
         return cheapest[:0], best[:0]
     spared = targets[:count].tolist() if splits else []
     moved = torch.tensor(expendable(centers, cheapest[: 2 * count], spared)[:count], dtype=torch.long)
-    count = int((host_costs[moved] < host_gains[: len(moved)]).sum())
+    count = int((host_costs[moved] < highest[: len(moved)]).sum())
     return send(moved[:count], centers.device), best[:count]
 
 

@@ -11,10 +11,7 @@ from kmeans_lit.core.devices import send
 from kmeans_lit.core.scaler import directions
 from kmeans_lit.core.step import Measurement
 from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT
-
-MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. This keeps rarely visited clusters in place.
-TINY = 1e-300
+from kmeans_lit.kernels.base import ERROR, EXTRAS, TINY, WEIGHT
 
 
 @dataclass
@@ -30,24 +27,13 @@ class RunningStats:
         running.renew_axes(slice(None), inertia=1, rng=rng)  # the first step forgets them, so any small length will do
         return running
 
-    def average(self, found: Measurement, rate: float) -> None:
-        """Move the averages a share of the way to those of a batch."""
-        self.averages = self.averages.lerp(found.extras / max(1, found.rows), rate)
-
-    def ema_update(self, found: Measurement, rate: float, cosine: bool) -> Tensor:
-        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`.
-
-        count = kept * count + weight
-        center = center + pull / count
-        axis = kept * axis + spread
-        """
+    def ema_update(self, found: Measurement, rate: float, cosine: bool, averaging: float = 0) -> Tensor:
+        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`."""
         pulls, spreads = found.sums
-        weights = found.extras[:, WEIGHT]
-        kept = 1 - (MOST_FORGOTTEN * weights / self.counts.clamp(min=TINY)).clamp(max=rate)
-        self.counts = kept * self.counts + weights
-        self.axes = spreads.addcmul_(self.axes, kept[:, None].to(spreads))
-        divisors = self.counts.to(pulls).clamp(min=torch.finfo(pulls.dtype).tiny)
-        centers = torch.addcdiv(found.centers, pulls, divisors[:, None], out=pulls)
+        centers, self.counts, self.axes, self.averages = found.kernel.ema_update(
+            found.centers, pulls, spreads, found.extras, self.counts, self.axes, self.averages,
+            max(1, found.rows), rate, averaging,
+        )  # fmt: skip
         if cosine:  # all rows lie inward of their center, which is no direction to split along
             centers = on_sphere(centers, found.centers)
             self.axes.addcmul_(centers, (self.axes * centers).sum(1, keepdim=True), value=-1)
@@ -70,7 +56,10 @@ class RunningStats:
 
     def variances(self) -> Tensor:
         """Return each cluster's variance along its axis."""
-        lengths = torch.linalg.vecdot(directions(self.axes), self.axes)  # their squares may be out of range
+        if self.axes.is_cuda and self.axes.dtype == torch.float32:  # whose squares float64 can hold
+            lengths = self.axes.double().norm(dim=1)
+        else:
+            lengths = torch.linalg.vecdot(directions(self.axes), self.axes)
         return (lengths / self.counts).where(self.counts > 0, 0)
 
     def directions(self, clusters: Tensor | slice) -> Tensor:
@@ -82,10 +71,11 @@ class RunningStats:
         This is Hartigan's rule. The median bounds it, since a center that has come far still has the error of its way.
         """
         squares = self.mean_squares()
-        return (-squares.minimum(squares.median()) / (2 * self.counts + 1).clamp(min=2)).to(self.axes)
+        divisors = torch.rsub(self.counts, -1, alpha=2)  # -(2 count + 1), in one launch
+        return torch.div(squares.minimum(squares.median()), divisors, out=self.axes.new_empty(len(squares)))
 
     def renew_axes(self, clusters: Tensor | slice, inertia: float, rng: np.random.Generator) -> None:
         """Give these clusters a random axis, too short to count. Steps turn an axis, but cannot grow one from zero."""
         k, width = self.axes.shape
         axis = torch.from_numpy(rng.standard_normal(width) * 1e-9 * inertia / k / math.sqrt(width))
-        self.axes[clusters] = send(axis, self.axes.device).to(self.axes)
+        self.axes[clusters] = send(axis.to(self.axes.dtype), self.axes.device)

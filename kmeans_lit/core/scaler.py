@@ -12,6 +12,7 @@ from torch import Tensor
 from kmeans_lit.core.devices import CPU, read, send
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels.sparse import SparseRows, dense
+from kmeans_lit.kernels.torch import careful_directions
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FAR = 4.0  # rows that lie this many of their spreads from the origin are centered, at the price of a copy
@@ -143,10 +144,3 @@ def directions(rows: Tensor) -> Tensor:
     if (extreme := ~((lengths > 1 / SAFE_SPREAD) & (lengths < SAFE_SPREAD))[..., 0]).any():
         found[extreme] = careful_directions(rows[extreme])
     return found
-
-
-def careful_directions(rows: Tensor) -> Tensor:
-    """Dividing by the largest entry first keeps the squares in range."""
-    peaks = rows.abs().amax(-1, keepdim=True)
-    rows = rows / torch.where(peaks > 0, peaks, 1)
-    return rows.div_(rows.norm(dim=-1, keepdim=True).clamp(min=1))

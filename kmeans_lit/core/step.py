@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.devices import send
-from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
+from kmeans_lit.kernels.torch import TiledAssigner
 from kmeans_lit.parallel.distributed import World
 
 
@@ -19,10 +20,11 @@ class Measurement(NamedTuple):
     distances: Tensor  # squared
     extras: Tensor  # K x EXTRAS: each cluster's weight, error and utility
     sums: list[Tensor]  # whatever else was totalled
+    kernel: type[Assigner]  # that is to update the centers with these totals
     rows: int
-    outliers: int  # rows whose error is above the limit that was given
     weight: float
     inertia: float
+    worst_error: float  # no cluster's is larger, and so no row's
     magnitude: float  # the weighted sum of the squared lengths of the rows' centers
     votes: list[float]
 
@@ -54,27 +56,27 @@ class PointBatch:
         ones = torch.ones(len(self.points), device=self.points.device)
         return int(self.world.all_reduce(self.errors(ones).count_nonzero())[0])
 
-    def step_totals(self, assigner: Assigner, axes: Tensor, error_limit: Tensor | None = None) -> Measurement:
+    def step_totals(self, assigner: Assigner, axes: Tensor) -> Measurement:
         """Measure the batch for a mini-batch step. The `sums` are the pulls and the spreads of `StepTotals`."""
         found, centers = assigner.step_totals(self.points, self.weights, axes), assigner.centers
-        sums = [found.pulls, found.spreads]
-        return self.summed(centers, found.labels, found.distances, found.extras, sums, error_limit)
+        return self.summed(centers, found.labels, found.distances, found.extras, [found.pulls, found.spreads])
 
     def summed(
-        self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor],
-        error_limit: Tensor | None = None,
-    ) -> Measurement:  # fmt: skip
+        self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor]
+    ) -> Measurement:
         """Add up the processes' totals in one all-reduce, and read the few numbers that the host decides by."""
-        outliers = (
-            extras.new_zeros(()) if error_limit is None else (self.errors(distances) > error_limit).sum().double()
-        )
-        magnitude = extras[:, WEIGHT] @ centers.norm(dim=1).double().square()
-        counts = send(torch.tensor([len(self.points), *self.votes], dtype=torch.float64), extras.device)
-        sum_of = extras.sum(0)
-        numbers = torch.cat([torch.stack([outliers, sum_of[WEIGHT], sum_of[ERROR], magnitude]), counts])
-        numbers, extras, *totals = self.world.all_reduce(numbers, extras, *sums)
-        totals = [total.to(own.dtype) for total, own in zip(totals, sums, strict=True)]
-        above, weight, inertia, length, rows, *votes = numbers.tolist()
+        # Results go straight to their places, since joining or casting them would take more launches.
+        numbers, squares, lengths = extras.new_empty(EXTRAS + 2), extras.new_empty(len(centers)), centers.norm(dim=1)
+        torch.sum(extras, 0, out=numbers[:EXTRAS])
+        torch.amax(extras[:, ERROR], 0, out=numbers[-2])
+        torch.dot(extras[:, WEIGHT], torch.mul(lengths, lengths, out=squares), out=numbers[-1])
+        kernel, counts = self.kernel, [len(self.points), *self.votes]
+        if self.world.size > 1:
+            numbers = torch.cat([numbers, send(torch.tensor(counts, dtype=torch.float64), extras.device)])
+            numbers, extras, *totals = self.world.all_reduce(numbers, extras, *sums)
+            sums = [total.to(own.dtype) for total, own in zip(totals, sums, strict=True)]
+            kernel, counts = TiledAssigner, []  # all must round alike, though one with few rows has another kernel
+        weight, inertia, _, worst, magnitude, rows, *votes = numbers.tolist() + counts
         return Measurement(
-            centers, labels, distances, extras, totals, int(rows), int(above), weight, inertia, length, votes
+            centers, labels, distances, extras, sums, kernel, int(rows), weight, inertia, worst, magnitude, votes
         )

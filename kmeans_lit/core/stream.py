@@ -8,12 +8,12 @@ from torch import Tensor
 
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.relocation import split_clusters
-from kmeans_lit.core.running_stats import TINY, RunningStats
+from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
 from kmeans_lit.core.totals import mean_and_variance
-from kmeans_lit.kernels.base import ERROR, WEIGHT
+from kmeans_lit.kernels.base import ERROR, TINY, WEIGHT
 
 ALARM = 16  # a squared z-score, which a steady stream passes in fewer than one of 10,000 batches
 LAG = 0.1  # the share of a batch's error that may come from centers lagging behind its rows, beyond chance
@@ -113,5 +113,4 @@ class Stream(Method):
         """One of Lloyd's iterations, and one of the power method for each axis."""
         found = self.measure(state, both)
         self.running.rescale(0)
-        self.running.average(found, 1)
-        state.centers, state.inertia = self.running.ema_update(found, 0, state.cosine), found.inertia
+        state.centers, state.inertia = self.running.ema_update(found, 0, state.cosine, averaging=1), found.inertia

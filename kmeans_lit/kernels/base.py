@@ -13,6 +13,8 @@ WEIGHT = -3  # the sum of the weights
 ERROR = -2  # the weighted sum of squared distances to the center
 UTILITY = -1  # what ERROR would grow by if the rows went to their second-nearest centers; 0 when K is 1
 EXTRAS = 3
+MOST_FORGOTTEN = 2  # times the weight that a cluster has just had. This keeps rarely visited clusters in place.
+TINY = 1e-300
 
 
 class Assignment(NamedTuple):
@@ -100,6 +102,23 @@ class Assigner(ABC):
         Args:
             axes: K x D, like the centers. Only their directions count, and an axis of zeros gives a spread of zeros.
         """
+
+    @staticmethod
+    def ema_update(
+        centers: Tensor, pulls: Tensor, spreads: Tensor, extras: Tensor, counts: Tensor, axes: Tensor, averages: Tensor,
+        rows: int, rate: float, averaging: float,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+        """Return the centers, counts, axes and averages after a step of so many `rows`. This overwrites its sums.
+
+        The first three forget up to `rate` of their past. The averages go `averaging` of the way to the step's.
+        """
+        weights = extras[:, WEIGHT]
+        kept = 1 - (MOST_FORGOTTEN * weights / counts.clamp(min=TINY)).clamp(max=rate)
+        counts = weights.addcmul(kept, counts)
+        divisors = counts.to(pulls).clamp(min=torch.finfo(pulls.dtype).tiny)
+        centers = torch.addcdiv(centers, pulls, divisors[:, None], out=pulls)
+        axes = spreads.addcmul_(axes, kept[:, None].to(spreads))
+        return centers, counts, axes, averages.lerp(extras / rows, averaging)
 
     def empty_totals(self, tally: bool) -> Tensor:
         """Return a buffer for the totals, not cleared."""

@@ -1,12 +1,12 @@
 """Calls for a child process in which Triton interprets."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kmeans_lit.kernels.triton import fault_of_triton
-from tests.gpu.cases import step
 
 
 def in_small_parts(method, *case):
@@ -26,51 +26,68 @@ def shares_in_doubt(rows, centers):
     return float((second <= reach).float().mean()), float(records[:, screen.CROWDED.value].bool().float().mean())
 
 
-def launches_of_a_step(*case):
-    """Return the names of what a step launches, from preparing its assigner on. A sort counts as one."""
-    from triton.runtime.interpreter import GridExecutor
-
-    from kmeans_lit.kernels.triton.assigner import AlwaysRoutedAssigner
-
-    class Operations(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "empty" not in func.__name__:
-                launches.append(func.__name__)
-            return func(*args, **kwargs or {})
-
-    launches = []
-    with (
-        mock.patch.object(GridExecutor, "__call__", lambda self, *_, **__: launches.append(self.fn.__name__)),
-        Operations(),
-    ):
-        step(AlwaysRoutedAssigner, *case)
-    return launches
-
-
 def fault_without_the_check():
     with mock.patch("kmeans_lit.kernels.triton.assigner.TritonAssigner.exact", False):
         return fault_of_triton(torch.device("cpu"))
 
 
-def fit_on_the_simulated_device(model, data):
-    """Return the centers from the CPU and from `auto` on the device, the launches, and the waits inside passes."""
+@contextmanager
+def card_with_triton():
     from triton.runtime.interpreter import GridExecutor
 
     from tests.gpu.simulated_cuda import simulated_cuda
-    from tests.gpu.test_simulated_fits import fit
 
     def launch(executor, *arguments, **options):
-        assert all(part.is_cuda and part.is_contiguous() for part in arguments if isinstance(part, torch.Tensor))
-        launches.append(executor.fn.__name__)
+        tensors = [part for part in arguments if isinstance(part, torch.Tensor)]
+        assert all(part.is_cuda and part.is_contiguous() for part in tensors)
+        card.launch(executor.fn.__name__, tensors)
         with _disable_current_modes():
             return run(executor, *(getattr(part, "held", part) for part in arguments), **options)
 
-    expected, launches, run = fit(model, data, max_epochs=2)[0], [], GridExecutor.__call__
+    run = GridExecutor.__call__
     trusted = {"_triton_obstacle": lambda device: None, "_trusts_triton": lambda index: True, "TINY_WORK": 0}
     with (
         mock.patch.object(GridExecutor, "__call__", launch),
         mock.patch.multiple("kmeans_lit.kernels", **trusted),
         simulated_cuda() as card,
     ):
+        yield card
+
+
+def fit_on_the_simulated_device(model, data):
+    """Return the centers from the CPU and from `auto` on the device, the launches, and the waits inside passes."""
+    from tests.gpu.test_simulated_fits import fit
+
+    expected = fit(model, data, max_epochs=2)[0]
+    with card_with_triton() as card:
         module, waits = fit(model | {"kernel": "auto"}, data, card, max_epochs=2)
-    return expected.centers, module.centers, launches, waits.inside
+    return expected.centers, module.centers, [name for name, _ in card.launches], waits.inside
+
+
+def launches_of_steps(k, width, routed):
+    """Return the launches of each ordinary step on rows that are on the card, and of each step that relocates."""
+    from kmeans_lit.core.batch import Batch
+    from kmeans_lit.core.fitter import Fitter
+    from kmeans_lit.core.params import Hyperparameters
+    from kmeans_lit.core.routing import Router
+    from kmeans_lit.core.schedule import Budget
+    from kmeans_lit.core.stats import DatasetStats
+    from kmeans_lit.kernels.triton.assigner import TritonAssigner
+    from tests.gpu.simulated_cuda import CUDA
+
+    rows = torch.randn(2000, width, generator=torch.Generator().manual_seed(0))
+    fitter = Fitter(Hyperparameters(k=k, init=rows[:k], relocate=True, sample_size=400))
+    stats = DatasetStats(2000, 2000, rows.double().mean(0), rows.double().std(0), shuffled=True)
+    fitter.start(stats, lambda size: (rows, torch.ones(len(rows), dtype=torch.float64)))
+    state, ordinary, relocating = fitter.model.state, [], []
+    with card_with_triton() as card, mock.patch.object(TritonAssigner, "least_routed_work", 0):
+        fitter.device, _ = CUDA, fitter.model.to(CUDA)
+        for batch in rows[400:1100].split(100):
+            if routed:  # after a relocation, this also sends the routes before the step
+                state.router = Router(state.centers[:4], torch.arange(k) % 4, 3, 0.02)
+                assert state.routes.members.is_cuda
+            batch = Batch(batch.to(CUDA))
+            card.launches.clear()
+            fitter.step(batch, budget=Budget(pass_steps=20))
+            (ordinary if state.method.schedule.since_relocation else relocating).append(card.launches.copy())
+    return ordinary, relocating

@@ -61,13 +61,14 @@ class OnCuda(torch.Tensor):
 class Card(TorchDispatchMode):
     """`waits` has the place of each wait, and `uploads` the address of each copy to the device.
 
-    `sent` and `fetched` have the shape of each copy to the device and to the host.
+    `sent` and `fetched` have the shape of each copy to the device and to the host. `launches` has every operation
+    but views and allocations, copies included: its name, and the shape and bytes of each tensor that it was given.
     """
 
     def __init__(self):
         super().__init__()
         self.waits, self.uploads, self.free_bytes = [], [], 2**33
-        self.sent, self.fetched = [], []
+        self.sent, self.fetched, self.launches = [], [], []
         self._queued = 0  # operations
         self._arriving = []  # copies to the host, which hold nonsense until the host has waited for them
         self._pinned, self._storages = weakref.WeakSet(), weakref.WeakSet()
@@ -95,6 +96,9 @@ class Card(TorchDispatchMode):
             _, target, values = self._arriving.pop(0)
             target.copy_(values)
 
+    def launch(self, name, tensors):
+        self.launches.append((name, [(tuple(tensor.shape), tensor.nbytes) for tensor in tensors]))
+
     def record_event(self):
         until = self._queued
         return mock.NonCallableMock(synchronize=lambda: self.wait(until))
@@ -111,6 +115,8 @@ class Card(TorchDispatchMode):
         if not (from_cuda or to_cuda):
             return func(*args, **kwargs)
         self._queued += 1
+        if not (func.is_view or "empty" in op.__name__):
+            self.launch(op.__name__, given)
         result = func(*plain, **options | ({} if target is None else {"device": CPU}))
         if op is aten._to_copy and from_cuda != to_cuda:
             self._copy(args[0], result, kwargs.get("non_blocking"))

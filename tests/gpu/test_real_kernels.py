@@ -14,12 +14,14 @@ from tests.gpu.cases import (
     FLOAT64_CASES,
     HOSTILE,
     ROUTED_CASES,
+    UPDATES,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
     assert_float16_step_matches_float64,
     assert_labels_are_exact,
     assert_loses_only_rounding,
     assert_matches_float64,
+    assert_update_follows_the_formulas,
     assign,
     gaussian,
     hostile,
@@ -27,6 +29,7 @@ from tests.gpu.cases import (
     routed,
     squared_distances,
     step,
+    update,
 )
 
 pytestmark = pytest.mark.gpu
@@ -74,6 +77,14 @@ def test_a_step_matches_float64_and_never_waits(assigner, device, case, waits_ar
     assert_float16_step_matches_float64(case, step(assigner, *moved))
     with waits_are_errors():
         step(assigner, *moved)
+
+
+@pytest.mark.parametrize("case", UPDATES)
+def test_an_update_follows_the_formulas(assigner, device, case):
+    def on_device(*arguments):
+        return update(assigner, *(part.to(device) for part in arguments[:-3]), *arguments[-3:])
+
+    assert_update_follows_the_formulas(on_device, *case)
 
 
 @pytest.mark.parametrize("width", [96, 768])

@@ -42,7 +42,7 @@ FITS = {
     "float64": ({"k": 12, "sample_size": 40}, {"data": ROWS + 1e9 * (np.arange(2400)[:, None] % 2)}),
 }
 MOST_PER_PASS, MOST_TO_START, MOST_PER_RELOCATION = 30, 30, 4
-STEP_WAIT = "core/step.py:summed"
+STEP_WAIT, OUTLIER_WAIT = "core/step.py:summed", "core/minibatch.py:_give_outliers_centers"
 
 
 class Waits(lightning.Callback):
@@ -135,7 +135,8 @@ def test_a_fit_agrees_with_the_cpu_and_waits_once_in_an_ordinary_step(name):
     if name != "routed":  # whose groups are made again now and then
         others = Counter(place for step in waits.inside for place in step[1:])
         assert all(place.startswith(("core/relocation.py", "core/minibatch.py")) for place in others), others
-        assert max(map(len, waits.inside)) <= 1 + MOST_PER_RELOCATION
+        assert max(len(step) - (OUTLIER_WAIT in step) for step in waits.inside) <= 1 + MOST_PER_RELOCATION
+        assert others[OUTLIER_WAIT] <= len(waits.inside) / 4  # only where one cluster's error stands out
     assert max(map(len, waits.ends)) <= MOST_PER_PASS, waits.ends
     assert len(waits.start) <= MOST_TO_START, Counter(waits.start)
 

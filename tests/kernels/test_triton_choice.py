@@ -71,11 +71,18 @@ def spoiled(part, value):
     return Spoiled
 
 
+class Forgetful(TiledAssigner):
+    @staticmethod
+    def ema_update(*arguments):
+        return TiledAssigner.ema_update(*arguments[:-2], 1, arguments[-1])
+
+
 FAULTS = {
     "no compiler": (RuntimeError("Failed to find C compiler."), "raised RuntimeError: Failed to find C compiler"),
     "a wrong label": (spoiled("labels", 0), "labels were wrong"),
     "a wrong distance": (spoiled("distances", 1), "distances or totals were wrong"),
     "a wrong spread": (spoiled("spreads", 1), "distances or totals were wrong"),
+    "a wrong update": (Forgetful, "distances or totals were wrong"),
     "a wrong total": (spoiled("totals", torch.nan), "distances or totals were wrong"),
 }
 

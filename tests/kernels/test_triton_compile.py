@@ -77,6 +77,9 @@ def compile_launches(monkeypatch):
                 method(AlwaysRoutedAssigner, rows, centers, weights, tally=tally, routes=routes)
                 for method, tally in [(assign, True), (assign, False), (step, True)]
             ]
+            _, _, *sums = results[-1]
+            past = sums[2][:, 0], centers, sums[2]
+            results.append(AlwaysRoutedAssigner.ema_update(centers, *sums, *past, 5000, 0.5, 0.5))
         assert {part.device for result in results for part in result} == {device}
         return compiled.values()
 
@@ -92,7 +95,7 @@ def spilled_bytes(kernel, folder):
 @pytest.mark.parametrize(("arch", "shape"), list(product(CARDS, SHAPES)) if os.environ.get("EVERY_CARD") else SOME)
 def test_compiles_to_fit_the_card(compile_launches, tmp_path, arch, shape):
     compiled, (shared_kib, instruction) = compile_launches(arch, *SHAPES[shape]), CARDS[arch]
-    assert len({kernel.name for kernel in compiled}) == 7 + ("routed" in shape)
+    assert len({kernel.name for kernel in compiled}) == 8 + ("routed" in shape)
     for kernel in compiled:
         name = kernel.name
         assert (instruction in kernel.asm["ptx"]) == (name in ("route", "screen_all", "screen_routed")), name

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kmeans_lit.kernels import choose_kernel
+from kmeans_lit.kernels import TiledAssigner, choose_kernel
 from kmeans_lit.kernels.triton import fault_of_triton
 from tests.gpu.cases import (
     CASES,
@@ -17,12 +17,14 @@ from tests.gpu.cases import (
     GROUPED,
     HOSTILE,
     ROUTED_CASES,
+    UPDATES,
     Case,
     assert_bad_rows_stay_apart,
     assert_errs_only_within_tf32,
     assert_float16_step_matches_float64,
     assert_labels_are_exact,
     assert_matches_float64,
+    assert_update_follows_the_formulas,
     assign,
     gaussian,
     hostile,
@@ -30,12 +32,13 @@ from tests.gpu.cases import (
     routed,
     squared_distances,
     step,
+    update,
 )
 from tests.gpu.interpreted import (
     fault_without_the_check,
     fit_on_the_simulated_device,
     in_small_parts,
-    launches_of_a_step,
+    launches_of_steps,
     shares_in_doubt,
 )
 
@@ -86,10 +89,23 @@ def test_a_step_keeps_tight_clusters_apart(interpreted, discount):
     assert_float16_step_matches_float64(case, interpreted["step"](*case))
 
 
-def test_a_step_is_a_few_launches(in_child):
-    case = ROUTED_CASES["partial last tiles, with prices"]
-    assert len(in_child(launches_of_a_step, *case)) == 12
-    assert len(in_child(launches_of_a_step, *case._replace(routes=None))) == 9
+@pytest.mark.parametrize("case", UPDATES)
+def test_the_fused_update_and_torchs_follow_the_formulas(in_child, case):
+    assert_update_follows_the_formulas(partial(in_child, in_small_parts, update), *case)
+    assert_update_follows_the_formulas(partial(update, TiledAssigner), *case)
+
+
+@pytest.mark.parametrize(("routed", "most", "most_relocating"), [(False, 22, 95), (True, 25, 100)])
+def test_a_step_is_a_few_launches_of_fixed_shapes_over_little_state(in_child, routed, most, most_relocating):
+    k, width = 40, 24
+    ordinary, relocating = in_child(launches_of_steps, k, width, routed)
+    assert len(ordinary) >= 3 and all(launches == ordinary[0] for launches in ordinary)  # as a CUDA graph needs
+    names = [name for name, _ in ordinary[0]]
+    assert len(names) <= most and ("screen_routed" in names) == routed
+    assert relocating and max(map(len, relocating)) <= most_relocating
+    # A launch is charged for all of each tensor that it is given.
+    state = [size for _, tensors in ordinary[0] for shape, size in tensors if shape[:1] == (k,) and shape[-1] >= width]
+    assert max(state) <= 4 * k * width and sum(state) <= 68 * k * width
 
 
 def test_many_anchors_lose_few_rows_their_groups(interpreted):

@@ -42,7 +42,7 @@ class TiledAssigner(Assigner):
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
         labels, margins = self._label(rows, may_wait=False)
-        distances, directions = torch.empty_like(margins), _directions(axes)
+        distances, directions = torch.empty_like(margins), careful_directions(axes)
         pulls, spreads = torch.zeros_like(self.centers), torch.zeros_like(self.centers)
         for span, residuals in self._residuals(rows, labels):
             distances[span] = residuals.square().sum(1)
@@ -107,10 +107,11 @@ class TiledAssigner(Assigner):
         return nearest, margins
 
 
-def _directions(axes: Tensor) -> Tensor:
-    """Return the axes at length 1, or 0. They are scaled first, since their squares may be out of range."""
-    peaks = axes.abs().amax(1, keepdim=True).clamp_min(torch.finfo(axes.dtype).tiny)
-    return torch.nn.functional.normalize(axes / peaks)
+def careful_directions(rows: Tensor) -> Tensor:
+    """Return unit vectors, and zero for a zero row. Dividing by the largest entry first keeps the squares in range."""
+    peaks = rows.abs().amax(-1, keepdim=True)
+    rows = rows / peaks.masked_fill(peaks == 0, 1)
+    return rows.div_(rows.norm(dim=-1, keepdim=True).clamp(min=1))
 
 
 def _add_weighted(totals: Tensor, labels: Tensor, columns: list[Tensor], weights: Tensor | None) -> None:

@@ -6,7 +6,7 @@ This module loads without Triton. The kernel itself is in `assigner`.
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import UTILITY, Assigner, Routes
+from kmeans_lit.kernels.base import EXTRAS, UTILITY, Assigner, Routes
 from kmeans_lit.kernels.torch import TiledAssigner
 
 
@@ -33,11 +33,17 @@ def fault_of_triton(device: torch.device) -> str | None:
 
 
 def _results(kernel: type[Assigner], is_step: bool, *case: Tensor) -> list[Tensor]:
-    """Return the results of a routed step, or else of exact labels and their totals."""
+    """Return the results of a routed step and of an update, or else of exact labels and their totals."""
     rows, centers, prices, axes, weights, anchors, members = case
     if is_step:  # which need not settle ties, so it gets no rows that lie midway
         assigner = kernel(centers, routes=Routes(anchors, members, 2), prices=prices)
-        return [part.cpu() for part in assigner.step_totals(rows[:-90], weights[:-90], axes)]
+        labels, *sums = assigner.step_totals(rows[:-90], weights[:-90], axes)
+        numbers = axes[:, : 2 * EXTRAS + 1].double().square()
+        numbers[::7] = 0  # clusters with no rows and no past
+        extras, averages, counts = numbers[:, :EXTRAS].contiguous(), numbers[:, EXTRAS:-1], numbers[:, -1]
+        pulls, spreads = axes * extras[:, :1].float(), axes.flip(0)
+        updated = assigner.ema_update(centers, pulls, spreads, extras, counts, axes, averages, 7, 0.75, 0.25)
+        return [part.cpu() for part in (labels, *updated, *sums)]
     return [part.cpu() for part in kernel(centers, prices=prices).assign(rows, weights)]
 
 

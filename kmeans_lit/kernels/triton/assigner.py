@@ -89,6 +89,21 @@ class TritonAssigner(Assigner):
             labels, margins = self._label(rows, screen.BLURRED.value)
             return StepTotals(labels, self._sum(rows, weights, labels, margins, axes.contiguous(), *sums), *sums)
 
+    @staticmethod
+    def ema_update(
+        centers: Tensor, pulls: Tensor, spreads: Tensor, extras: Tensor, counts: Tensor, axes: Tensor, averages: Tensor,
+        rows: int, rate: float, averaging: float,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+        (k, width), tile = centers.shape, _light_tile(centers.shape[1])
+        past = counts.contiguous(), axes.contiguous(), averages.contiguous()
+        counts, averages = counts.new_empty(k), averages.new_empty(k, EXTRAS)
+        with torch.cuda.device_of(centers):
+            totals.update_clusters[_parts(k, tile["ROWS"]), _parts(width, tile["COLUMNS"])](
+                centers, pulls, spreads, extras, *past, counts, averages, k, rows, float(rate), float(averaging), width,
+                **tile,
+            )  # fmt: skip
+        return pulls, counts, spreads, averages
+
     def _label(self, rows: Tensor, blurred: float) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, and how much farther (squared) the second-nearest is.
 

@@ -15,6 +15,7 @@ from kmeans_lit.kernels import base
 from kmeans_lit.kernels.triton.screen import gaps
 
 EXTRAS = tl.constexpr(base.EXTRAS)
+MOST_FORGOTTEN, TINY = tl.constexpr(base.MOST_FORGOTTEN), tl.constexpr(base.TINY)
 BOUNDS = tl.constexpr(128)  # clusters whose first rows one program finds
 
 
@@ -80,6 +81,32 @@ def sum_clusters(
     else:
         at, at_extras = label * WIDTH, all_extras + label * EXTRAS
         _store(all_sums + at, all_spreads + at, at_extras, sums, spreads, extras, axes, WIDTH, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["k", "rows"])
+def update_clusters(
+    centers: tl.tensor, pulls: tl.tensor, spreads: tl.tensor, extras: tl.tensor,
+    counts: tl.tensor, axes: tl.tensor, averages: tl.tensor, new_counts: tl.tensor, new_averages: tl.tensor,
+    k: tl.tensor, rows: tl.tensor, rate: tl.tensor, averaging: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`Assigner.ema_update` in one launch. The new centers overwrite the pulls, and the new axes the spreads."""
+    cluster = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    weight, count = tl.load(extras + cluster * EXTRAS, cluster < k, 0), tl.load(counts + cluster, cluster < k, 0)
+    kept = 1 - tl.minimum(weight * MOST_FORGOTTEN / tl.maximum(count, TINY), rate)
+    count = kept * count + weight
+    column = _columns(WIDTH, COLUMNS)
+    cell, inside = cluster * WIDTH + column, (cluster < k) & (column < WIDTH)
+    shifts = tl.load(pulls + cell, inside) / tl.maximum(count.to(tl.float32), 2.0**-126)
+    tl.store(pulls + cell, tl.load(centers + cell, inside) + shifts, inside)
+    faded = kept.to(tl.float32) * tl.load(axes + cell, inside)
+    tl.store(spreads + cell, tl.load(spreads + cell, inside) + faded, inside)
+    if tl.program_id(1) == 0:
+        tl.store(new_counts + cluster, count, cluster < k)
+        for extra in tl.static_range(EXTRAS):
+            at = cluster * EXTRAS + extra
+            old, new = tl.load(averages + at, cluster < k), tl.load(extras + at, cluster < k) / rows
+            tl.store(new_averages + at, old - averaging * old + averaging * new, cluster < k)
 
 
 @triton.jit
