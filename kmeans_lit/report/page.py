@@ -126,8 +126,7 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
     columns, clusters = [column.of(places) for column in profiles.by_separation], profiles.clusters[places]
     overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
     values = zip(*map(_representatives, columns), strict=True)
-    of_text = {one["cluster"]: printable(one["description"]) for one in summary.get("profiles", []) if "words" in one}
-    descriptions = [of_text.get(profiles.clusters[place], profiles.descriptions[place]) for place in places]
+    descriptions = [profiles.descriptions[place] for place in places]
     return {
         "setting": setting,
         "job": job,
@@ -136,6 +135,7 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
         "separation": {column.name: column.separation for column in columns},
         "overall": overall,
         "clusters": list(map(Segment, clusters.tolist(), map(to_hex, colors(clusters)), descriptions, means, values)),
+        "texts": {one["cluster"]: one for one in summary.get("profiles", []) if "words" in one},
         "filled": any(column.filled.any() for column in columns),
         "changes": change_table(summary, min(most, MAX_SUMMARIZED)) if "changes" in summary else None,
     }

@@ -12,7 +12,7 @@ import regex
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 WORDS, CANDIDATES = 8, 40  # for a cluster
-WEAKEST = 0.25  # of the best score. Below it, words are mostly there by chance.
+WEAKEST = 0.15  # of the best score. Below it, words are mostly there by chance.
 BUCKETS = 2**22
 MOSTLY, LONGEST_PHRASE = 0.75, 16
 STOP_WORDS = ENGLISH_STOP_WORDS - {"amount", "bill", "fire", "interest", "mill", "system"}  # these can be topics
@@ -47,7 +47,7 @@ class Corpus:
         repeated = sorted(term for term, count in counted.items() if count >= min(2, len(texts)))
         share = max(len(texts) / self.texts, counted.total() / max(1, self.terms))  # long texts have more of any word
         counts, expected = np.array([counted[term] for term in repeated]), share * self.counts[_buckets(repeated)]
-        scores = np.sqrt(counts) * np.log(counts / expected)
+        scores = counts**0.75 * np.log(counts / expected)  # a power of 1 favors filler, and one of 0.5 oddities
         best = np.argsort(-scores, kind="stable")[:CANDIDATES]
         found: dict[str, float] = {}
         whole = unused = unicodedata.normalize("NFC", " ".join(texts))
