@@ -1,10 +1,11 @@
-"""The memory that the result tables take, on real runs of scripts/train.py, and the speed of the n nearest centers.
+"""The memory that result tables and unique codes take in real commands, and the speed of the n nearest centers.
 
-python scripts/benchmarks/result_files.py [tables] [nearest] [--folder DIR]
-`tables` takes up to 3 GB in the folder.
+python scripts/benchmarks/result_files.py [tables] [codes] [nearest] [--folder DIR]
+`tables` and `codes` take up to 4 GB in the folder.
 """
 
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
-from scale import command, main, peak_megabytes
+from scale import TRAIN, command, main, peak_megabytes
 from workloads import mixture
 
 from kmeans_lit import KMeans
@@ -23,12 +24,13 @@ from kmeans_lit.core.evaluate.nearest import nearest_centers
 SHARD_ROWS = 1_000_000
 
 
-def write_corpus(folder: Path, rows: int) -> None:
-    """Nine rows in ten lie in one blob, and the ids are 24 characters long."""
+def write_corpus(folder: Path, rows: int, identical: float = 0) -> None:
+    """Nine rows in ten lie in one blob, and the ids are 24 characters long. A share of the rows is `identical`."""
     rng = np.random.default_rng(0)
     for top in range(0, rows, SHARD_ROWS):
         blobs = rng.choice(4, (SHARD_ROWS, 1), p=[0.91, 0.03, 0.03, 0.03])
         vectors = (100 * blobs + rng.standard_normal((SHARD_ROWS, 4))).astype(np.float32)
+        vectors[: int(identical * SHARD_ROWS)] = 0
         numbers = pc.utf8_lpad(pa.array(np.arange(top, top + SHARD_ROWS)).cast(pa.string()), 18, "0")
         ids = pc.binary_join_element_wise("@user/", numbers, "")
         table = pa.table({"id": ids, "embedding": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 4)})
@@ -58,6 +60,23 @@ def tables(folder: Path) -> None:
         shutil.rmtree(folder / "run")
 
 
+def codes(folder: Path) -> None:
+    """Fit 20 million rows, and then give them new codes beside the first. Nine levels do not fit in 64 bits."""
+    (corpus := folder / "corpus").mkdir()
+    write_corpus(corpus, 20_000_000, identical=0.25)
+    options = f"data.path={corpus}", f"data.cache_dir={folder / 'cache'}", "results.unique=true"
+    fit, later = folder / "run/fit", folder / "run/later"
+    for levels, k in ((3, 256), (9, 16)):
+        train = command(fit, f"k={k}", f"model.levels={levels}", "trainer.max_epochs=1")
+        predict = [sys.executable, TRAIN.with_name("predict.py"), f"ckpt={fit}/model.ckpt", f"out={later}"]
+        for name, arguments in (("train", train), ("predict", [*predict, f"results.taken={fit}/codes.npy"])):
+            print(f"{levels} x {k}, {name}: peak {peak_megabytes([*arguments, *options]):5.0f} MB", flush=True)
+        files = [np.load(run / "codes.npy", mmap_mode="r") for run in (fit, later)]
+        lines = np.concatenate([np.ravel_multi_index(file.T, [k] * levels + [2**26]) for file in files])
+        assert len(lines) == 40_000_000 and np.diff(np.sort(lines)).all()
+        shutil.rmtree(folder / "run")
+
+
 def nearest(folder: Path) -> None:
     """faiss ranks by the float32 product alone, and so is not exact."""
     torch.set_num_threads(1)
@@ -77,4 +96,4 @@ def nearest(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, tables, nearest)
+    main(__doc__, tables, codes, nearest)
