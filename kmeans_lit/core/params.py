@@ -63,6 +63,11 @@ class Hyperparameters(FitConfig):
         return self.levels or self.parts or 0
 
     @property
+    def code_cells(self) -> int:
+        """The cells of four bytes that labelling holds for a row's codes, their errors and the copies of both."""
+        return 12 * self.books
+
+    @property
     def book_tol(self) -> float:
         """The `tol` of each clustering in the model. Levels share theirs, since what each leaves undone adds up."""
         return self.tol / (self.levels or 1)

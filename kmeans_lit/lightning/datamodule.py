@@ -153,7 +153,7 @@ class KMeansDataModule(lightning.LightningDataModule):
     def _in_order(self, part: str) -> Loader:
         model = self._fitter.model
         dataset = self.dataset() if model is None else self.dataset(model).as_fitted(model)
-        return Loader.in_order(dataset, World.of(self.trainer), self._device, part)
+        return Loader.in_order(dataset, World.of(self.trainer), self._device, part, self._fitter.params.code_cells)
 
 
 def _suits(dataset: Dataset, model: Model) -> bool:
