@@ -17,6 +17,7 @@ from kmeans_lit.report.csv_files import write_centers_csv
 from kmeans_lit.runs.folder import Folder
 from kmeans_lit.runs.results import result_table as table
 from kmeans_lit.runs.results.descriptions import DESCRIPTIONS, text_column, write_descriptions
+from kmeans_lit.runs.results.duplicates import DUPLICATES, duplicates_output
 from kmeans_lit.runs.results.label_files import LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
@@ -24,7 +25,7 @@ from kmeans_lit.runs.results.unique_codes import codes_output
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
-OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, *NEAREST]  # and members/
+OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, DUPLICATES, *NEAREST]  # and members/
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
@@ -43,6 +44,8 @@ def plan_results(
             outputs.append(Output(["centers.csv"], write=write_centers_table))
     if n := config.nearest:
         outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
+    if config.duplicates is not None:
+        outputs.append(duplicates_output(config, source))
     # Results that give the table columns come here: near copies, and then the tree and the sample.
     added = [output.columns for output in outputs if output.columns]
     kind = table.table_format(config.table, source, bool(added))
@@ -98,6 +101,10 @@ def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
         raise UserError(f"results.nearest={config.nearest} is more than the k={params.k} centers. Lower it.")
     if not params.books and (config.unique or config.taken):
         raise UserError("results.unique and results.taken are for codebooks. Give model.levels or model.parts.")
+    if config.duplicates is not None and not 0 < config.duplicates <= 1:
+        raise UserError(f"results.duplicates is a cosine similarity above 0 and up to 1, not {config.duplicates}.")
+    if config.keep_by is not None and config.duplicates is None:
+        raise UserError("results.keep_by chooses among near copies, so it needs results.duplicates, such as 0.95.")
     if params.books and (config.nearest or config.members):
         raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
     if params.books and config.describe is not None:
