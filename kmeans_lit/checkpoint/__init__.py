@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, tensor
 
 from kmeans_lit.checkpoint import format_1, format_2
 from kmeans_lit.core.column import Column
@@ -109,6 +109,8 @@ def _save_optional(model: Model) -> dict[str, Any]:
         stored["preparation"] = model.preparation.stored()
     if model.reading:
         stored["reading"] = dict(model.reading)
+    if model.tree:
+        stored["tree"] = {count: level.tolist() for count, level in model.tree.items()}
     if (origin := model.origin) is not None:
         stored["origin"] = _save_model(origin) | {"sizes": origin.sizes}
     return stored
@@ -116,6 +118,7 @@ def _save_optional(model: Model) -> dict[str, Any]:
 
 def _load_optional(stored: dict[str, Any], model: Model, params: Hyperparameters) -> None:
     model.sizes, model.reading = stored.get("sizes"), stored.get("reading", {})
+    model.tree = {count: tensor(level) for count, level in stored.get("tree", {}).items()}
     if "preparation" in stored:
         model.preparation = Preparation.from_stored(stored["preparation"])
     if (before := stored.get("origin")) is not None:  # it may have had another algorithm, and other bounds

@@ -30,6 +30,7 @@ class Model:
     missing: str = "error"
     cluster_names: list[str | None] | None = None
     sizes: list[int] | None = None  # the fitted rows of each cluster, once a run has labelled them
+    tree: dict[int, Tensor] = field(default_factory=dict)  # by each higher level's size: where the K clusters belong
     preparation: Any = None  # the `Preparation` that made the rows from a table, which the core only carries
     reading: dict[str, Any] = field(default_factory=dict)  # likewise: how the input was read
     origin: "Model | None" = None  # the model that `model.init` named. It has the same columns and scaling.

@@ -9,6 +9,7 @@ import lightning
 
 from kmeans_lit.core.evaluate.labelling import evaluate
 from kmeans_lit.core.model import Model
+from kmeans_lit.core.tree import build_tree
 from kmeans_lit.data.first_read import draw_sample
 from kmeans_lit.io.source import Source
 from kmeans_lit.lightning.datamodule import KMeansDataModule
@@ -51,6 +52,8 @@ def finish(
             if isinstance(apart, Scores) and "accuracy" in scores:
                 scores |= apart.of_agreement(held_out=False)  # its own rows are not marked as such
         stage.summary = scores | facts | {"notes": scores["notes"] + facts["notes"]}
+        if world.is_leader and not (results.finished and list(model.tree) == results.tree):
+            model.tree = build_tree(model.state.centers, results.tree, module.fitter.params.seed)
         stage.checkpoint = serialize(trainer)
         for book in books_of(model):  # only more training would need these, and they are several times K x D
             book.forget_training()

@@ -14,6 +14,7 @@ from kmeans_lit.config import PredictConfig, TrainConfig
 from kmeans_lit.core.init.start import SEEDINGS
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.tree import tree_counts
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError
@@ -34,7 +35,8 @@ from kmeans_lit.runs.finishing import finish, finish_prediction
 from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
 from kmeans_lit.runs.results.outputs import SUMMARY, Output
-from kmeans_lit.runs.results.plan import check_results, plan_results, with_earlier_results
+from kmeans_lit.runs.results.plan import MODEL, check_results, plan_results, with_earlier_results
+from kmeans_lit.runs.results.sampling import TREE
 from kmeans_lit.runs.results.unique_codes import taken_files
 from kmeans_lit.runs.summary import check_classes
 from kmeans_lit.runs.tracking import CONFIG, log_results, write_config
@@ -75,8 +77,11 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     choose_kernel(config.model.kernel, trainer.strategy.root_device, work=0)
     options = checkpointer.options = resuming.binding_options(config, params)
     finished = resuming.finished_summary(folder.path, options, limits)
-    config = replace(config, results=with_earlier_results(config.results, finished))
-    check_results(config.results, params)
+    recorded = finished.get("results", {}) if finished else {}
+    config = replace(config, results=with_earlier_results(config.results, recorded))
+    inherited = list(start.tree) if start and not config.gives("model.tree") else None
+    tree = tree_counts(config.model.tree, params.k) or recorded.get(TREE) or inherited or []
+    check_results(config.results, params, tree)
 
     in_sweep, opened = opened is not None, {} if opened is None else opened
     data = _open(config, start, trainer, opened)
@@ -90,7 +95,7 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
     given = [] if config.model.init in SEEDINGS else [locate(config.model.init)]
     folder.protect([*source.files, *given, *taken_files(config.results)])
-    results = plan_results(config.results, params, source, in_sweep=in_sweep)
+    results = plan_results(config.results, params, tree, source, in_sweep=in_sweep, recorded=recorded)
     checkpoint, missing = resuming.work_left(folder, results.names, bool(finished), options, limits)
     results = results.adding_to(finished, missing)
     if checkpoint and start is None and (own := _model_of_other_columns(checkpoint, source)):
@@ -113,9 +118,12 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     facts = _facts(trainer, module, data, limits, options)
     results = replace(results, told=data.told)
     if to_label:  # the results of each row are for these other rows
-        per_row = plan_results(config.results, params, to_label.dataset().source, fitted=False)
-        of_the_fit = replace(results, kept=frozenset(per_row.names) - {SUMMARY})
-        summary = finished or finish(trainer, module, data, folder, facts, began, of_the_fit)
+        per_row = plan_results(config.results, params, tree, to_label.dataset().source, fitted=False)
+        of_the_fit = results.without([output.names[0] for output in results.outputs if output.optional])
+        of_the_fit = replace(of_the_fit, kept=(results.kept | set(per_row.names)) - {SUMMARY})
+        summary = finished
+        if summary is None or MODEL in of_the_fit.names:
+            summary = finish(trainer, module, data, folder, facts, began, of_the_fit)
         summary = finish_prediction(trainer, module, to_label, folder, replace(per_row, finished=summary))
     else:
         summary = finish(trainer, module, data, folder, facts, began, results)
@@ -162,14 +170,15 @@ def predict(config: PredictConfig) -> dict[str, Any]:
     trainer = make_trainer({name: config.trainer[name] for name in PLACEMENT if name in config.trainer}, [Signals()])
     choose_kernel(config.kernel, device := trainer.strategy.root_device, work=0)
     module = _earlier_module(saved := locate(config.ckpt), config, config.kernel)
-    check_results(config.results, params := module.fitter.params)
+    params, tree = module.fitter.params, list(module.model.tree)
+    check_results(config.results, params, tree)
     model, data = module.model.to(device), open_data(config, trainer)
     data.trainer = trainer
     source = data.dataset(model).as_fitted(model).source
     check_classes(params, source.classes)
     _tell(describe_input(source, model.preparation), trainer)
     folder.protect([*source.files, saved, *taken_files(config.results)])
-    results = plan_results(config.results, params, source, fitted=False)
+    results = plan_results(config.results, params, tree, source, fitted=False)
     if config.composed:
         results.outputs.append(Output([CONFIG], write=partial(write_config, config)))
     folder.require_free(results.names)
@@ -179,7 +188,6 @@ def predict(config: PredictConfig) -> dict[str, Any]:
 def _new_module(config: TrainConfig) -> KMeansModule:
     """An earlier model in `model.init` settles the options that were not given."""
     arguments: dict[str, Any] = asdict(config.model) | {"k": config.k, "seed": config.seed}
-    del arguments["tree"]  # which is a result
     if (path := checkpoint_named(config.model.init)) is not None:
         arguments["init"] = _earlier_module(path, config, "auto")
         before = arguments["init"].fitter.params
@@ -190,6 +198,7 @@ def _new_module(config: TrainConfig) -> KMeansModule:
             elif name in ("levels", "parts") and arguments[name] is None and getattr(before, name):
                 raise UserError(f"The model in model.init has {key}={getattr(before, name)}. Leave {key}=null out.")
         before.min_size = before.max_size = None  # or the module would put them in place of a null that was given
+    del arguments["tree"]  # which is built after the fit
     return KMeansModule(**arguments)
 
 

@@ -111,6 +111,7 @@ class Results:
 
     outputs: list[Output]
     options: dict[str, Any]  # those that asked for them, if not at their defaults
+    tree: list[int]  # the number of clusters in each level above the K
     finished: dict[str, Any] | None = None  # the summary of the finished run that they add to
     kept: frozenset[str] = frozenset()  # the files of that run which stay as they are
     told: Container[str] = ()  # notes that a sweep's earlier jobs have printed

@@ -1,6 +1,7 @@
 """Every result file of the two commands, and what writes it."""
 
 import math
+from collections.abc import Container, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -21,55 +22,71 @@ from kmeans_lit.runs.results.duplicates import DUPLICATES, duplicates_output
 from kmeans_lit.runs.results.label_files import LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
+from kmeans_lit.runs.results.sampling import SAMPLE, TREE, sample_output, tree_output
 from kmeans_lit.runs.results.unique_codes import codes_output
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
-OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, DUPLICATES, *NEAREST]  # and members/
+OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, DUPLICATES, TREE, SAMPLE, *NEAREST]  # and members/
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
 
 def plan_results(
-    config: ResultsConfig, params: Hyperparameters, source: Source, fitted: bool = True, in_sweep: bool = False
-) -> Results:
-    """List all that a command writes beside its summary. `config` has passed `check_results`."""
+    config: ResultsConfig, params: Hyperparameters, tree: list[int], source: Source, fitted: bool = True,
+    in_sweep: bool = False, recorded: Container[str] = (),
+) -> Results:  # fmt: skip
+    """List all that a command writes beside its summary. `recorded` are the results that a finished run has."""
     outputs = [codes_output(config, params) if params.books else Output(list(LABELS), label_files, source=True)]
+    if fitted:
+        outputs.append(Output([MODEL], write=write_checkpoint, setting=tree or None))
     if fitted and params.books:
-        outputs += [Output([MODEL], write=write_checkpoint), Output(["codebooks.npy"], write=write_codebooks)]
+        outputs.append(Output(["codebooks.npy"], write=write_codebooks))
     elif fitted:
-        writers = {MODEL: write_checkpoint, PORTABLE: write_portable_model, CENTERS: write_centers}
-        outputs += [Output([name], write=write) for name, write in writers.items()]
+        outputs += [Output([PORTABLE], write=write_portable_model), Output([CENTERS], write=write_centers)]
         if source.own is not None:
             outputs.append(Output(["centers.csv"], write=write_centers_table))
     if n := config.nearest:
         outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
     if config.duplicates is not None:
         outputs.append(duplicates_output(config, source))
-    # Results that give the table columns come here: near copies, and then the tree and the sample.
-    added = [output.columns for output in outputs if output.columns]
-    kind = table.table_format(config.table, source, bool(added))
-    columns = table.carried_columns(config.columns, source, kind)
-    if config.members or (kind == "parquet" and config.columns is not None):
-        table.check_types(columns, source)
-    contents = table.Contents(columns, added)
-    setting: Any = None if config.columns is None else columns
-    if shown := {output.names[0]: output.setting for output in outputs if output.source and output.setting}:
-        setting = {"columns": columns} | shown
-    for wanted, names, write in (
-        (kind == "csv", [table.CSV], table.write_csv),
-        (kind == "parquet", [table.PARQUET], table.write_parquet),
-        (config.members, table.member_names(source.features.shape[0]), table.write_members),
-    ):
-        if wanted:
-            outputs.append(Output(names, write=partial(write, contents), optional=True, setting=setting))
+    if tree:
+        outputs.append(tree_output(tree))
+    if config.sample:
+        outputs.append(sample_output(config.sample, params.seed, _source_settings(outputs)))
+    outputs += _tables(config, source, outputs, recorded)
     if fitted and not params.books:  # after the tables, which bring the representatives' ids
         outputs.append(Output(["clusters.png", "snapshot.npz"], write=partial(write_picture, in_sweep)))
     if config.describe is not None:  # after the picture, whose profiles it adds to
         column, keys = text_column(config.describe, source), ("text_column", "profiles")
         write = partial(write_descriptions, column)
         outputs.append(Output([DESCRIPTIONS], write=write, optional=True, setting=column, keys=keys))
-    return Results(outputs, _asked(config))
+    return Results(outputs, _asked(config), tree)
+
+
+def _tables(config: ResultsConfig, source: Source, before: list[Output], recorded: Container[str]) -> Iterator[Output]:
+    """Yield those that are asked for, and those of a finished run that would disagree with the outputs `before`."""
+    added, shown = [output.columns for output in before if output.columns], _source_settings(before)
+    kind = table.table_format(config.table, source, bool(added))
+    for wanted, names, write, form in (
+        (kind == "csv", [table.CSV], table.write_csv, "csv"),
+        (kind == "parquet", [table.PARQUET], table.write_parquet, "parquet"),
+        (config.members, table.member_names(source.features.shape[0]), table.write_members, kind),
+    ):
+        columns = table.carried_columns(config.columns, source, form)
+        if not (wanted or (shown and names[0] in recorded)):
+            continue
+        if write is table.write_members or (form == "parquet" and config.columns is not None):
+            table.check_types(columns, source)
+        setting: Any = None if config.columns is None else columns
+        if shown:
+            setting = {"columns": columns} | shown
+        yield Output(names, write=partial(write, table.Contents(columns, added)), optional=True, setting=setting)
+
+
+def _source_settings(outputs: list[Output]) -> dict[str, Any]:
+    """What is made from these outputs is made anew when their settings change."""
+    return {output.names[0]: output.setting for output in outputs if output.source and output.setting}
 
 
 def _asked(config: ResultsConfig) -> dict[str, Any]:
@@ -77,9 +94,9 @@ def _asked(config: ResultsConfig) -> dict[str, Any]:
     return without_credentials({name: plain(value) for name, value in asdict(config).items() if value != usual[name]})
 
 
-def with_earlier_results(config: ResultsConfig, finished: dict[str, Any] | None) -> ResultsConfig:
+def with_earlier_results(config: ResultsConfig, recorded: dict[str, Any]) -> ResultsConfig:
     """A finished run keeps the results that it has, and they follow the new ones: its table gains `sampled`, say."""
-    earlier = (finished or {}).get("results", {}).get("options", {})
+    earlier = recorded.get("options", {})
     return replace(config, **{name: value for name, value in earlier.items() if name not in _asked(config)})
 
 
@@ -89,7 +106,7 @@ def optional_results_in(folder: Folder) -> list[str]:
     return [*folder.present(OPTIONAL), *members]
 
 
-def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
+def check_results(config: ResultsConfig, params: Hyperparameters, tree: list[int]) -> None:
     """Refuse what is wrong whatever the input, which may take long to open."""
     require_choice("results.table", config.table, ("auto", "csv", "parquet", "none"))
     for name in ("members", "unique"):
@@ -105,6 +122,10 @@ def check_results(config: ResultsConfig, params: Hyperparameters) -> None:
         raise UserError(f"results.duplicates is a cosine similarity above 0 and up to 1, not {config.duplicates}.")
     if config.keep_by is not None and config.duplicates is None:
         raise UserError("results.keep_by chooses among near copies, so it needs results.duplicates, such as 0.95.")
+    if config.sample is not None:
+        require_whole("results.sample", config.sample, 1)
+    if params.books and (tree or config.sample):
+        raise UserError("model.tree and results.sample are for clusters, not for codebooks. Leave them out.")
     if params.books and (config.nearest or config.members):
         raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
     if params.books and config.describe is not None:
