@@ -148,6 +148,9 @@ def test_format_3_opens_whole(path):
     elif path.stem == "reading":
         dataset = open_dataset(None, DataConfig(path=str(path.with_suffix(".csv"))), module.model)
         assert dataset.source.features.array[:2, 0].tolist() == sorted(module.centers[:, 0].tolist()) == [500, 1500]
+    elif path.stem == "tree":
+        levels = [module.model.tree[count][module(answers["rows"])] for count in (5, 2)]
+        np.testing.assert_array_equal(np.column_stack(levels), np.load(v3.FOLDER / "tree.npy"))
     elif path.stem != "held-cut":
         np.testing.assert_array_equal(module.centers, answers[f"{path.stem}-centers"])
         np.testing.assert_array_equal(module(v3.rows_of(path.stem, answers["rows"])), answers[f"{path.stem}-labels"])
