@@ -102,7 +102,7 @@ def upgrade_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         return summary
     snapshot = Snapshot.load(folder) or load_snapshot(folder, summary)
     profiles = {} if snapshot is None else snapshot.profiles.entries(summary)
-    return summary | profiles | {"outliers": small_clusters(summary["sizes"])}
+    return profiles | summary | {"outliers": small_clusters(summary["sizes"])}
 
 
 def load_snapshot(folder: Path, summary: dict[str, Any]) -> Snapshot | None:

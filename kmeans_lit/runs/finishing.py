@@ -85,6 +85,10 @@ def finish_prediction(
             notes.append(NEAREST_NOTE)
             if world.is_leader:
                 print(NEAREST_NOTE, flush=True)
+        if isinstance(scores, Scores) and "describe" in results.options:
+            stage.summary["representatives"] = [
+                None if row < 0 else row for row in scores.representatives.compute().tolist()
+            ]
         if isinstance(scores, Scores) and source.labels is not None:
             stage.summary |= scores.of_agreement(held_out=False)
         return _deliver(stage, results, folder)
@@ -103,6 +107,7 @@ def _deliver(stage: Stage, results: Results, folder: Folder, began: float | None
 
 
 def _write(stage: Stage, results: Results, folder: Folder, began: float | None) -> None:
+    stage.finished = results.finished
     notes = [note for output in results.made if output.write and (note := output.write(stage))]
     if began is not None:
         stage.summary["seconds"] = round(time.monotonic() - began, 3)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import numpy as np
 
 from kmeans_lit.checkpoint import HYPERPARAMETERS, format_1, load_plan
 from kmeans_lit.config import PredictConfig, TrainConfig
@@ -15,6 +16,7 @@ from kmeans_lit.core.init.start import SEEDINGS
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.tree import tree_counts
+from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.loader import reporting_lost_workers
 from kmeans_lit.data.user_values import checkpoint_named
 from kmeans_lit.errors import UserError
@@ -34,6 +36,7 @@ from kmeans_lit.runs.encoding import EncodedData, open_data
 from kmeans_lit.runs.finishing import finish, finish_prediction
 from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
+from kmeans_lit.runs.results.descriptions import text_column
 from kmeans_lit.runs.results.outputs import SUMMARY, Output
 from kmeans_lit.runs.results.plan import MODEL, check_results, plan_results, with_earlier_results
 from kmeans_lit.runs.results.sampling import TREE
@@ -227,16 +230,16 @@ def _saved_module(checkpoint: dict[str, Any], kernel: str) -> KMeansModule:
 
 
 def _model_of_other_columns(checkpoint: Path, source: Source) -> Model | None:
-    """Return the saved model if it has other columns than `source`, as when an earlier release began the run."""
+    """Return the saved model if it has other columns than `source`, as after a new release or results.describe."""
     model = _saved_module(read_checkpoint(checkpoint), "auto").fitter.model if source.own else None
-    return model if model and model.preparation is None and model.columns not in (None, source.columns) else None
+    return model if model and model.columns not in (None, source.columns) else None
 
 
 def _open(
     config: TrainConfig, start: Model | None, trainer: lightning.Trainer, opened: dict[str, KMeansDataModule]
 ) -> KMeansDataModule:
     """Open the input, for the model that the fit may `start` from, or return that of the job before."""
-    rows = config.data, config.datamodule, config.encoder, input_stamps(config.data)
+    rows = config.data, config.datamodule, config.encoder, input_stamps(config.data), config.results.describe
     key = repr((rows, start and (config.model.init, start.columns)))
     if key not in opened:
         opened.clear()
@@ -245,10 +248,22 @@ def _open(
         if start is not None and start.origin is not None:
             check_data_options(start, config.data)
             _tell(f"Starting from the {start.k} clusters, the columns and the scaling of model.init.", trainer)
+        if start is None and (others := _features_but_described(config, data.dataset())):
+            data = open_data(replace(config, data=replace(config.data, columns=others)), trainer)
+            data.trainer, data.keeps_rows = trainer, True
         dataset = data.dataset()
         _tell(describe_input(dataset.source, dataset.preparation), trainer)
         opened[key] = data
     return opened[key]
+
+
+def _features_but_described(config: TrainConfig, dataset: Dataset) -> list[str] | None:
+    """Return the other features, if the column of results.describe became one unasked, as texts that repeat may."""
+    if config.results.describe is None or config.data.columns or not dataset.preparation:
+        return None
+    text, names = text_column(config.results.describe, dataset.source), dataset.preparation.names
+    unasked = text in names and text not in np.atleast_1d(config.data.categories)
+    return [name for name in names if name != text] if unasked else None
 
 
 def _tell(text: str, trainer: lightning.Trainer) -> None:
