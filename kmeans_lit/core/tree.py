@@ -18,7 +18,7 @@ from kmeans_lit.kernels.torch import TiledAssigner
 NEARBY = 0.1  # points crowd each other within this share of the squared radius of them all
 INLIERS = 0.98  # the share of the points within that radius, so that a stray one does not stretch it
 BLOCK = 256  # points that are measured at once
-MOST_SWEEPS = 10
+MOST_SWEEPS = 30
 ROUNDING = 1e-9
 
 
