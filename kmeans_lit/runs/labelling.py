@@ -27,7 +27,7 @@ SPOOLED_BYTES = 2**24
 def label_and_score(fitter: Fitter, stage: Stage, results: Results) -> dict[str, Any]:
     """Feed the observers of `results`, and return the scores. If the model needs a repair, feed new ones."""
     model, dataset, world, progress = stage.model, stage.dataset, stage.world, stage.progress
-    loader = Loader.in_order(dataset, world, model.device)
+    loader = Loader.in_order(dataset, world, model.device, more_cells=fitter.params.code_cells)
     if isinstance(model, Codebooks):
         errors = CodeScores(model, dataset.source, world)
         evaluate(model, tracked("Encoding", loader, progress), [*results.observers(stage), errors])
