@@ -15,6 +15,7 @@ from kmeans_lit.cli import main
 from kmeans_lit.runs.results import external_sort, unique_codes
 from tests.processes import TRAIN, finish
 from tests.support import blobs, greedy_codes
+from tests.test_docs import follow  # noqa: F401
 
 ROWS = np.random.default_rng(0).permutation(np.vstack([blobs(600, 4)[0], np.ones((300, 4))]))
 FIT = "train", "k=8", "model.levels=2", "data.path=rows.npy"
@@ -154,3 +155,12 @@ def test_a_sweep_compares_codebooks(capsys):
         assert job.collisions == 900 - len(np.unique(np.load(f"out/{job.folder}/codes.npy"), axis=0))
     page = Path("out/report.html").read_text()
     assert "Collisions against K" in page and "The clusters at each K" not in page
+
+
+def test_the_page_prints_what_it_shows(follow):  # noqa: F811
+    rows = blobs(700, 16)[0][np.random.default_rng(0).integers(700, size=900)]
+    np.save("items.npy", rows[:800])
+    np.save("monday.npy", rows[800:])
+    names = follow("codebooks.md")
+    assert len(np.unique(np.vstack([np.load(file) for file in Path("ids").glob("*/codes.npy")]), axis=0)) == 900
+    np.testing.assert_allclose(names["rows_again"], names["rows"], atol=0.1)
