@@ -120,7 +120,7 @@ def _sparse_measure(rows: SparseRows, members: Tensor) -> Measure:
     def measure(places: Tensor) -> Tensor:
         squares = [
             norms - 2 * (csr[some] @ by_column).toarray() + norms[some, None]
-            for (csr, by_column, norms), some in zip(parts, places.cpu().numpy(), strict=True)
+            for (csr, by_column, norms), some in zip(parts[: len(places)], places.cpu().numpy(), strict=True)
         ]
         return torch.from_numpy(np.stack(squares)).to(rows.device, rows.dtype)
 
