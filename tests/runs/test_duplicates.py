@@ -7,6 +7,7 @@ import signal
 import tracemalloc
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -269,6 +270,8 @@ def test_a_flood_of_copies_is_compared_with_one_row(noise, work, large_pieces):
 
 def test_one_huge_cluster_takes_neither_quadratic_work_nor_more_memory(work, large_pieces, monkeypatch):
     monkeypatch.setattr(copy_search, "MANY_KEPT", 2000)
+    monkeypatch.setattr(external_sort, "MOST_RUNS", 4)
+    monkeypatch.setattr(duplicates, "in_blocks", partial(duplicates.in_blocks, cells=2**15))
     pairs, peaks, write = [], [], finishing._write
 
     def measured(*arguments):
@@ -280,7 +283,7 @@ def test_one_huge_cluster_takes_neither_quadratic_work_nor_more_memory(work, lar
         pairs.append(sum(work))
 
     monkeypatch.setattr(finishing, "_write", measured)
-    for rows in (80_000, 8000, 80_000):  # the first loads the kernels
+    for rows in (8000, 12_000, 120_000):  # the first loads the kernels
         run(planted(rows, 16, least=0.999), 0.99, k=1, table="none")
     assert pairs[2] < 10**1.5 * pairs[1] and peaks[2] < 1.5 * peaks[1], (pairs, peaks)
 

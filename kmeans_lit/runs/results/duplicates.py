@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from kmeans_lit.config import ResultsConfig
 from kmeans_lit.errors import UserError
 from kmeans_lit.io.matrix import in_blocks, nonzeros_of
 from kmeans_lit.io.source import Source
@@ -28,16 +28,16 @@ IDS = "duplicate_of.arrow"  # a scratch file, with the id of the row that each r
 BLOCK_ROWS = 2**16
 
 
-def duplicates_output(config: ResultsConfig, source: Source) -> Output:
+def duplicates_output(threshold: float, column: Any, source: Source) -> Output:
     if nonzeros_of(source.features) is not None or source.readings or source.features.shape[1] < 2:
         raise UserError(
             "results.duplicates compares dense vectors, such as embeddings, by their cosine. "
             "It is not for sparse rows, a single column, or a table whose columns are prepared. Leave it out."
         )
-    keep_by = None if config.keep_by is None else str(config.keep_by)
+    keep_by = None if column is None else str(column)
     if keep_by is not None:
         next(_ranks(source, keep_by))  # a wrong column is refused before the fit
-    write, setting = partial(_write, config.duplicates, keep_by), [config.duplicates, keep_by]
+    write, setting = partial(_write, threshold, keep_by), [threshold, keep_by]
     return Output(
         [DUPLICATES], write=write, optional=True, setting=setting, source=True, columns=_column, keys=("duplicates",)
     )
@@ -108,8 +108,8 @@ def _write_ids(stage: Stage, copies: int) -> str:
     tops = range(0, stage.dataset.shape[0], BLOCK_ROWS)
     blocks = ((top, _originals(stage, slice(top, top + BLOCK_ROWS))) for top in tops)
     links = (pa.table({"row": top + np.arange(len(originals)), "of": originals}) for top, originals in blocks)
-    links = sorted_by(lambda rows: rows["of"].to_numpy(), links, stage.folder)
-    named = _with_ids(links, (as_plain(block.column(0)) for block in ids.own.read([ids.column])))
+    ordered = sorted_by(lambda rows: rows["of"].to_numpy(), links, stage.folder)
+    named = _with_ids(ordered, (as_plain(block.column(0)) for block in ids.own.read([ids.column])))
     first = next(named := sorted_by(lambda rows: rows["row"].to_numpy(), named, stage.folder))
     (path := stage.folder / IDS).touch(0o600)
     with path.open("wb") as file, pa.ipc.new_file(file, first.schema) as writer:

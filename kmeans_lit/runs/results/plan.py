@@ -49,7 +49,7 @@ def plan_results(
     if n := config.nearest:
         outputs.append(Output(list(NEAREST), observer=partial(nearest_files, n), optional=True, setting=n))
     if config.duplicates is not None:
-        outputs.append(duplicates_output(config, source))
+        outputs.append(duplicates_output(config.duplicates, config.keep_by, source))
     if tree:
         outputs.append(tree_output(tree))
     if config.sample:
