@@ -61,12 +61,12 @@ def tables(folder: Path) -> None:
 
 
 def codes(folder: Path) -> None:
-    """Fit 20 million rows, and then give them new codes beside the first. Nine levels do not fit in 64 bits."""
+    """Fit 20 million rows, and then give them new codes beside the first. 32 levels do not fit in 64 bits."""
     (corpus := folder / "corpus").mkdir()
     write_corpus(corpus, 20_000_000, identical=0.25)
     options = f"data.path={corpus}", f"data.cache_dir={folder / 'cache'}", "results.unique=true"
     fit, later = folder / "run/fit", folder / "run/later"
-    for levels, k in ((3, 256), (9, 16)):
+    for levels, k in ((3, 256), (32, 2)):
         train = command(fit, f"k={k}", f"model.levels={levels}", "trainer.max_epochs=1")
         predict = [sys.executable, TRAIN.with_name("predict.py"), f"ckpt={fit}/model.ckpt", f"out={later}"]
         for name, arguments in (("train", train), ("predict", [*predict, f"results.taken={fit}/codes.npy"])):
