@@ -86,6 +86,8 @@ class Hyperparameters(FitConfig):
             raise UserError("Size bounds are for a single clustering. Leave them out, or model.levels and model.parts.")
         if not isinstance(self.balance, bool):
             raise UserError(f"model.balance must be true or false, not {self.balance!r}.")
+        if self.bounded and self.balance:
+            raise UserError("Size bounds settle the sizes already. Give them or model.balance, not both.")
         if (self.bounded or self.balance) and self.algorithm == "lloyd":
             lacks = "size bounds" if self.bounded else "balance"
             raise UserError(f"model.algorithm=lloyd is the textbook algorithm, which has no {lacks}. Leave it out.")

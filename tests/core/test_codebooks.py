@@ -119,6 +119,7 @@ def test_it_is_a_scikit_learn_estimator():
         ({"levels": 2, "parts": 2}, "not both"),
         ({"parts": 4}, "These do: 1, 2, 3, 6"),
         ({"levels": 0}, "whole number"),
+        ({"balance": True, "max_size": 1000}, "not both"),
         ({"parts": 2, "max_size": 1000}, "single clustering"),
         ({"levels": 2, "init": np.zeros((4, 6))}, "2 codebooks of k=4"),
     ],
