@@ -11,16 +11,19 @@ import torch
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.core import routing, stream
+from kmeans_lit.core.init.seeding import two_level_seeds
 from kmeans_lit.core.lloyd import Textbook
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
+from kmeans_lit.kernels.base import Assignment, Routes
+from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.labelling import label_and_score
 from kmeans_lit.runs.results.label_files import label_files
 from kmeans_lit.runs.results.outputs import Stage
-from tests.gpu.simulated_cuda import CUDA, on_the_card, simulated_cuda
+from tests.gpu.simulated_cuda import CUDA, OnCuda, on_the_card, simulated_cuda
 from tests.support import blobs, inertia, stock_trainer, topics
 
 SORTED, CLASSES = blobs(2400, 4, 12)
@@ -149,6 +152,26 @@ def test_the_waits_of_a_start_do_not_grow_with_k_or_rows(few, many, monkeypatch)
         with simulated_cuda() as card:
             counts.append(Counter(fit({"k": k, "sample_size": 2 * k}, {"data": rows}, card, max_epochs=1)[1].start))
     assert counts[0] == counts[1]
+
+
+def test_seeding_16384_centers_takes_at_most_5000_launches():
+    class StandIn:
+        """Numba finds the labels, since the interpreter would take minutes. It is charged a routed Triton pass."""
+
+        def __init__(self, centers, routes=None):
+            self.kernel = NumbaAssigner(centers.held, routes and Routes(routes[0].held, routes[1].held, routes.probes))
+
+        def assign(self, rows, weights):
+            card.launches += [("a kernel's", [])] * 12
+            return Assignment(*map(OnCuda, self.kernel.assign(rows.held, weights.held)))
+
+    rng = np.random.default_rng(0)  # topics of very unequal size, so that some take several times the mean quota
+    homes = rng.choice(200, 100_000, p=rng.dirichlet(np.ones(200)))
+    rows = torch.from_numpy(3 * rng.normal(size=(200, 8))[homes] + rng.normal(size=(100_000, 8))).float()
+    with simulated_cuda() as card:
+        weights = torch.ones(len(rows), dtype=torch.float64, device=CUDA)
+        centers = two_level_seeds(rows.to(CUDA), weights, 16_384, StandIn, False, rng, most_trials=2).cpu()
+    assert len(centers) == 16_384 and len(centers.unique(dim=0)) > 16_370 and 1000 < len(card.launches) <= 5000
 
 
 def test_a_search_reads_one_figure_per_pass_over_its_sample(monkeypatch):

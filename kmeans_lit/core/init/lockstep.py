@@ -61,7 +61,8 @@ class Lockstep:
         def measure(places: Tensor) -> Tensor:
             return torch.as_tensor(self.distances(self.rows[tables[:, None], native(places)], tables, count))
 
-        places = greedy_seeds(measure, torch.as_tensor(self.weights[tables, :count]), k, 0, math.inf, self.rng)
+        weights = torch.as_tensor(self.weights[tables, :count])
+        places = greedy_seeds(measure, weights, [k] * runs, [0], math.inf, self.rng)
         return self.rows[tables[:, None], native(places)]
 
     def swaps(self, centers: Array, copies: int) -> Array:

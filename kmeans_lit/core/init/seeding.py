@@ -19,18 +19,20 @@ BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
 GROUPED_CELLS = 2**25  # the most values of the rows of groups that are seeded side by side
 SEEDING_ROWS, LEAST_SEEDING_ROWS = 32, 1024  # per cluster, and in all
 SKETCH_WIDTH = 64
+WHOLE = 2**52  # the parts into which a draw cuts all the mass
 ITERATIONS = 3  # of Lloyd's algorithm at either level
 
-Measure = Callable[[Tensor], Tensor]  # from G x C places in G groups to those rows' G x C x M squared distances
+Measure = Callable[[Tensor], Tensor]  # from G x C places in the first G groups to their G x C x M squared distances
 
 
 def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     """Draw `count` places in each line of `masses`, with chances in proportion. Unlike torch's, it works past 2^24."""
-    shares = masses.double() / masses.sum(-1, keepdim=True, dtype=torch.float64)
+    shares, size = masses / masses.sum(-1, keepdim=True, dtype=torch.float64), masses.shape[-1]
     # In whole numbers, since CUDA rounds a running sum of floats differently from run to run.
-    edges = shares.nan_to_num_().mul_(2**52).long().cumsum(-1)
-    marks = send(torch.from_numpy(rng.random((*masses.shape[:-1], count))), edges.device) * edges[..., -1:]
-    return torch.searchsorted(edges, marks.long(), right=True).clamp_(max=masses.shape[-1] - 1)
+    edges = shares.nan_to_num_().mul_(WHOLE).long().cumsum(-1)
+    marks = rng.random((*masses.shape[:-1], count)) * (WHOLE - 4 * size)  # the last edge, less what rounding may take
+    marks = send(torch.from_numpy(marks.astype(np.int64)), edges.device)
+    return torch.searchsorted(edges, marks, right=True).clamp_(max=size - 1)
 
 
 def random_rows(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator) -> Tensor:
@@ -47,7 +49,7 @@ def random_rows(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator)
 def greedy_kmeans_plus_plus(rows: Tensor, weights: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     """Return `k` of the M x D `rows` (Arthur and Vassilvitskii, 2007), each the best of a few candidates."""
     everyone = torch.arange(len(rows), device=weights.device)[None]
-    return dense(rows[_seed_groups(rows, everyone, weights[None], k, len(rows) - k, math.inf, rng)[0]])
+    return dense(rows[_seed_groups(rows, everyone, weights[None], [k], [len(rows) - k], math.inf, rng)[0]])
 
 
 def two_level_seeds(
@@ -64,13 +66,13 @@ def two_level_seeds(
     sizes, by_group = labels.bincount(minlength=count), labels.argsort(stable=True)
     quotas, starts, chosen, homes = _quotas(errors, sizes, k, rows.shape[1]), sizes.cumsum(0) - sizes, [], []
     sketch = sketch_of(rows, rng)
-    for groups, length in _alike_groups(quotas, sizes, sketch.shape[1]):
+    for groups, length in _batches_of_groups(quotas, sizes, sketch.shape[1]):
         # A group with fewer rows repeats some, with no weight.
         places, size, quota = torch.arange(length), sizes[groups, None], quotas[groups]
         members = send(by_group[starts[groups, None] + places % size], weights.device)
         masses = weights[members] * send(places < size, weights.device)
-        seeds = _seed_groups(sketch, members, masses, int(quota[0]), int((size[:, 0] - quota).min()), most_trials, rng)
-        # The first seeds of k-means++ are also its seeds for a smaller K.
+        spare_rows = size[:, 0].clamp(max=length) - quota
+        seeds = _seed_groups(sketch, members, masses, quota.tolist(), spare_rows.tolist(), most_trials, rng)
         wanted = (torch.arange(seeds.shape[1]) < quota[:, None]).flatten().nonzero()[:, 0]
         chosen.append(seeds.flatten()[send(wanted, seeds.device)])
         homes.append(groups.repeat_interleave(quota))
@@ -96,43 +98,53 @@ def _quotas(errors: Tensor, sizes: Tensor, k: int, width: int) -> Tensor:
     return owners[gains.argsort(descending=True, stable=True)[:k]].bincount(minlength=len(sizes))
 
 
-def _alike_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[Tensor, int]]:
-    """Yield groups whose quotas are within a factor of two, the largest first, and the rows to take of each."""
+def _batches_of_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[Tensor, int]]:
+    """Yield as many groups as fit in memory, the largest quotas first, and the rows to take of each."""
     left = quotas.argsort(descending=True, stable=True)[: quotas.count_nonzero()]
     while len(left):
-        alike = left[2 * quotas[left] > quotas[left[0]]]
-        length = min(int(sizes[alike].max()), max(LEAST_SEEDING_ROWS, SEEDING_ROWS * int(quotas[left[0]])))
-        alike = alike[: max(1, GROUPED_CELLS // (length * width))]
-        yield alike, length
-        left = left[len(alike) :]
+        # All are padded to one length, so it goes by the mean quota. The largest still gets a quarter of its rows.
+        wanted = SEEDING_ROWS * max(int(quotas[left].sum()) / len(left), int(quotas[left[0]]) / 4)
+        length = min(int(sizes[left].max()), max(LEAST_SEEDING_ROWS, int(wanted)))
+        count = max(1, GROUPED_CELLS // (length * width))
+        yield left[:count], length
+        left = left[count:]
 
 
-def greedy_seeds(measure: Measure, weights: Tensor, k: int, spare_rows: int, most_trials: float, rng: Any) -> Tensor:
-    """Run greedy k-means++ in G groups of M rows at once, given their G x M `weights`. Return G x k places.
+def greedy_seeds(
+    measure: Measure, weights: Tensor, quotas: list[int], spare_rows: list[int], most_trials: float, rng: Any
+) -> Tensor:
+    """Run greedy k-means++ in G groups of M rows at once, given their G x M `weights`. Return G x quotas[0] places.
 
+    The `quotas` descend, so that the groups which still need seeds are always the first.
     Candidates for many centers are drawn at once, so that one matrix product measures them all. They are drawn
     by slightly old distances, but judged by current ones.
     """
-    trials, each = int(min(2 + math.log(k), most_trials)), torch.arange(len(weights), device=weights.device)
-    # With few rows to spare, old distances would too often draw only rows that are seeds by now.
-    most_picks = max(1, min(k // 8, spare_rows // 2, BLOCK_CELLS // (trials * weights.numel())))
+    k, each = quotas[0], torch.arange(len(weights), device=weights.device)
+    trials = int(min(2 + math.log(k), most_trials))
     # Made once: small results kept between large temporaries would splinter the heap until memory ran out.
     chosen, count = draw(weights, 1, rng).repeat(1, k), 1
     nearest = measure(chosen[:, :1])[:, 0]
     while count < k:
+        going = sum(quota > count for quota in quotas)
+        weights, nearest, each = weights[:going], nearest[:going], each[:going]
+        # With few rows to spare, old distances would too often draw only rows that are seeds by now.
+        most_picks = min(min(spare_rows[:going]) // 2, BLOCK_CELLS // (trials * weights.numel()))
         picks = max(1, min(k - count, count // 8, most_picks))
         candidates = draw(nearest.clamp(min=0) * weights, picks * trials, rng)
-        for rivals, distances in zip(candidates.split(trials, 1), measure(candidates).split(trials, 1), strict=True):
-            best = torch.bmm(distances.clamp_(max=nearest[:, None]), weights[..., None])[..., 0].argmin(1)
-            chosen[:, count], nearest = rivals[each, best], distances[each, best]
-            count += 1
+        winners = each.new_empty(picks, going)
+        for best, distances in zip(winners, measure(candidates).split(trials, 1), strict=True):
+            torch.argmin(torch.bmm(distances.clamp_(max=nearest[:, None]), weights[..., None])[..., 0], 1, out=best)
+            nearest = distances[each, best]
+        rivals = candidates.view(going, picks, trials)
+        chosen[:going, count : count + picks] = rivals.gather(2, winners.T[..., None])[..., 0]
+        count += picks
     return chosen
 
 
-def _seed_groups(rows: Tensor, members: Tensor, weights: Tensor, k: int, *options: Any) -> Tensor:
-    """Return the G x k positions in `rows` of the seeds of G groups of M `members`."""
+def _seed_groups(rows: Tensor, members: Tensor, weights: Tensor, *options: Any) -> Tensor:
+    """Return the positions in `rows` of the seeds of G groups of M `members`."""
     weights = (weights / weights.mean(1, keepdim=True)).to(rows.dtype)
-    return members.gather(1, greedy_seeds(measure_within(rows, members), weights, k, *options))
+    return members.gather(1, greedy_seeds(measure_within(rows, members), weights, *options))
 
 
 @singledispatch
@@ -145,8 +157,9 @@ def measure_within(rows: Any, members: Tensor) -> Measure:
     norms, each = groups.square().sum(2), torch.arange(len(groups), device=groups.device)[:, None]
 
     def measure(places: Tensor) -> Tensor:
-        distances = torch.baddbmm(norms[:, None], groups[each, places], groups.mT, alpha=-2)
-        return distances.add_(norms[each, places, None])
+        going = len(places)
+        distances = torch.baddbmm(norms[:going, None], groups[each[:going], places], groups[:going].mT, alpha=-2)
+        return distances.add_(norms[each[:going], places, None])
 
     return measure
 
