@@ -34,10 +34,9 @@ class Model:
     preparation: Any = None  # the `Preparation` that made the rows from a table, which the core only carries
     reading: dict[str, Any] = field(default_factory=dict)  # likewise: how the input was read
     origin: "Model | None" = None  # the model that `model.init` named. It has the same columns and scaling.
-    _assigner: Assigner | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict:
-        return vars(self) | {"_assigner": None, "state": copy(self.state).to(torch.device("cpu"))}
+        return vars(self) | {"state": copy(self.state).to(torch.device("cpu"))}
 
     @property
     def k(self) -> int:
@@ -55,7 +54,7 @@ class Model:
     def to(self, device: torch.device) -> "Model":
         if (device := computing_device(device)) != self.device:
             self.state.to(device)
-            self.scaler, self._assigner = copy(self.scaler), None  # a copy has nothing on the old device
+            self.scaler = copy(self.scaler)  # a copy has nothing on the old device
         return self
 
     def forget_training(self) -> None:
@@ -76,10 +75,7 @@ class Model:
     def assigner_for(self, points: Tensor) -> Assigner:
         # A fitted model moves between devices, and its kernel may not be able to follow.
         name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
-        kernel, assigner = kernel_for(name, points, self.k), self._assigner
-        if type(assigner) is not kernel or assigner.centers is not self.state.centers:
-            assigner = self._assigner = kernel(self.state.centers)
-        return assigner
+        return self.state.assigner(kernel_for(name, points, self.k), self.state.centers, routed=False)
 
     def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return each point's exact label, and its squared distance: in float64, if float32 cannot hold them all."""

@@ -89,11 +89,11 @@ class TrainingState:
     def routes(self) -> Routes | None:
         return None if self.router is None else self.router.routes
 
-    def assigner(self, kernel: type[Assigner], centers: Tensor) -> Assigner:
-        """Return the kernel, prepared for these centers and the routes. Whole passes prepare it only once."""
-        known = self._assigner
-        if type(known) is not kernel or known.centers is not centers or known.routes is not self.routes:
-            known = self._assigner = kernel(centers, self.routes)
+    def assigner(self, kernel: type[Assigner], centers: Tensor, routed: bool = True) -> Assigner:
+        """Return the kernel, prepared for these centers and any routes. Whole passes prepare it only once."""
+        known, routes = self._assigner, self.routes if routed else None
+        if type(known) is not kernel or known.centers is not centers or known.routes is not routes:
+            known = self._assigner = kernel(centers, routes)
         return known
 
     def regroup(self, batch: PointBatch, may_probe_fewer: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +18,7 @@ ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not 
 SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
-LISTED_BLOCKS = 2**18  # the order of so few is worked out once, and not for each step
+PAGE = 2**14  # blocks whose order is worked out at once, since a call of `permute` costs as much as a small step
 LANES, LANES_PER_PROCESS = 32, 8  # the larger applies. Each holds an open row group.
 LANE_ROWS = 16  # the least that a lane gives to a batch
 
@@ -43,6 +43,11 @@ def permute(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarray
         moved[outside] = encipher(moved[outside])
         outside = outside[moved[outside] >= count]
     return moved.astype(np.int64)
+
+
+@lru_cache(4)
+def _page_of_order(page: int, blocks: int, seed: int) -> np.ndarray:
+    return permute(np.arange(page * PAGE, min(blocks, (page + 1) * PAGE)), blocks, (seed, 0))
 
 
 def _row_bytes(width: int) -> int:
@@ -115,17 +120,10 @@ class BatchPlan:
         mine = mine[world.share(len(mine))]
         if not shuffled:
             return np.array([mine.start]), np.array([mine.stop])
-        if blocks <= LISTED_BLOCKS:
-            order = self._order[mine.start : mine.stop]
-        else:
-            order = permute(np.arange(mine.start, mine.stop), blocks, (self.seed, 0))
+        pages = [_page_of_order(page, blocks, self.seed) for page in range(mine.start // PAGE, mine.stop // PAGE + 1)]
+        order = np.concatenate(pages)[mine.start % PAGE :][: len(mine)]
         starts = np.sort(order) * self.block
         return starts, np.minimum(starts + self.block, self.rows)
-
-    @cached_property
-    def _order(self) -> np.ndarray:
-        blocks = math.ceil(self.rows / self.block)
-        return permute(np.arange(blocks), blocks, (self.seed, 0))
 
     @cached_property
     def _line(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

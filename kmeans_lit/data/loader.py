@@ -70,12 +70,16 @@ class Batches:
 class Loader:
     """Not a DataLoader, to which Lightning would add a sampler that repeats rows."""
 
-    cut_short = False  # whether a pass takes only its first batches, which must then be fair draws
+    def __init__(
+        self, batches: Batches, device: torch.device, model: Model | None = None, cut_short: bool = False
+    ) -> None:
+        """Every pass begins at the step that `model` has reached, and is in the order that it asks for.
 
-    def __init__(self, batches: Batches, device: torch.device, model: Model | None = None) -> None:
-        """Every pass begins at the step that `model` has reached, and is in the order that it asks for."""
+        A pass that is `cut_short` takes only its first batches, which must then be fair draws.
+        """
         dataset, cuda = batches.dataset, device.type == "cuda"
         self.batches, self.model, self.device = replace(batches, pinned=cuda), model, device
+        self.cut_short = cut_short
         self._kept: dict[tuple[int, bool], Batch] = {}
         self._places: list[tuple[int, bool]] = []  # that the workers are to read in this pass
         row_bytes = dataset.row_cells * dataset.source.features.dtype.itemsize + 8

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, picked, threads_for
-from kmeans_lit.core.evaluate.labelling import Labelled, LabelRule, Representatives
+from kmeans_lit.core.evaluate.labelling import LabelRule, Representatives, labelling
 from kmeans_lit.core.evaluate.nearest import all_squares, exact_squares, nearest_centers
 from kmeans_lit.core.lloyd import Lloyd
 from kmeans_lit.core.model import Model
@@ -101,10 +101,7 @@ class Labeller:
         centers, labels = self.exact.state.centers, []
         totals, inertia = centers.new_zeros(len(centers), 2), centers.new_zeros(())
         nearest = Representatives(World(), centers)
-        for batch in batches:
-            points = batch.to(self.device).rows  # which serve as they are, unless their directions are needed
-            points = self.exact.points(points) if self.distance == "cosine" else points
-            part = Labelled(batch, points, *rule(batch, points), self.exact.scaler)
+        for part in labelling(self.exact, batches, rule, rows_are_points=self.distance != "cosine"):
             nearest.update(part)
             errors = part.squares * part.weights
             terms = torch.stack([part.weights, errors], 1)

@@ -100,9 +100,9 @@ class KMeansDataModule(lightning.LightningDataModule):
         batches = Batches(
             dataset if fitter.model is None else dataset.as_fitted(fitter.model), self._plan, world, "fitted"
         )
-        loader, limit = Loader(batches, self._device, fitter.model), getattr(self.trainer, "limit_train_batches", 1.0)
-        loader.cut_short = limit < (len(loader) if isinstance(limit, int) else 1)
-        return loader
+        limit = getattr(self.trainer, "limit_train_batches", 1.0)
+        cut_short = limit < (len(self._plan) if isinstance(limit, int) else 1)
+        return Loader(batches, self._device, fitter.model, cut_short)
 
     def val_dataloader(self) -> Loader | list:
         return [] if self._fitting and not self.config.holdout else self.test_dataloader()

@@ -56,10 +56,13 @@ class Observer(Protocol):
         """Take this process's share of a batch. All processes call at the same time."""
 
 
-def labelling(model: Model, batches: Iterable[Batch], rule: LabelRule | None = None) -> Iterator[Labelled]:
-    """Without a `rule`, rows go to their nearest centers."""
+def labelling(
+    model: Model, batches: Iterable[Batch], rule: LabelRule | None = None, rows_are_points: bool = False
+) -> Iterator[Labelled]:
+    """Without a `rule`, rows go to their nearest centers. Rows that serve as points are spared a copy."""
     for batch in batches:
-        points = model.points(batch.to(model.device).rows)
+        rows = batch.to(model.device).rows
+        points = rows if rows_are_points else model.points(rows)
         found = model.nearest(points) if rule is None else rule(batch, points)
         yield Labelled(batch, points, *found, model.scaler)
 

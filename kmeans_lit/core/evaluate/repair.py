@@ -72,14 +72,8 @@ class KnownLabels:
         if centers is self.centers or not (moved := (centers != self.centers).any(1)).any():
             return labels, squares
         # Centers move onto rows, so float32 holds them if it holds those.
-        if (
-            isinstance(points, Tensor)
-            and batch.rows.dtype == torch.float32
-            and not self.model.scaler.rounds(batch.rows)
-        ):
-            to_movers = _squares_to_nearest(batch.rows.contiguous(), centers[moved].float())
-        else:
-            to_movers = _squares_to_nearest(self.model.points(batch.rows), centers[moved])
+        dtype = torch.float32 if points.dtype == torch.float32 else centers.dtype
+        to_movers = _squares_to_nearest(points.to(dtype).contiguous(), centers[moved].to(dtype))
         close = (to_movers <= CLOSE_CALL * squares) | ~to_movers.isfinite()
         doubtful = (close | moved[labels]).nonzero()[:, 0]
         if not len(doubtful):
