@@ -71,6 +71,7 @@ class TrainingState:
     seed: int = 0
     tol: float = DEFAULT_TOL
     max_relocations: int = 0  # centers that may be relocated at once; 0 keeps the clusters' numbers
+    balance: tuple[float, float] | None = None  # the least and most weight wanted in a cluster, in fair shares
     router: Router | None = None
     weight_unit: float = 1.0  # a typical row's weight. Weights are divided by it, so that they count rows.
     shuffled: bool = False  # asks the loader for fair draws. Lloyd's passes read faster in order.
