@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 import shutil
 import signal
 import tracemalloc
@@ -17,6 +19,7 @@ import pytest
 from scipy.sparse import csr_array, save_npz
 from scipy.spatial.distance import cdist
 
+from kmeans_lit.cli import main
 from kmeans_lit.config import DataConfig, PredictConfig, ResultsConfig
 from kmeans_lit.core.model import Model
 from kmeans_lit.errors import UserError
@@ -24,7 +27,7 @@ from kmeans_lit.runs import finishing
 from kmeans_lit.runs.jobs import predict
 from kmeans_lit.runs.results import copy_search, duplicates, external_sort, profiling, record_file, result_table
 from tests.processes import TRAIN, finish
-from tests.support import train
+from tests.support import ROOT, train
 
 OUT = Path("out")
 
@@ -188,6 +191,12 @@ def test_the_best_copy_is_kept_and_ties_go_to_the_first(cell, gap):
     assert assert_sound(ROWS, 0.95, best_first(QUALITY)) == 0
 
 
+def test_true_is_kept_before_false():
+    checked = [None if value is None else value > 0 for value in QUALITY]
+    run(save(checked=checked), keep_by="checked")
+    assert assert_sound(ROWS, 0.95, best_first(checked)) == 0
+
+
 def test_a_csv_file_with_decimal_commas_whose_quality_is_a_feature_too():
     lines = [["id", *(f"x{column}" for column in range(24)), "quality"]]
     for name, row, value in zip(IDS, ROWS.tolist(), QUALITY, strict=True):
@@ -304,3 +313,17 @@ def test_two_processes_and_a_killed_run_give_the_same_marks(start):
     assert marks(Path("two")).tolist() == marks().tolist() == marks(Path("resumed")).tolist()
     assert Path("resumed/labels.parquet").read_bytes() == (OUT / "labels.parquet").read_bytes()
     assert [path.name for path in Path("resumed/.kmeans-lit").iterdir()] == ["written"]
+
+
+def test_the_page_of_the_manual_keeps_the_best_copy_of_each_document():
+    rng, page = np.random.default_rng(0), (ROOT / "docs/near-duplicates.md").read_text()
+    documents, quality = rng.permutation(np.r_[0:1000, 0:200, 0:50]), rng.random(1250)
+    vectors = rng.standard_normal((1000, 32))[documents] + rng.normal(0, 0.01, (1250, 32))
+    corpus = pa.table({"id": [f"doc-{row}" for row in range(1250)], "quality": quality, "embedding": list(vectors)})
+    Path("corpus").mkdir()
+    for shard in range(2):
+        pq.write_table(corpus[700 * shard : 700 * (shard + 1)], f"corpus/{shard}.parquet")
+    assert main(shlex.split(re.search(r"```bash\nkmeans-lit (.*?)```", page, re.DOTALL)[1].replace("\\\n", ""))) == 0
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    best = sorted(np.where(documents == document, quality, -1).argmax() for document in range(1000))
+    assert sorted(pq.read_table("deduplicated")["id"].to_pylist()) == sorted(corpus["id"].take(best).to_pylist())

@@ -50,9 +50,10 @@ def _ranks(source: Source, column: str) -> Iterator[np.ndarray]:
         raise UserError(f"results.keep_by: no column {column!r}. {choices}")
     notation = stated_notation(source.reading.get("decimal")) or Notation()
     missing = [value.strip().lower() for value in source.reading.get("missing_values", [])]
+    spellings = {"false": "0", "true": "1"} | dict.fromkeys(missing, "")
     for block in source.own.read([column]):
         texts = as_typed(as_plain(block.column(0)))
-        cells = pa.array(["" if text.strip().lower() in missing else text for text in texts])
+        cells = pa.array([spellings.get(text.strip().lower(), text) for text in texts])
         values, bad = (Notation() if source.own.typed else notation).read(cells)
         if bad.any():
             values, undated = read_dates(cells, "")
