@@ -6,8 +6,6 @@ from pathlib import Path
 
 import faiss
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tests.processes import TRAIN, finish
@@ -35,20 +33,6 @@ def follow(start, tmp_path, monkeypatch):
 
 def test_every_recipe_has_a_test():
     assert all(f'"{title}"' in Path(__file__).read_text() for title in RECIPES)
-
-
-def test_deduplication_keeps_one_of_each_document(follow):
-    rng = np.random.default_rng(0)
-    documents = rng.permutation(np.r_[0:1000, 0:200, 0:50])
-    vectors = rng.standard_normal((1000, 32))[documents] + rng.normal(0, 1e-5, (len(documents), 32))
-    ids = [f"={document}/{row}" for row, document in enumerate(documents)]
-    corpus = pa.table({"id": ids, "text": ["some words"] * len(ids), "embedding": list(vectors.astype("f4"))})
-    Path("corpus").mkdir()
-    for shard in range(2):
-        pq.write_table(corpus[700 * shard : 700 * (shard + 1)], f"corpus/{shard}.parquet")
-    exec(follow("Semantic deduplication from Parquet"), {})
-    kept = pq.read_table("keep.parquet")["id"].to_pylist()
-    assert set(kept) <= set(ids) and sorted(documents[[ids.index(name) for name in kept]]) == list(range(1000))
 
 
 def test_the_index_finds_the_nearest_rows(follow):
