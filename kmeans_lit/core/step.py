@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.devices import send
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
+from kmeans_lit.kernels.base import ERROR, EXTRAS, Assigner
 from kmeans_lit.kernels.torch import TiledAssigner
 from kmeans_lit.parallel.distributed import World
 
@@ -66,17 +66,18 @@ class PointBatch:
     ) -> Measurement:
         """Add up the processes' totals in one all-reduce, and read the few numbers that the host decides by."""
         # Results go straight to their places, since joining or casting them would take more launches.
-        numbers, squares, lengths = extras.new_empty(EXTRAS + 2), extras.new_empty(len(centers)), centers.norm(dim=1)
+        numbers, squares = extras.new_empty(2 * EXTRAS + 1), extras.new_empty(len(centers))
+        lengths = centers.norm(dim=1)
         torch.sum(extras, 0, out=numbers[:EXTRAS])
-        torch.amax(extras[:, ERROR], 0, out=numbers[-2])
-        torch.dot(extras[:, WEIGHT], torch.mul(lengths, lengths, out=squares), out=numbers[-1])
+        torch.mv(extras.T, torch.mul(lengths, lengths, out=squares), out=numbers[EXTRAS:-1])
+        torch.amax(extras[:, ERROR], 0, out=numbers[-1])
         kernel, counts = self.kernel, [len(self.points), *self.votes]
         if self.world.size > 1:
             numbers = torch.cat([numbers, send(torch.tensor(counts, dtype=torch.float64), extras.device)])
             numbers, extras, *totals = self.world.all_reduce(numbers, extras, *sums)
             sums = [total.to(own.dtype) for total, own in zip(totals, sums, strict=True)]
             kernel, counts = TiledAssigner, []  # all must round alike, though one with few rows has another kernel
-        weight, inertia, _, worst, magnitude, rows, *votes = numbers.tolist() + counts
+        weight, inertia, _, magnitude, _, _, worst, rows, *votes = numbers.tolist() + counts
         return Measurement(
             centers, labels, distances, extras, sums, kernel, int(rows), weight, inertia, worst, magnitude, votes
         )
