@@ -88,6 +88,14 @@ class Lloyd(Method):
         return None
 
 
+def finish_with_lloyd(state: TrainingState) -> None:
+    """Hand a fit on to whole passes. A balanced one ends instead, since they would undo its balance."""
+    if state.balance is None:
+        state.method, state.shuffled = Lloyd(), False
+    else:
+        state.stopped = "the planned passes are done"
+
+
 @dataclass
 class Textbook(Lloyd):
     """`algorithm=lloyd`, with scikit-learn's `tol`. Its first passes may relocate, for far rows that seeding missed."""

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from kmeans_lit.core.farthest import FAR_ROWS, farthest_rows, merge_farthest
-from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.core.lloyd import finish_with_lloyd
 from kmeans_lit.core.relocation import adopt_far_rows, split_clusters
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Budget, Schedule
-from kmeans_lit.core.state import Method, TrainingState
+from kmeans_lit.core.state import Method, Purpose, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
 from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.core.subspace import choose_subspace
@@ -27,6 +28,11 @@ class MiniBatch(Method):
     schedule: Schedule
     drift: DriftTest | None  # unless the batches are known to be fair draws
     subspace: Subspace | None = None
+
+    @classmethod
+    def starting(cls, state: TrainingState, schedule: Schedule, shuffled: bool) -> Self:
+        drift = None if shuffled else DriftTest(torch.zeros_like(state.centers[0]))
+        return cls(RunningStats.empty(state.centers, state.rng(Purpose.AXES)), schedule, drift)
 
     def prices(self) -> Tensor:
         """Return what a step adds to each center's squared distances when it ranks them."""
@@ -59,7 +65,11 @@ class MiniBatch(Method):
         # The host knows only the mean cluster's error. Half of that spares most steps a look at the median's.
         if found.worst_error > state.inertia / schedule.pass_rows * self._outlier_rows() / schedule.k / 2:
             found = self._give_outliers_centers(state, batch, found)
+        self.learn(state, found, progress)
 
+    def learn(self, state: TrainingState, found: Measurement, progress: float) -> None:
+        """Move the centers and, if it is time, relocate some."""
+        running, schedule = self.running, self.schedule
         averaging = 1 - math.exp(-found.rows / schedule.memory)
         state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine, averaging)
         if schedule.take_relocation_turn(progress):
@@ -73,13 +83,13 @@ class MiniBatch(Method):
             self.drift = None
         # A fit that its limit ends here stays with mini-batches, in case that limit is raised.
         if budget.passes_left and not self.schedule.passes_to_come(state.passes, state.tol, budget):
-            state.method, state.shuffled = Lloyd(), False
+            finish_with_lloyd(state)
 
     def _outlier_rows(self) -> float:
         """An outlier has at least the error that a typical cluster gathers while so many rows go by."""
         return max(self.schedule.pass_rows, LEAST_OUTLIER_ROWS * self.schedule.k)
 
-    def _outlier_costs(self) -> Tensor:
+    def _outlier_costs(self, state: TrainingState) -> Tensor:
         """Return the error that a row must exceed to take each center. A utility fades between a rare row's visits."""
         errors, utilities = self.running.averages[:, ERROR], self.running.averages[:, UTILITY]
         typical = errors.where(errors > 0, torch.nan).nanmedian().nan_to_num()
@@ -88,7 +98,7 @@ class MiniBatch(Method):
     def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
         """Move centers onto outliers, and measure again. One would drag its center away, and may not come again."""
         for _ in range(OUTLIER_ROUNDS if state.max_relocations else 0):
-            errors, costs = batch.errors(found.distances), self._outlier_costs()
+            errors, costs = batch.errors(found.distances), self._outlier_costs(state)
             if not batch.world.all_reduce((errors > costs.min()).sum())[0]:
                 break
             far = farthest_rows(batch, found.labels, found.distances, errors, FAR_ROWS)

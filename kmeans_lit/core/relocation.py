@@ -12,11 +12,12 @@ from torch import Tensor
 from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
 from kmeans_lit.core.running_stats import RunningStats
-from kmeans_lit.core.state import Purpose, TrainingState
+from kmeans_lit.core.state import Balance, Purpose, TrainingState
 from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import EXTRAS, TINY, WEIGHT
 
 HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that lies between the means of its two halves
+COPIES = 1e-6  # of the rows' mean squared distance: a cluster with less of it holds copies of one row
 NEIGHBOR_CELLS = 2**22  # the most distances between centers that a relocation measures
 
 
@@ -32,7 +33,11 @@ def split_clusters(state: TrainingState, running: RunningStats) -> bool:
         lengths = (1 - running.mean_squares() / 2).clamp(min=0.1)
         between, gains = between / lengths**2, gains / lengths
     costs = _removal_costs(running.averages)
-    moved, hosts = _moves_that_pay(state.centers, costs, gains, state.max_relocations, splits=True)
+    worth = gains
+    if state.balance is not None:
+        merging, splitting = _imbalance_effects(running, state.balance)
+        costs, worth = costs + merging, gains + splitting
+    moved, hosts = _moves_that_pay(state.centers, costs, worth, state.max_relocations, splits=True)
     if len(moved):
         both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
         shifts = running.directions(hosts) * between[hosts, None].sqrt().to(state.centers)
@@ -85,6 +90,20 @@ def _removal_costs(averages: Tensor) -> Tensor:
     tightness = utilities / (utilities + errors).clamp(min=TINY)
     way = (weights / (weights + weights.mean()).clamp(min=TINY)).clamp(max=0.5)
     return utilities * (1 - tightness * way)
+
+
+def _imbalance_effects(running: RunningStats, balance: Balance) -> tuple[Tensor, Tensor]:
+    """Return, as inertia, what the clusters' sizes lose by each center's removal, and gain by each cluster's split."""
+    weights, errors, _ = running.averages.T
+    shares, unit = weights / weights.mean().clamp(min=TINY), balance.weight * errors.mean()
+
+    def penalty(shares: Tensor) -> Tensor:
+        return unit * (shares - shares.clamp(balance.least, balance.most)).square()
+
+    merging = penalty(shares + 1) - penalty(shares)  # with a neighbor of a fair share
+    splitting = penalty(shares) - 2 * penalty(shares / 2)
+    # No center can part the copies of a row.
+    return merging, splitting.where(errors > COPIES * shares * errors.mean(), -unit)
 
 
 def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, splits: bool) -> tuple[Tensor, Tensor]:

@@ -76,17 +76,19 @@ class Schedule:
             self.pass_steps = budget.pass_steps
         self.since_relocation += rows / self.window
 
-    def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
-        """Return how many passes of mini-batches follow the one under way. Of three or more, the last is Lloyd's."""
+    def planned_passes(self, tol: float) -> float:
         windows_per_pass = self.pass_rows / self.window
         planned = max(PLANNED_PASSES, LEAST_WINDOWS / windows_per_pass)
         planned = min(planned, MOST_WINDOWS / min(windows_per_pass, self.pass_steps))  # a batch counts as one at most
         if self.searched:
             planned = min(planned, SEARCHED_PASSES)
         # The inertia still to gain falls as 1 / passes, so the gain of one more pass falls as 1 / passes^2.
-        planned *= math.sqrt(DEFAULT_TOL / max(tol, DEFAULT_TOL / LONGEST_PLAN**2))
+        return planned * math.sqrt(DEFAULT_TOL / max(tol, DEFAULT_TOL / LONGEST_PLAN**2))
+
+    def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
+        """Return how many passes of mini-batches follow the one under way. Of three or more, the last is Lloyd's."""
         for_lloyd = passes_done + 1 + budget.passes_left >= 3
-        return max(0, min(math.ceil(planned) - passes_done - 1, budget.passes_left - for_lloyd))
+        return max(0, min(math.ceil(self.planned_passes(tol)) - passes_done - 1, budget.passes_left - for_lloyd))
 
     def progress(self, steps_into_pass: int, passes_to_come: float, budget: Budget) -> float:
         """Return the share of all planned steps that are done, which is 0 for a stream with no limit."""

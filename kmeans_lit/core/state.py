@@ -33,6 +33,18 @@ class Purpose(IntEnum):
     VARIANT = 6
 
 
+@dataclass(frozen=True)
+class Balance:
+    """The sizes that a fit aims at, and how firmly. A cluster's *share* is its weight over the mean cluster's."""
+
+    least: float = 1
+    most: float = 1
+    weight: float = 3  # 1% more imbalance is as bad as so many percent more inertia
+    # Labels ignore the prices in the end, so these are kept too small to do the work of a relocation.
+    price_step: float = 0.1  # in a window of rows, for each share too many, over the cluster's mean squared distance
+    fading: float = 0.02  # the part of a price that is lost in a window
+
+
 class Method(ABC):
     """A way to move the centers: a dataclass with its own state. It may hand the fit on by setting `state.method`.
 
@@ -71,7 +83,7 @@ class TrainingState:
     seed: int = 0
     tol: float = DEFAULT_TOL
     max_relocations: int = 0  # centers that may be relocated at once; 0 keeps the clusters' numbers
-    balance: tuple[float, float] | None = None  # the least and most weight wanted in a cluster, in fair shares
+    balance: Balance | None = None
     router: Router | None = None
     weight_unit: float = 1.0  # a typical row's weight. Weights are divided by it, so that they count rows.
     shuffled: bool = False  # asks the loader for fair draws. Lloyd's passes read faster in order.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.lloyd import Lloyd
+from kmeans_lit.core.lloyd import finish_with_lloyd
 from kmeans_lit.core.relocation import split_clusters
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Budget
@@ -98,7 +98,7 @@ class Stream(Method):
                 break
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
-        state.method, state.shuffled = Lloyd(), False
+        finish_with_lloyd(state)
 
     def _with_summary(self, state: TrainingState, batch: PointBatch) -> PointBatch:
         """The stand-ins lie along their cluster's axis, and have its mean, and its variance there."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kmeans_lit.core.balance import Balanced, BalancedSchedule
 from kmeans_lit.core.column import Column, binned, solved_centers
 from kmeans_lit.core.devices import send
 from kmeans_lit.core.init.local_search import LocalSearch
@@ -17,12 +18,10 @@ from kmeans_lit.core.lloyd import Lloyd, Refit, Textbook
 from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.routing import GIVEN_MISSES, TOLERATED_MISSES, first_router, pays_to_route
-from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.schedule import Schedule
-from kmeans_lit.core.state import Purpose, TrainingState
+from kmeans_lit.core.state import Balance, Purpose, TrainingState
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
-from kmeans_lit.core.stream import DriftTest
 from kmeans_lit.core.subspace import choose_subspace
 from kmeans_lit.kernels.base import Assigner
 from kmeans_lit.kernels.sparse import is_sparse
@@ -77,11 +76,13 @@ def is_small(rows: int, width: int, k: int) -> bool:
 def is_column(width: int, params: Hyperparameters) -> bool:
     """Tell whether the centers can be solved for."""
     plain = params.algorithm == "minibatch" and params.distance == "euclidean" and not params.bounded
-    return width == 1 and plain and isinstance(params.init, str)
+    return width == 1 and plain and not params.balance and isinstance(params.init, str)
 
 
 def settles_at_start(rows: int, width: int, params: Hyperparameters) -> bool:
     """Tell whether no mini-batch steps follow, as when the search will have all of a small input."""
+    if params.balance:
+        return False
     if params.books:
         return is_column(width // (params.parts or 1), params)
     whole = rows <= (params.sample_size or default_sample_size(params.k, width))
@@ -104,12 +105,15 @@ def choose_method(
     """Return the state that a fit begins in."""
     (k, width), textbook, relocates = centers.shape, params.algorithm == "lloyd", params.relocate
     if relocates == "auto":  # the textbook algorithm only makes up for the far rows that k-means++ did not see
-        relocates = not given and not (textbook and params.init == "random")
+        relocates = params.balance or (not given and not (textbook and params.init == "random"))
     state = TrainingState(centers, Lloyd(), params.distance == "cosine", params.seed, params.tol)
     state.max_relocations = 1 + int(MOST_RELOCATED * k) if relocates and k > 1 else 0
     misses, solved = TOLERATED_MISSES, not given and stats.nonzeros is None and is_column(len(stats.mean), params)
     if textbook:
         state.method = Textbook(width=len(stats.mean))
+    elif params.balance:
+        state.balance, state.shuffled = Balance(), True
+        state.method = Balanced.starting(state, BalancedSchedule(k, len(sample.points), searched), stats.shuffled)
     elif given and not relocates:  # the noise of mini-batches would let clusters trade places
         state.method, misses = Refit(given=centers), GIVEN_MISSES
     elif searched and len(sample.points) >= stats.count:  # a search on all the rows leaves them nothing to do
@@ -117,9 +121,7 @@ def choose_method(
     elif solved and stats.whole_pass:
         state.method, state.shuffled = Column(), stats.shuffled
     else:
-        drift = None if stats.shuffled else DriftTest(torch.zeros_like(centers[0]))
-        schedule = Schedule(k, len(sample.points), searched)
-        state.method = MiniBatch(RunningStats.empty(centers, state.rng(Purpose.AXES)), schedule, drift)
+        state.method = MiniBatch.starting(state, Schedule(k, len(sample.points), searched), stats.shuffled)
         state.shuffled = True
     exact = textbook or solved or params.routing == "off"
     if not exact and sample.kernel.follows_routes(k, width) and pays_to_route(k, width):

@@ -13,11 +13,10 @@ from torch import Tensor
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.evaluate.labelling import LabelRule
 from kmeans_lit.core.fitter import Draw, Fitter
-from kmeans_lit.core.init.local_search import LocalSearch
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.core.routing import Router, places_in_clusters, regroup
+from kmeans_lit.core.routing import places_in_clusters
 from kmeans_lit.core.schedule import Budget
-from kmeans_lit.core.state import Purpose, TrainingState
+from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.totals import means, squared_shifts
@@ -28,7 +27,7 @@ from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.bounds import Bounded
 from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 from kmeans_lit.variants.bounds.labels import BoundedLabels, Quotas
-from kmeans_lit.variants.bounds.start import Balanced, Balancer
+from kmeans_lit.variants.bounds.start import Balancer, Start
 
 TOL_FACTOR = 10  # the sample has had the slow end of the descent, and passes only correct it for the other rows
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
@@ -105,17 +104,13 @@ class BoundedFitter(Fitter):
         wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
         return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
 
-    def _balance(self, state: TrainingState, given: bool) -> Balanced:
+    def _balance(self, state: TrainingState, given: bool) -> Start:
         """Return what the unbounded first centers become on the sample."""
-        sample, relocate = self._sample_points(), state.max_relocations > 0
-        assert sample.weights is not None
-        kernel, tol = _RoutedKernel(state.router, sample), max(self.params.tol, 1e-6)
-        search = LocalSearch(sample.points, sample.weights, kernel, state.cosine, state.rng(Purpose.VARIANT), 0, tol)
-        balancer = Balancer(search, self._bounds.scaled(len(sample.points), self._rows))
-        if given and not relocate and len(sample.points) < self._rows:  # a sample would shake them out of their optimum
-            best = balancer.price(state.centers)
-        else:
-            best = balancer.balance(state.centers, relocate)
+        sample = self._sample_points()
+        balancer = Balancer(state, sample, self._bounds.scaled(len(sample.points), self._rows))
+        # A sample would shake given centers out of their optimum.
+        stay = given and not state.max_relocations and len(sample.points) < self._rows
+        best = balancer.price() if stay else balancer.balance()
         return best._replace(centers=best.centers.cpu())
 
     @property
@@ -209,15 +204,3 @@ def _checked_bounds(params: Hyperparameters, rows: int) -> Bounds:
 def _adopt(state: TrainingState, centers: Tensor, prices: np.ndarray, sample_labels: np.ndarray) -> None:
     state.centers = centers.to(state.centers.device)
     state.method = Bounded(torch.from_numpy(prices).to(state.centers.device), torch.from_numpy(sample_labels).int())
-
-
-class _RoutedKernel:
-    """Prepares the kernel for some centers, with routes for as long as they pay."""
-
-    def __init__(self, router: Router | None, sample: PointBatch) -> None:
-        self.router, self.sample = router, sample
-
-    def __call__(self, centers: Tensor) -> Assigner:
-        if self.router is not None:
-            self.router = regroup(self.router, centers, self.sample)
-        return self.sample.kernel(centers, routes=None if self.router is None else self.router.routes)

@@ -1,101 +1,72 @@
 """Centers that suit the bounds, found on the sample."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.init.local_search import LocalSearch, Solution
+from kmeans_lit.core.balance import LEAST_STEPS, Balanced, BalancedSchedule
 from kmeans_lit.core.init.seeding import random_rows
 from kmeans_lit.core.routing import places_in_clusters
+from kmeans_lit.core.schedule import STEPS_PER_WINDOW, Budget, window_rows
+from kmeans_lit.core.state import Balance, Purpose, TrainingState
+from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.totals import means
-from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT, Assignment
+from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import row_keys
-from kmeans_lit.variants.bounds.flow import Bounds, cheapest_flow
+from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 
-# Work is counted in rows that go through a flow, so that a seed fixes the result.
-FREE_ROWS = 2**20
-LEAST_ROUNDS = 6  # after which a round gains about 0.1%
-RESIZING_ROUNDS = 12
-LOPSIDED = 2.5  # a cluster this many times the size of another is better off with both centers
+FIRM = Balance(weight=100, price_step=0.5, fading=0)  # these labels will go by the prices, and must keep the bounds
+PASSES, LEAST_BATCH = 12, 512  # of the mini-batch steps
 MILD = 0.1  # with a larger share of the rows out of bounds, a flow takes long to drag the centers to them
-RESTARTS = 9
+# Work is counted in the sample's rows, so that a seed fixes the result. A small sample gets more starts and flows.
+FREE_ROWS = 2**16
+MOST_STARTS, TRIAL_FLOWS, LEAST_FLOWS = 6, 2, 6
 
 
-class Balanced(NamedTuple):
+class Start(NamedTuple):
     inertia: float
     centers: Tensor
     prices: np.ndarray
     labels: np.ndarray
 
 
-@dataclass
-class FlowKernel:
-    """Takes a kernel's place in Lloyd's algorithm on the sample. Each flow starts from the one before."""
-
-    points: Tensor  # on the host
-    bounds: Bounds
-    centers: Tensor
-    labels: np.ndarray
-    prices: np.ndarray
-
-    def __call__(self, centers: Tensor) -> Any:
-        self.centers = centers
-        return self
-
-    def assign(self, rows: Tensor, weights: Tensor) -> Assignment:
-        """The `rows` are the points, wherever the search keeps them. The totals have no utility."""
-        count, points, k = len(rows), self.points.numpy(), len(self.centers)
-        flow = cheapest_flow(
-            self.points, np.ones(count, np.int64), self.centers, self.prices, [self.labels], self.bounds
-        )
-        self.labels, self.prices = flow.labels(count), flow.prices
-        shares = weights.cpu().numpy()[flow.rows]
-        unit = shares.max() or 1  # which keeps the sums within the range of float32
-        members = flow.matrix((shares / unit).astype(points.dtype), count)
-        totals = np.zeros((k, points.shape[1] + EXTRAS))
-        totals[:, :-EXTRAS], totals[:, WEIGHT] = members @ points, members.sum(1)
-        totals[:, ERROR] = np.bincount(flow.clusters, shares / unit * flow.squares, k)
-        squares = np.bincount(flow.rows, flow.squares, count)
-        return Assignment(*(torch.from_numpy(part).to(rows.device) for part in (self.labels, squares, unit * totals)))
-
-
-@dataclass
 class Balancer:
-    search: LocalSearch  # has the sample, and descends without bounds
-    bounds: Bounds
+    """Moves the centers of a `state` until they suit the `bounds` on a `sample`, which one process has whole."""
 
-    def __post_init__(self) -> None:
-        self.host = self.search.rows.cpu()
-        self.rounds = max(LEAST_ROUNDS, FREE_ROWS // len(self.host))
+    def __init__(self, state: TrainingState, sample: PointBatch, bounds: Bounds) -> None:
+        assert sample.weights is not None
+        self.state, self.sample, self.bounds, self.rng = state, sample, bounds, state.rng(Purpose.VARIANT)
+        self.points, self.weights = sample.points.cpu(), sample.weights.cpu().numpy()
+        self.effort = FREE_ROWS // len(self.points)
 
-    def balance(self, centers: Tensor, relocate: bool) -> Balanced:
-        """Descend from as many starts as the work allows, and return the best."""
-        all_directed = self.search.weights.all()  # under cosine a zero row has no weight, and can be no center
-        if relocate and all_directed and (found := self._on_copies(len(centers))) is not None:
-            return found
-        starts = self._starts(centers) if relocate else iter([centers])
-        best = self._descend(next(starts))
-        while self.rounds >= LEAST_ROUNDS and (start := next(starts, None)) is not None:
-            best = min(best, self._descend(start), key=lambda found: found.inertia)
-        return best
+    def balance(self) -> Start:
+        """Try each start with a few flows, and descend from the best."""
+        centers, flows = self.state.centers, max(LEAST_FLOWS, 3 * self.effort)
+        if not self.state.max_relocations:
+            return self._descend(self._start_at(centers), max(LEAST_FLOWS, 8 * self.effort))
+        # Under cosine a zero row has no weight, and can be no center.
+        if self.weights.all() and (dealt := self._on_copies(len(centers))) is not None:
+            return self._descend(dealt, flows) if dealt.inertia else dealt
+        if len(starts := list(self._starts(centers))) > 1:
+            starts = [self._descend(start, TRIAL_FLOWS) for start in starts]
+        return self._descend(min(starts, key=lambda start: start.inertia), flows)
 
-    def price(self, centers: Tensor) -> Balanced:
+    def price(self) -> Start:
         """Leave the centers where they are."""
-        flows = self._flows(centers)
-        inertia = self._lloyd(lambda moved: flows, centers).inertia
-        return Balanced(inertia, centers, flows.prices, flows.labels)
+        return self._descend(self._start_at(self.state.centers), LEAST_FLOWS, move=False)
 
-    def _on_copies(self, k: int) -> Balanced | None:
+    def _on_copies(self, k: int) -> Start | None:
         """If there are at most K distinct rows, share the centers among them, and deal each row's copies to its own.
 
         Nearest centers cannot split copies, and flows would take many rounds to drag enough centers to them.
         """
-        numbers, kinds = dict[bytes, int](), np.empty(len(self.host), np.int64)
-        for row, key in enumerate(row_keys(self.host, range(len(kinds)))):
+        numbers, kinds = dict[bytes, int](), np.empty(len(self.points), np.int64)
+        for row, key in enumerate(row_keys(self.points, range(len(kinds)))):
             kinds[row] = numbers.setdefault(key, len(numbers))
             if len(numbers) > k:
                 return None
@@ -104,65 +75,62 @@ class Balancer:
         crowding = np.where((places == 0) & (copies >= self.bounds.least), np.inf, copies / places.clip(1))
         chosen = np.argsort(-crowding, kind="stable")[:k]
         chosen = chosen[kinds[chosen].argsort(kind="stable")]
-        centers, shares = self.search.rows[torch.from_numpy(chosen)], np.bincount(kinds[chosen], minlength=len(numbers))
+        centers, shares = (
+            self.sample.points[torch.from_numpy(chosen)],
+            np.bincount(kinds[chosen], minlength=len(numbers)),
+        )
         labels = (shares.cumsum() - shares)[kinds] + places % shares[kinds].clip(1)
         if not shares.all():
-            return self._descend(centers, np.where(shares[kinds], labels, self._labels(centers).cpu().numpy()))
-        sizes = np.bincount(labels)
-        if self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most:
-            return Balanced(0.0, centers, np.zeros(k), labels)
-        return self._descend(centers, labels)
+            labels = np.where(shares[kinds], labels, self._start_at(centers).labels)
+        sizes = np.bincount(labels, minlength=k)
+        perfect = shares.all() and self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most
+        return Start(0.0 if perfect else math.inf, centers, np.zeros(k), labels)
 
-    def _starts(self, centers: Tensor) -> Iterator[Tensor]:
-        search = self.search
-        sizes = self._sizes(centers)
-        mild = float((sizes - sizes.clamp(*self.bounds)).abs().sum()) <= MILD * len(self.host)
-        resized = self._resize(centers)
-        if mild and resized is not centers:  # resizing may have cost more than it gained, so try both
-            self.rounds = max(self.rounds, 2 * LEAST_ROUNDS)
-            yield centers
-        yield resized
-        for _ in range(0 if mild else RESTARTS):  # rows drawn evenly lie where the centers are needed
-            yield random_rows(search.rows, torch.ones_like(search.weights), len(centers), search.rng)
+    def _starts(self, centers: Tensor) -> Iterator[Start]:
+        unbounded, points = self._start_at(centers), self.sample.points
+        sizes = np.bincount(unbounded.labels, minlength=len(centers))
+        if abs(sizes - sizes.clip(*self.bounds)).sum() <= MILD * len(points):
+            yield unbounded
+        yield self._start_at(self._after_steps(centers))
+        for _ in range(1, min(self.effort, MOST_STARTS)):  # rows drawn evenly lie where the centers are needed
+            drawn = random_rows(points, points.new_ones(len(points), dtype=torch.float64), len(centers), self.rng)
+            yield self._start_at(self._after_steps(drawn))
 
-    def _descend(self, centers: Tensor, labels: np.ndarray | None = None) -> Balanced:
-        """Run Lloyd's algorithm, with a flow in place of the nearest centers."""
-        flows = self._flows(centers, labels)
-        inertia, centers, totals = self._lloyd(flows, centers)
-        return Balanced(inertia, means(totals, centers, self.search.cosine), flows.prices, flows.labels)
+    def _start_at(self, centers: Tensor) -> Start:
+        labels = self.sample.kernel(centers).assign(self.sample.points, tally=False).labels
+        return Start(math.inf, centers, np.zeros(len(centers)), labels.cpu().numpy())
 
-    def _flows(self, centers: Tensor, labels: np.ndarray | None = None) -> FlowKernel:
-        labels = self._labels(centers).cpu().numpy() if labels is None else labels
-        return FlowKernel(self.host, self.bounds, centers, labels, np.zeros(len(centers)))
+    def _after_steps(self, centers: Tensor) -> Tensor:
+        """Take the steps of `model.balance` towards the bounds, which is far quicker than flows. They count rows."""
+        rows, k = len(self.points), len(centers)
+        balance = replace(FIRM, least=self.bounds.least * k / rows, most=self.bounds.most * k / rows)
+        state = replace(self.state, centers=centers, balance=balance, tol=0)
+        method = state.method = Balanced.starting(state, BalancedSchedule(k, rows, searched=False), shuffled=True)
+        parts = self.sample.points.split(max(LEAST_BATCH, int(window_rows(rows, k) / STEPS_PER_WINDOW)))
+        steps = max(LEAST_STEPS, PASSES * len(parts))
+        for step in range(steps):
+            batch, state.steps = replace(self.sample, points=parts[step % len(parts)], weights=None), step + 1
+            method.update(state, batch, method.measure(state, batch), Budget(len(parts), steps_left=steps - step - 1))
+        return state.centers
 
-    def _lloyd(self, kernel: Callable[[Tensor], Any], centers: Tensor) -> Solution:
-        allowed = max(LEAST_ROUNDS, self.rounds // 2)
-        search = replace(self.search, kernel=kernel, passes=allowed)
-        found = search.descend(centers, search.tol)
-        self.rounds -= allowed - search.passes
-        return found
-
-    def _resize(self, centers: Tensor) -> Tensor:
-        """Take centers from small clusters to large ones, without prices, which is far quicker than a flow."""
-        (least, most), search = self.bounds, self.search
-        for _ in range(RESIZING_ROUNDS):
-            search.passes = 3
-            found = search.descend(centers, 0)
-            sizes, utility = self._sizes(found.centers), found.totals[:, UTILITY].cpu()
-            # A cluster that has to take in other rows loses most of its use anyway.
-            spare = (LOPSIDED * sizes < sizes.max()).nonzero()[:, 0]
-            costs = utility * (sizes / least).clamp(max=1)
-            small = spare[costs[spare].argsort(stable=True)][: 1 + len(sizes) // 4]
-            large = sizes.argsort(descending=True, stable=True)[: len(small)]
-            pays = (sizes[large] > LOPSIDED * sizes[small]) & ((sizes[large] > most) | (sizes[small] < least))
-            if not pays.any():
+    def _descend(self, start: Start, flows: int, move: bool = True) -> Start:
+        """Run Lloyd's algorithm, with a flow in place of the nearest centers. Each starts from the one before."""
+        (last, centers, prices, labels), count = start, len(self.points)
+        for _ in range(flows):
+            flow = cheapest_flow(self.points, np.ones(count, np.int64), centers, prices, [labels], self.bounds)
+            prices, labels, weights = flow.prices, flow.labels(count), self.weights[flow.rows]
+            inertia = float(weights @ flow.squares)
+            if move:
+                centers = means(self._totals(flow, weights), centers, self.state.cosine)
+            if last - inertia <= max(self.state.tol, 1e-6) * inertia:
                 break
-            moved, hosts = (clusters[pays].to(centers.device) for clusters in (small, large))
-            centers = found.centers.index_put((moved,), search.beside(found, hosts))
-        return centers
+            last = inertia
+        return Start(inertia, centers, prices, labels)
 
-    def _labels(self, centers: Tensor) -> Tensor:
-        return self.search.kernel(centers).assign(self.search.rows, tally=False).labels
-
-    def _sizes(self, centers: Tensor) -> Tensor:
-        return self._labels(centers).cpu().bincount(minlength=len(centers))
+    def _totals(self, flow: Flow, weights: np.ndarray) -> Tensor:
+        """Return the clusters' sums and weights, in a unit that keeps them within the range of float32."""
+        points = self.points.numpy()
+        members = flow.matrix((weights / (weights.max() or 1)).astype(points.dtype), len(points))
+        totals = np.zeros((len(flow.prices), points.shape[1] + EXTRAS))
+        totals[:, :-EXTRAS], totals[:, WEIGHT] = members @ points, members.sum(1)
+        return torch.from_numpy(totals)
