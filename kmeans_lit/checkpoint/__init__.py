@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, tensor
 
 from kmeans_lit.checkpoint import format_1, format_2
+from kmeans_lit.core.balance import Balanced, BalancedSchedule
 from kmeans_lit.core.column import Column
 from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.held_batches import HeldBatches
@@ -16,7 +17,7 @@ from kmeans_lit.core.routing import Router
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.scaler import Scaler
 from kmeans_lit.core.schedule import Schedule
-from kmeans_lit.core.state import TrainingState
+from kmeans_lit.core.state import Balance, TrainingState
 from kmeans_lit.core.stream import DriftTest, Stream
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
@@ -39,14 +40,17 @@ SCALER = ("mean", "deviation", "offset", "unit", "standardized", "cosine")
 # The parts of a fit's state, by the "kind" that each is stored under.
 PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "state": (TrainingState, (
-        "centers", "method", "cosine", "seed", "max_relocations", "router", "weight_unit", "shuffled",
+        "centers", "method", "cosine", "seed", "max_relocations", "balance", "router", "weight_unit", "shuffled",
         "passes", "steps", "pass_inertia", "pass_blur", "inertia", "stopped",
     )),
     "router": (Router, ("coarse_centers", "groups", "probes", "tolerated_misses")),
     "minibatch": (MiniBatch, ("running", "schedule", "drift", "subspace")),
+    "balanced": (Balanced, ("running", "schedule", "drift", "subspace", "size_prices")),
+    "balance": (Balance, ("least", "most", "weight", "price_step", "fading")),
     "subspace": (Subspace, ("origin", "basis", "alignment")),
     "running_stats": (RunningStats, ("counts", "axes", "averages")),
-    "schedule": (Schedule, ("k", "sampled", "searched", "rows", "steps", "pass_steps", "since_relocation")),
+    "schedule": (Schedule, CLOCK := ("k", "sampled", "searched", "rows", "steps", "pass_steps", "since_relocation")),
+    "balanced_schedule": (BalancedSchedule, CLOCK),
     "drift_test": (DriftTest, ("mean", "variance", "weight")),
     "stream": (Stream, ("running",)),
     "column": (Column, ("parts", "count")),
@@ -157,9 +161,10 @@ def _require_same_kind(model: Model, params: Hyperparameters) -> None:
         raise UserError(f"The checkpoint has {kind}, and {bounds}. Give the module the same, or start a new run.")
     algorithm = "lloyd" if isinstance(model.state.method, Textbook) else "minibatch"
     distance = "cosine" if model.scaler.cosine else "euclidean"
-    if (model.k, algorithm, distance) != (params.k, params.algorithm, params.distance):
+    balance = model.state.balance is not None
+    if (model.k, algorithm, distance, balance) != (params.k, params.algorithm, params.distance, params.balance):
         raise UserError(
-            f"The checkpoint has k={model.k}, algorithm={algorithm} and distance={distance}. "
+            f"The checkpoint has k={model.k}, algorithm={algorithm}, distance={distance} and balance={balance}. "
             "Give the module the same, or start a new run."
         )
 

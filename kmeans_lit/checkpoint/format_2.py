@@ -37,6 +37,7 @@ def upgrade_fit(stored: dict[str, Any], params: Hyperparameters) -> dict[str, An
         "kind": "state",
         "method": method,
         "max_relocations": fit["most_moves"],
+        "balance": None,
         "router": _router(fit),
         "weight_unit": weight_unit,
         "pass_inertia": 0.0 if totals is None else float(totals[:, ERROR].sum()) / weight_unit,

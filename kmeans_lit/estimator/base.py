@@ -39,7 +39,7 @@ from kmeans_lit.export import PlainModel
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants import fitter_for
 
-UNBOUNDED = {"min_size": None, "max_size": None}
+ANY_SIZES = {"min_size": None, "max_size": None, "balance": False}
 
 
 class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -56,6 +56,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     kernel: str
     routing: str
     cluster_centers_: np.ndarray
+    balance = False
     _history: History | None = None
     _prepared: Labeller | None = None  # for the centers as they were at the last call
     _auto_n_init: int  # what n_init="auto" means for a random or callable init
@@ -107,7 +108,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             params, model = fitter.params, deepcopy(fitter.model)
         else:
             seed = 0 if history is None else history.seed
-            params = self._hyperparameters(k=len(labeller.centers), init="k-means++", seed=seed, **UNBOUNDED)
+            params = self._hyperparameters(k=len(labeller.centers), init="k-means++", seed=seed, **ANY_SIZES)
             model = deepcopy(labeller.exact)
             model.state = replace(model.state, method=Textbook() if params.algorithm == "lloyd" else Lloyd())
         model.columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
@@ -248,7 +249,8 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _still_asks_for(self, params: Hyperparameters) -> bool:
         """`set_params` may have been called since a stream began."""
-        same = (self.distance, self.kernel, self.routing) == (params.distance, params.kernel, params.routing)
+        names = "distance", "kernel", "routing", "balance"
+        same = all(getattr(self, name) == getattr(params, name) for name in names)
         return same and self._stream_relocation(self.relocate) in ("auto", params.relocate)
 
     def _stream_relocation(self, relocate: str | bool) -> str | bool:

@@ -44,7 +44,6 @@ class KMeans(BaseKMeans):
         "algorithm": [StrOptions({"minibatch", "lloyd", "elkan"})],
     }
     _auto_n_init = 10
-    balance = False  # which a pickle of 0.2.0 lacks
 
     def __init__(
         self,

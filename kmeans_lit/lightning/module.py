@@ -54,7 +54,7 @@ class KMeansModule(ValidatingModule):
         tol: Any = None, kernel: str = "auto", seed: int = 0, sample_size: int | None = None,
         relocate: str | bool = "auto", routing: str = "auto", min_size: int | None = None,
         max_size: int | None = None, levels: int | None = None, parts: int | None = None,
-        encoder: Callable[[Any], Any] | None = None, balance: bool = False,
+        encoder: Callable[[Any], Any] | None = None, balance: bool | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         shape: dict[str, Any] = {"k": k, "distance": distance, "levels": levels, "parts": parts}
@@ -64,9 +64,10 @@ class KMeansModule(ValidatingModule):
             shape = options_from(earlier.model, shape)
             min_size = earlier.fitter.params.min_size if min_size is None else min_size
             max_size = earlier.fitter.params.max_size if max_size is None else max_size
+            balance = earlier.fitter.params.balance if balance is None else balance
         params = Hyperparameters(
             algorithm=algorithm, tol=tol, kernel=kernel, sample_size=sample_size, relocate=relocate, routing=routing,
-            min_size=min_size, max_size=max_size, balance=balance, seed=seed, **shape,
+            min_size=min_size, max_size=max_size, balance=False if balance is None else balance, seed=seed, **shape,
         )  # fmt: skip
         self.fitter = fitter_for(params)
         self.fitter.model = self._before = None if earlier is None else starting_model(earlier.model)

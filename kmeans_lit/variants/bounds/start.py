@@ -75,10 +75,8 @@ class Balancer:
         crowding = np.where((places == 0) & (copies >= self.bounds.least), np.inf, copies / places.clip(1))
         chosen = np.argsort(-crowding, kind="stable")[:k]
         chosen = chosen[kinds[chosen].argsort(kind="stable")]
-        centers, shares = (
-            self.sample.points[torch.from_numpy(chosen)],
-            np.bincount(kinds[chosen], minlength=len(numbers)),
-        )
+        centers = self.sample.points[torch.from_numpy(chosen)]
+        shares = np.bincount(kinds[chosen], minlength=len(numbers))
         labels = (shares.cumsum() - shares)[kinds] + places % shares[kinds].clip(1)
         if not shares.all():
             labels = np.where(shares[kinds], labels, self._start_at(centers).labels)

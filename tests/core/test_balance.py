@@ -1,0 +1,113 @@
+"""`balance`, judged by the sizes that brute force gives the centers."""
+
+import faiss
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.sparse import csr_array
+from sklearn.cluster import KMeans as PlainKMeans
+from sklearn.preprocessing import normalize
+from torch.utils.data import DataLoader
+
+from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
+from kmeans_lit.errors import UserError
+from tests.support import brute_force, stock_trainer
+
+K = 32
+
+
+def uneven(rows=6000, width=8, seed=0):
+    """Return rows in groups of very unequal size and spread, sorted by group."""
+    rng = np.random.default_rng(seed)
+    groups = np.sort(rng.choice(6, rows, p=np.array([32, 16, 8, 4, 2, 2]) / 64))
+    spreads = np.array([0.1, 0.2, 0.5, 1, 1, 1.5])[groups, None]
+    return (rng.normal(0, 3, (6, width))[groups] + spreads * rng.standard_normal((rows, width))).astype(np.float32)
+
+
+def imbalance(rows, centers, weights=None):
+    sizes = np.bincount(brute_force(rows, centers)[0], weights, len(centers))
+    return len(sizes) * np.square(sizes / sizes.sum()).sum()
+
+
+ROWS = uneven()
+SHUFFLED = np.random.default_rng(0).permutation(ROWS)
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+def test_each_center_is_the_nearest_for_about_as_many_rows(distance):
+    model = KMeans(K, balance=True, distance=distance, random_state=0).fit(ROWS)
+    points = normalize(ROWS) if distance == "cosine" else ROWS
+    np.testing.assert_array_equal(model.labels_, brute_force(points, model.cluster_centers_)[0])
+    assert imbalance(points, model.cluster_centers_) < 1.1
+    assert imbalance(points, PlainKMeans(K, random_state=0).fit(points).cluster_centers_) > 5
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000), st.integers(1, 40), st.integers(8, 64), st.sampled_from([1e-6, 1, 1e6]))
+def test_any_width_k_and_scale(seed, width, k, scale):
+    rows = uneven(3000, width, seed) * scale
+    assert imbalance(rows, KMeans(k, balance=True, random_state=seed).fit(rows).cluster_centers_) < 1.3
+
+
+@pytest.mark.parametrize(("rows", "most"), [(SHUFFLED, 1.1), (ROWS, 1.3)], ids=["shuffled", "sorted"])
+def test_from_a_loader(rows, most):
+    module = KMeansModule(K, balance=True, sample_size=1000)
+    stock_trainer().fit(module, DataLoader(torch.from_numpy(rows), 250))
+    assert module.fitter.stopped and imbalance(rows, module.centers) < most
+
+
+def test_from_an_endless_stream():
+    model, rows = KMeans(K, balance=True, random_state=0), np.random.default_rng(0).permutation(uneven(40_000))
+    for part in np.split(rows, 100):
+        model.partial_fit(part)
+    assert imbalance(rows, model.cluster_centers_) < 1.2
+
+
+def test_weights_count_as_rows():
+    weights = np.where(ROWS[:, 0] > np.median(ROWS[:, 0]), 9.0, 1.0)
+    centers = KMeans(K, balance=True, random_state=0).fit(ROWS, sample_weight=weights).cluster_centers_
+    assert imbalance(ROWS, centers, weights) < 1.15 and imbalance(ROWS, centers) > 1.5
+
+
+def test_given_centers_and_sparse_rows():
+    plain = PlainKMeans(K, random_state=0).fit(ROWS).cluster_centers_
+    assert imbalance(ROWS, KMeans(K, init=plain, balance=True).fit(ROWS).cluster_centers_) < 1.1
+    assert imbalance(ROWS, KMeans(K, balance=True, random_state=0).fit(csr_array(ROWS)).cluster_centers_) < 1.1
+
+
+def test_copies_of_a_row_waste_no_center():
+    rows = np.concatenate([SHUFFLED, np.full((6000, 8), 20, np.float32)])
+    centers = KMeans(K, balance=True, random_state=0).fit(rows).cluster_centers_
+    assert imbalance(SHUFFLED, copies_aside := centers[centers.min(1) < 15]) < 1.2 and len(copies_aside) == K - 1
+
+
+def test_an_index_finds_more_neighbors_in_as_many_rows():
+    rows, queries = SHUFFLED[500:], SHUFFLED[:500]
+    truth = faiss.knn(queries, rows, 10)[1]
+
+    def recall(balance):
+        quantizer = faiss.IndexFlatL2(rows.shape[1])
+        quantizer.add(KMeans(K, balance=balance, random_state=0).fit(rows).cluster_centers_)
+        index = faiss.IndexIVFFlat(quantizer, rows.shape[1], K)
+        index.add(rows)
+        index.nprobe, index.max_codes = K, 500
+        return (index.search(queries, 10)[1][:, :, None] == truth[:, None]).any(1).mean()
+
+    assert recall(True) > recall(False) + 0.2
+
+
+def test_a_checkpoint_and_a_model_to_start_from_keep_it(tmp_path):
+    module, trainer = KMeansModule(K, balance=True), stock_trainer(max_steps=3)
+    trainer.fit(module, KMeansDataModule(ROWS))
+    trainer.save_checkpoint(path := tmp_path / "cut.ckpt")
+    assert KMeansModule(init=path).hparams["balance"] and not KMeansModule(init=path, balance=False).hparams["balance"]
+    with pytest.raises(UserError, match="balance=True"):
+        stock_trainer().fit(KMeansModule(K), KMeansDataModule(ROWS), ckpt_path=path)
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "lloyd"}, {"max_size": 500}, {"balance": "yes"}])
+def test_refusals(options):
+    with pytest.raises(UserError, match="balance"):
+        KMeans(K, **{"balance": True} | options).fit(ROWS)
