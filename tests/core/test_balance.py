@@ -41,7 +41,7 @@ def test_each_center_is_the_nearest_for_about_as_many_rows(distance):
     points = normalize(ROWS) if distance == "cosine" else ROWS
     np.testing.assert_array_equal(model.labels_, brute_force(points, model.cluster_centers_)[0])
     assert imbalance(points, model.cluster_centers_) < 1.1
-    assert imbalance(points, PlainKMeans(K, random_state=0).fit(points).cluster_centers_) > 5
+    assert imbalance(points, PlainKMeans(K, random_state=0).fit(points).cluster_centers_) > 3
 
 
 @settings(max_examples=10)

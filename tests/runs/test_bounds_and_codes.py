@@ -17,6 +17,7 @@ from tests.support import blobs, brute_force, greedy_codes, train
 
 ROWS = np.vstack([blobs(4000, 4, 3)[0], np.zeros((2000, 4))])  # sorted, and a third of them identical
 MODELS = {"bounds": {"min_size": 600, "max_size": 600}, "levels": {"levels": 3}, "parts": {"parts": 2}}
+MODELS["balance"] = {"balance": True}
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_a_cut_run_resumes_to_the_same_bits(kind):
     assert run("cut", kind, resume=True)["epochs"] == whole["epochs"] > 1
     for file in Path("whole").glob("*.npy"):
         assert file.read_bytes() == Path("cut", file.name).read_bytes()
-    (lost := Path("cut", "labels.npy" if kind == "bounds" else "codes.npy")).unlink()
+    (lost := Path("cut", "codes.npy" if kind in ("levels", "parts") else "labels.npy")).unlink()
     run("cut", kind, resume=True)
     assert lost.read_bytes() == Path("whole", lost.name).read_bytes()
 
@@ -58,6 +59,10 @@ def test_two_processes(kind, start):
         assert np.bincount(labels).tolist() == summary["sizes"] == [600] * 10
         distances = np.linalg.norm(ROWS - np.load("two/centers.npy")[labels], axis=1)
         np.testing.assert_allclose(np.load("two/distances.npy"), distances, atol=1e-5)
+    elif kind == "balance":
+        labels = brute_force(ROWS, np.load("two/centers.npy"))[0]
+        np.testing.assert_array_equal(np.load("two/labels.npy"), labels)
+        assert np.sort(np.bincount(labels))[[0, -2]].tolist() == pytest.approx([4000 / 9] * 2, rel=0.6)
     else:
         codes, errors = greedy_codes(ROWS, np.load("two/codebooks.npy"), kind)
         np.testing.assert_array_equal(np.load("two/codes.npy"), codes)
