@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from scale import command, main, peak_megabytes, write
-from workloads import contexts, patches
+from workloads import contexts, patches, pixels
 
 from kmeans_lit import KMeans, Quantizer
 
@@ -30,17 +30,17 @@ def error(rows: np.ndarray, reconstructed: np.ndarray) -> float:
 
 
 def constrained(folder: Path) -> None:
-    """By default k-means-constrained keeps the best of ten starts. They are timed one by one here."""
+    """By default k-means-constrained keeps the best of ten starts. Single ones are timed here."""
     from k_means_constrained import KMeansConstrained
 
-    least, most = (round(share * SOME_ROWS / SOME_K) for share in (0.95, 1.05))
-    for workload in (patches, contexts):
+    for workload, slack in ((patches, 0.05), (contexts, 0.05), (pixels, 0)):
+        least, most = (round(share * SOME_ROWS / SOME_K) for share in (1 - slack, 1 + slack))
         rows = (whole := workload())[np.sort(np.random.default_rng(0).choice(len(whole), SOME_ROWS, replace=False))]
-        KMeans(SOME_K, min_size=2).fit(rows[:2000])  # loads the kernels
+        KMeans(SOME_K, min_size=least, max_size=most).fit(rows)  # loads the kernels
         for name, models in {
             "kmeans_lit": [KMeans(SOME_K, min_size=least, max_size=most, random_state=seed) for seed in range(3)],
             "k-means-constrained": [
-                KMeansConstrained(SOME_K, least, most, n_init=1, random_state=s) for s in range(10)
+                KMeansConstrained(SOME_K, least, most, n_init=1, random_state=s) for s in range(3)
             ],
         }.items():
             seconds = [timed(model.fit, rows)[1] for model in models]

@@ -1,5 +1,8 @@
 """`balance`, judged by the sizes that brute force gives the centers."""
 
+import re
+import shlex
+
 import faiss
 import numpy as np
 import pytest
@@ -13,7 +16,8 @@ from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.errors import UserError
-from tests.support import brute_force, stock_trainer
+from tests.processes import TRAIN, finish
+from tests.support import ROOT, brute_force, stock_trainer
 
 K = 32
 
@@ -111,3 +115,14 @@ def test_a_checkpoint_and_a_model_to_start_from_keep_it(tmp_path):
 def test_refusals(options):
     with pytest.raises(UserError, match="balance"):
         KMeans(K, **{"balance": True} | options).fit(ROWS)
+
+
+def test_the_pages_index_finds_the_nearest_rows(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("vectors.npy", rows := uneven(20_000))
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/indexes.md").read_text(), re.DOTALL))
+    finish(start(TRAIN, *shlex.split(blocks["bash"])[2:]))
+    exec(blocks["python"], {})
+    index, queries = faiss.read_index("vectors.faiss"), rows[::50] + np.float32(0.05)
+    assert index.invlists.imbalance_factor() < 1.1
+    assert np.mean(index.search(queries, 1)[1][:, 0] == brute_force(queries, rows)[0]) > 0.95
