@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 from kmeans_lit.cli import main
+from kmeans_lit.config import CheckpointConfig, DataConfig, ModelConfig, ResultsConfig
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -109,3 +111,10 @@ def test_a_layer_in_four_bits_is_closer_than_one_with_even_steps(follow):
     ours, theirs = ((inputs @ (rounded - weight).T).square().sum() for rounded in (layer.weight, even))
     assert ours < theirs / 2
     quantize(layer.half(), (1000 * inputs).half())  # whose squares half precision cannot hold
+
+
+def test_every_option_is_in_the_reference():
+    page = (ROOT / "docs/reference/options.md").read_text()
+    groups = {"data": DataConfig, "model": ModelConfig, "results": ResultsConfig, "checkpoint": CheckpointConfig}
+    options = {f"{name}.{field.name}" for name, group in groups.items() for field in fields(group)}
+    assert {option for option in options if f"`{option}`" not in page} == {"data.name"}  # which `data=` sets
