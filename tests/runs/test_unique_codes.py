@@ -14,7 +14,7 @@ from kmeans_lit import KMeansModule
 from kmeans_lit.cli import main
 from kmeans_lit.runs.results import external_sort, unique_codes
 from tests.processes import TRAIN, finish
-from tests.support import blobs, greedy_codes
+from tests.support import blobs, greedy_codes, train
 from tests.test_docs import follow  # noqa: F401
 
 ROWS = np.random.default_rng(0).permutation(np.vstack([blobs(600, 4)[0], np.ones((300, 4))]))
@@ -164,3 +164,18 @@ def test_the_page_prints_what_it_shows(follow):  # noqa: F811
     names = follow("codebooks.md")
     assert len(np.unique(np.vstack([np.load(file) for file in Path("ids").glob("*/codes.npy")]), axis=0)) == 900
     np.testing.assert_allclose(names["rows_again"], names["rows"], atol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["levels", "parts"])
+@pytest.mark.usefixtures("max_steps_interrupts")
+def test_balance_evens_out_every_codebook_and_resumes(kind):
+    data = {"path": np.random.default_rng(0).standard_t(3, (3000, 8)) + 5, "batch_size": 200}
+
+    def imbalances(out, balance, **options):
+        train(Path(out).absolute(), data, {kind: 2, "balance": balance, "distance": "cosine"}, k=16, **options)
+        return np.array([16 * np.square(np.bincount(book) / 3000).sum() for book in np.load(f"{out}/codes.npy").T])
+
+    assert (imbalances("even", True) - 1 < (imbalances("plain", False) - 1) / 3).all()
+    imbalances("cut", True, trainer={"max_steps": 20})
+    imbalances("cut", True, resume=True)
+    assert Path("cut/codebooks.npy").read_bytes() == Path("even/codebooks.npy").read_bytes()
