@@ -30,8 +30,8 @@ def draw(masses: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     shares, size = masses / masses.sum(-1, keepdim=True, dtype=torch.float64), masses.shape[-1]
     # In whole numbers, since CUDA rounds a running sum of floats differently from run to run.
     edges = shares.nan_to_num_().mul_(WHOLE).long().cumsum(-1)
-    marks = rng.random((*masses.shape[:-1], count)) * (WHOLE - 4 * size)  # the last edge, less what rounding may take
-    marks = send(torch.from_numpy(marks.astype(np.int64)), edges.device)
+    drawn = rng.random((*masses.shape[:-1], count)) * (WHOLE - 4 * size)  # the last edge, less what rounding may take
+    marks = send(torch.from_numpy(drawn.astype(np.int64)), edges.device)
     return torch.searchsorted(edges, marks, right=True).clamp_(max=size - 1)
 
 
