@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import adjusted_rand_score
 
+from kmeans_lit import KMeansModule
 from tests.processes import TRAIN, finish, wait_for
 from tests.support import blobs, brute_force, inertia
 
@@ -138,6 +140,10 @@ def test_each_of_three_loaders_has_its_part(cli, rows):
     Path("a/labels.npy").unlink()
     assert cli(*options, "resume=true").status == 0
     np.testing.assert_array_equal(np.load("a/labels.npy"), brute_force(rows[[400, 7, 250]], centers)[0])
+    assert cli(*options, "resume=true", "model.tree=[2]", "results.sample=2").status == 0
+    table, level = pd.read_parquet("a/labels.parquet"), KMeansModule.load_from_checkpoint("a/model.ckpt").model.tree[2]
+    assert table.sampled.sum() == 2 and read("a/summary.json")["rows"] == 250
+    assert table.cluster_2.tolist() == level[table.cluster.tolist()].tolist()
 
 
 @pytest.mark.parametrize(("target", "step", "held_out"), [("Batched", 2, 250), ("Balanced", 1, 0)])
