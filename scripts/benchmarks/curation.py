@@ -1,4 +1,4 @@
-"""The whole command that curates a corpus: its memory, and its files on two processes and after kills.
+"""The whole command that curates a corpus: its memory and time, and its files on two processes and after kills.
 
 python scripts/benchmarks/curation.py [memory] [same_files] [--folder DIR]
 """
@@ -33,16 +33,21 @@ def corpus(rows: np.ndarray, folder: Path) -> list[str]:
 
 
 def memory(folder: Path) -> None:
-    for rows in (300_000, 3_000_000):
+    for rows in (200_000, 2_000_000):
         shutil.rmtree(out := folder / "out", ignore_errors=True)
-        peak = peak_megabytes(command(out, *corpus(mixture(rows, 64, 1000), folder)))
-        print(f"{rows:>9,} rows: peak {peak:4.0f} MB", flush=True)
+        options, began = corpus(mixture(rows, 64, 1000), folder), time.perf_counter()
+        peak = peak_megabytes(command(out, *options))
+        print(f"{rows:>9,} rows: peak {peak:4.0f} MB, {time.perf_counter() - began:4.0f} s", flush=True)
 
 
 def same_files(folder: Path) -> None:
     options = corpus(contexts()[:60_000], folder)
-    for name, devices in (("one", 1), ("two", 2)):
-        subprocess.run(command(folder / name, *options, f"trainer.devices={devices}"), check=True, capture_output=True)
+    subprocess.run(command(folder / "one", *options), check=True, capture_output=True)
+    # The centers depend on the number of processes, so two processes add the results to a fit by one.
+    fit = [option for option in options if not option.startswith(("results", "model.tree"))]
+    subprocess.run(command(folder / "two", *fit), check=True, capture_output=True)
+    two = command(folder / "two", *options, "resume=true", "trainer.devices=2")
+    subprocess.run(two, check=True, capture_output=True)
     killed = command(folder / "killed", *options, "resume=true", "checkpoint.every_steps=5")
     for sign in ("checkpoints/*.ckpt", ".kmeans-lit/staging/sample.npy"):  # in training, and among the results
         with subprocess.Popen(killed, stdout=subprocess.DEVNULL) as process:
