@@ -15,7 +15,7 @@ from kmeans_lit.core.init.seeding import greedy_kmeans_plus_plus
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.kernels.torch import TiledAssigner
 
-NEARBY = 0.1  # points crowd each other within this share of the squared radius of them all
+REACHES = (0.025, 0.05, 0.1, 0.2)  # of a Gaussian kernel, as shares of the squared radius of all points
 INLIERS = 0.98  # the share of the points within that radius, so that a stray one does not stretch it
 BLOCK = 256  # points that are measured at once
 MOST_SWEEPS = 30
@@ -37,7 +37,7 @@ def build_tree(centers: Tensor, counts: Sequence[int], seed: int) -> dict[int, T
     for count in counts:
         points = points.cpu().double()
         points = points - points.median(0).values
-        weights = 1 / _crowding(points)
+        weights = _weights(points, count)
         seeds = greedy_kmeans_plus_plus(points, weights, count, np.random.default_rng([seed, count]))
         labels = TiledAssigner(seeds).assign(points, tally=False).labels.long()
         _settle(points, weights, labels, count)
@@ -47,11 +47,17 @@ def build_tree(centers: Tensor, counts: Sequence[int], seed: int) -> dict[int, T
     return tree
 
 
-def _crowding(points: Tensor) -> Tensor:
-    """Count the points near each, itself among them, with a Gaussian kernel."""
-    radius = points.norm(dim=1).quantile(INLIERS, interpolation="lower").clamp(min=torch.finfo().tiny)
-    squares = (torch.cdist(block, points).div_(radius).square_() for block in points.split(BLOCK))
-    return torch.cat([block.div_(-NEARBY).exp_().sum(1) for block in squares]).clamp(min=1)
+def _weights(points: Tensor, count: int) -> Tensor:
+    """Weigh each point by 1 over the points near it, so that the weights' sum counts the distinct regions.
+
+    Near means within the shortest reach that leaves two of the `count` clusters for each region.
+    """
+    radius, crowds = points.norm(dim=1).quantile(INLIERS, interpolation="lower").clamp(min=torch.finfo().tiny), []
+    for block in points.split(BLOCK):
+        squares = (torch.cdist(block, points) / radius).square()
+        crowds.append(torch.stack([(-squares / reach).exp().sum(1) for reach in REACHES]))
+    choices = 1 / torch.hstack(crowds).clamp(min=1)
+    return next((weights for weights in choices if 2 * weights.sum() <= count), choices[-1])
 
 
 def _settle(points: Tensor, weights: Tensor, labels: Tensor, count: int) -> None:
