@@ -1,4 +1,4 @@
-"""The whole command that curates a corpus: its memory and time, and its files on two processes and after kills.
+"""The whole command that curates a corpus: its memory, and its files on two processes and after kills.
 
 python scripts/benchmarks/curation.py [memory] [same_files] [--folder DIR]
 """
@@ -35,9 +35,8 @@ def corpus(rows: np.ndarray, folder: Path) -> list[str]:
 def memory(folder: Path) -> None:
     for rows in (200_000, 2_000_000):
         shutil.rmtree(out := folder / "out", ignore_errors=True)
-        options, began = corpus(mixture(rows, 64, 1000), folder), time.perf_counter()
-        peak = peak_megabytes(command(out, *options))
-        print(f"{rows:>9,} rows: peak {peak:4.0f} MB, {time.perf_counter() - began:4.0f} s", flush=True)
+        peak = peak_megabytes(command(out, *corpus(mixture(rows, 8, 1000), folder)))
+        print(f"{rows:>9,} rows: peak {peak:4.0f} MB", flush=True)
 
 
 def same_files(folder: Path) -> None:

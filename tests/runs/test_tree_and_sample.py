@@ -1,6 +1,8 @@
 """model.tree and results.sample, through whole jobs."""
 
 import json
+import re
+import shlex
 import signal
 from itertools import pairwise
 from pathlib import Path
@@ -14,17 +16,19 @@ from scipy.sparse import save_npz
 from scipy.spatial.distance import cdist
 
 from kmeans_lit import KMeansModule
+from kmeans_lit.cli import main
 from kmeans_lit.config import DataConfig, PredictConfig, ResultsConfig
 from kmeans_lit.core import tree
 from kmeans_lit.errors import UserError
+from kmeans_lit.report.figures import write_clusters
 from kmeans_lit.runs.jobs import predict
 from kmeans_lit.runs.results import profiling, result_table, sampling
 from scripts.benchmarks import even_sample
 from tests.processes import TRAIN, finish
 from tests.runs.test_processes import KILLED
-from tests.support import topics, train
+from tests.support import ROOT, topics, train
 
-ROWS, KINDS = even_sample.long_tail(900, 0, kinds=12, width=8, spread=0.4)
+ROWS = even_sample.long_tail(900, 0, kinds=12, width=8, spread=0.4)[0]
 ROWS[800:] = ROWS[:100]
 OUT = Path("out")
 
@@ -110,8 +114,9 @@ def test_no_cluster_swallows_centers_that_are_all_equally_far_apart():
     labels = tree.build_tree(centers, [11], 0)[11].numpy()
     sizes = np.bincount(labels)
     assert sizes[labels[0]] == 1 and np.sort(sizes)[1] >= 15 and sizes.max() <= 25
-    sums = cdist(centers[1:], centers[1:], "sqeuclidean") @ np.eye(11)[labels[1:]]
-    assert (sums[np.arange(199), labels[1:]] <= 1.01 * np.delete(sums, labels[0], 1).min(1)).all()
+    weights = tree._weights(centers - centers.median(0).values, 11).numpy()
+    sums = (cdist(centers, centers, "sqeuclidean") * weights @ np.eye(11)[labels])[1:]
+    assert (sums[np.arange(199), labels[1:]] <= 1.000001 * np.delete(sums, labels[0], 1).min(1)).all()
 
 
 def test_centers_that_are_all_the_same_still_get_a_tree():
@@ -183,10 +188,16 @@ def test_mistakes_are_refused_before_the_input_is_opened(options, message):
         run(rows="absent.npy", **options)
 
 
-def test_two_processes_and_a_killed_run_give_the_same_files(start):
-    texts = [f"about topic{kind} and little else, number {row}" for row, kind in enumerate(KINDS)]
+def save_corpus(path):
+    rows, kinds = even_sample.long_tail(900, 0, kinds=12, width=16, spread=0.5)
+    rows[800:] = rows[:100]
+    texts = [f"about topic{kind} and little else, number {row}" for row, kind in enumerate(kinds)]
     table = {"id": [f"doc-{row}" for row in range(900)], "text": texts, "quality": np.arange(900) % 7}
-    pd.DataFrame(table | {"embedding": list(ROWS)}).to_parquet("corpus.parquet")
+    pd.DataFrame(table | {"embedding": list(rows)}).to_parquet(path)
+
+
+def test_two_processes_and_a_killed_run_give_the_same_files(start):
+    save_corpus("corpus.parquet")
     options = [
         "data.path=corpus.parquet", "k=30", "model.distance=cosine", "model.tree=[9,3]", "results.duplicates=0.999",
         "results.keep_by=quality", "results.sample=200", "results.describe=text", "results.members=true",
@@ -201,3 +212,18 @@ def test_two_processes_and_a_killed_run_give_the_same_files(start):
     assert {name for name in one if one[name] != two[name]} <= {"snapshot.npz"}  # whose sums differ in the last bit
     summaries = [json.loads(Path(out, "summary.json").read_bytes()) for out in ("one", "two", "out")]
     assert summaries[0]["notes"] == summaries[1]["notes"] == summaries[2]["notes"]
+
+
+def test_the_commands_of_the_manual(monkeypatch):
+    monkeypatch.setattr(profiling, "write_clusters", write_clusters)
+    save_corpus("docs.parquet")
+    blocks = re.findall(r"```(bash|python)\n(.*?)```", (ROOT / "docs/curation.md").read_text(), re.DOTALL)
+    names = {}
+    for language, block in blocks:
+        if language == "python":
+            exec(block, names)
+        else:
+            assert main(shlex.split(block)[1:]) == 0
+    table = pd.read_parquet("runs/docs/labels.parquet")
+    assert len(names["subset"]) == min(500, table.duplicate_of.isna().sum()) > 200
+    assert table.sampled.sum() == 200 and table.duplicate_of[table.sampled].isna().all() and "cluster_10" in table
