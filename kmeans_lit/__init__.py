@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kmeans_lit.estimator import KMeans, MiniBatchKMeans, Quantizer
     from kmeans_lit.estimator.batched import kmeans
+    from kmeans_lit.layer import VectorQuantizer
     from kmeans_lit.lightning.datamodule import KMeansDataModule
     from kmeans_lit.lightning.module import KMeansModule
 
-__all__ = ["KMeans", "KMeansDataModule", "KMeansModule", "MiniBatchKMeans", "Quantizer", "kmeans"]
+__all__ = ["KMeans", "KMeansDataModule", "KMeansModule", "MiniBatchKMeans", "Quantizer", "VectorQuantizer", "kmeans"]
 
 _HOMES = {
     "KMeans": "estimator",
@@ -18,6 +19,7 @@ _HOMES = {
     "kmeans": "estimator.batched",
     "KMeansDataModule": "lightning.datamodule",
     "KMeansModule": "lightning.module",
+    "VectorQuantizer": "layer",
 }
 
 

@@ -15,7 +15,7 @@ from kmeans_lit.variants.codebooks import Codebooks, books_of
 FLOAT32_BLUR = 1e-5  # of the rows' spread: centers that float32 would move farther are decoded in float64
 
 
-class _Buffers(nn.Module):
+class Buffers(nn.Module):
     """Their precision depends on the data that was fitted, and on nothing else."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -32,7 +32,7 @@ class _Buffers(nn.Module):
         super()._load_from_state_dict(stored, prefix, *args)
 
 
-class PlainModel(_Buffers):
+class PlainModel(Buffers):
     """Maps ... x D rows to ... labels or ... x M codes, which are -1 for a row with NaN or an infinity."""
 
     fill: Tensor
@@ -71,7 +71,7 @@ class PlainModel(_Buffers):
         return self.decoder(codes)
 
 
-class _Book(_Buffers):
+class _Book(Buffers):
     offset: Tensor
     factor: Tensor
     centers: Tensor
@@ -84,24 +84,16 @@ class _Book(_Buffers):
         self.register_buffer("centers", model.state.centers.to("cpu", copy=True))
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's nearest center, the first of several that tie, and what that leaves of its point."""
+        """Return each row's nearest center, and what that leaves of its point."""
         points = (rows.double() - self.offset) * self.factor
         points = careful_directions(points) if self.cosine else points  # a graph cannot branch on the rows
         points = points.to(self.centers.dtype)
-        exact, centers = points.double(), self.centers.double()
-        if self.centers.dtype == torch.float64:  # no wider type could take up the cancellation in a product
-            gaps = torch.cdist(exact[None], centers, compute_mode="donot_use_mm_for_euclid_dist")
-            labels = gaps[0].argmin(-1)
-        else:
-            norms = centers.square().sum(1)
-            best, nearest = (scores := norms - 2 * exact @ centers.T).min(-1)
-            slack = rounding_slack(len(self.offset), torch.float64) * (exact.square().sum(-1) + norms[nearest])
-            labels = (scores <= (best + slack)[..., None]).byte().argmax(-1)
+        labels = nearest(points, self.centers)
         labels = labels * points.any(-1) if self.cosine else labels
         return labels, points - self.centers[labels]
 
 
-class _Decoder(_Buffers):
+class _Decoder(Buffers):
     entries: Tensor
 
     def __init__(self, model: Model, coded: bool, residual: bool) -> None:
@@ -118,6 +110,17 @@ class _Decoder(_Buffers):
         elif ((codes < 0) | (codes >= k)).any():
             raise UserError(f"Labels and codes go from 0 to {k - 1}. A row without one has -1, and cannot be decoded.")
         return decoded(self.entries, codes, self.residual) if self.coded else self.entries[codes]
+
+
+def nearest(points: Tensor, centers: Tensor) -> Tensor:
+    """Return each point's nearest center, and the first of several that tie. This holds all N x K scores."""
+    exact = points.double()
+    if centers.dtype == torch.float64:  # no wider type could take up the cancellation in a product
+        return torch.cdist(exact[None], centers, compute_mode="donot_use_mm_for_euclid_dist")[0].argmin(-1)
+    norms = centers.double().square().sum(1)
+    best, labels = (scores := norms - 2 * exact @ centers.double().T).min(-1)
+    slack = rounding_slack(centers.shape[1], torch.float64) * (exact.square().sum(-1) + norms[labels])
+    return (scores <= (best + slack)[..., None]).byte().argmax(-1)
 
 
 def decoded(codebooks: Any, codes: Any, residual: bool) -> Any:

@@ -24,6 +24,7 @@ MAY_IMPORT = {
     "report": BASE | {"io", "tabular"},
     "runs": BASE | FITTING | {"io", "tabular", "data", "checkpoint", "lightning", "report"},
     "estimator": BASE | FITTING | {"io", "data", "lightning"},
+    "layer": BASE | FITTING | {"lightning"},
     "cli": BASE | {"io", "report", "runs"},
 }
 PARTS = {
@@ -50,7 +51,8 @@ def test_the_core_knows_no_files():
     assert not {"pathlib", "io", "tempfile", "shutil", "fsspec"} & {names[0] for names in imports("core")}
 
 
-def test_the_core_and_a_fit_of_the_estimator_load_no_lightning():
+def test_the_core_the_layer_and_a_fit_of_the_estimator_load_no_lightning():
     modules = ", ".join(f"kmeans_lit.core.{file.stem}" for file in PARTS["core"].glob("[a-z]*.py"))
-    script = f"import sys, {modules}; kmeans_lit.KMeans(1).fit([[0]]); assert 'lightning' not in sys.modules"
+    uses = "kmeans_lit.KMeans(1).fit([[0]]); kmeans_lit.VectorQuantizer(1, 1)(torch.ones(1))"
+    script = f"import sys, torch, {modules}; {uses}; assert 'lightning' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

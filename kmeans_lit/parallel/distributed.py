@@ -65,6 +65,11 @@ class World:
     def of(cls, trainer: Any) -> "World":
         return cls() if trainer is None else cls(trainer.global_rank, trainer.world_size)
 
+    @classmethod
+    def current(cls) -> "World":
+        """Return that of torch's default group, whoever has started it."""
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
