@@ -25,7 +25,8 @@ from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT
 from kmeans_lit.parallel.distributed import World
 
-BATCHES, ROWS_PER_ENTRY = 8, 4  # an entry is the mean of its rows in about so many batches, and of at least so many
+BATCHES, LEAST_ROWS = 8, 2  # an entry is the mean of its rows in about so many batches, and of at least so many
+LEAST_BATCH = 128  # smaller ones count as this many rows, or they would leave only noise
 UNUSED_ROWS = 1.5  # an entry with fewer in `Steady.memory` has no utility, whatever it had before the encoder moved on
 
 
@@ -43,8 +44,9 @@ class Steady(Schedule):
     pass_rows = memory
 
     def rate(self, rows: int, progress: float) -> float:
-        """An entry forgets only in the steps that give it a row, so with few rows it must forget more each time."""
-        return min(1 / ROWS_PER_ENTRY, max(1 / BATCHES, self.k / rows / ROWS_PER_ENTRY))
+        """An entry forgets only in the steps that give it a row, so the rarer those are, the more each time."""
+        steps_per_row = max(1, self.k / max(rows, LEAST_BATCH))
+        return min(steps_per_row / BATCHES, 1 / LEAST_ROWS)
 
 
 class VectorQuantizer(Buffers):
@@ -101,7 +103,7 @@ class VectorQuantizer(Buffers):
         layer.codebooks, layer.axes = entries, torch.zeros_like(entries)
         layer.seeded.fill_(params.k)
         # Each entry is known to be good, so let it show its use before any is relocated.
-        layer.counts.fill_(ROWS_PER_ENTRY)
+        layer.counts.fill_(BATCHES)
         layer.since_relocation.fill_(-BATCHES)
         return layer.eval()
 

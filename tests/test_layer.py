@@ -69,7 +69,7 @@ def test_gradients_pass_straight_through_and_commit(kind):
     assert not list(layer.parameters())
 
 
-@pytest.mark.parametrize(("k", "size", "steps"), [(24, 1000, 20), (24, 5, 600), (300, 100, 150)])
+@pytest.mark.parametrize(("k", "size", "steps"), [(24, 1000, 20), (24, 5, 600), (300, 150, 100)])
 def test_it_comes_near_a_fit_from_batches_of_any_size(k, size, steps):
     best = sklearn.cluster.KMeans(k, n_init=2, random_state=0).fit(ROWS.numpy()).inertia_
     assert inertia(ROWS, trained(k, steps, size).codebooks[0]) < 1.2 * best
@@ -288,7 +288,7 @@ def test_from_an_estimator_it_gives_its_codes_and_goes_on_from_them(estimator):
     before = copy.deepcopy(layer.train())
     for batch in batches(40, 8):
         layer(batch)
-    assert not same_state(layer, before) and error(layer) < 1.3 * error(before)  # means of about four rows
+    assert not same_state(layer, before) and error(layer) < 1.3 * error(before)
     first_codes = layer.eval()(rows)[1].view(len(rows), -1)[:, 0].numpy()
     assert np.mean(first_codes == expected.reshape(len(rows), -1)[:, 0]) > 0.9
 
