@@ -107,20 +107,14 @@ class VectorQuantizer(Buffers):
         layer.since_relocation.fill_(-BATCHES)
         return layer.eval()
 
-    def extra_repr(self) -> str:
-        names = "levels", "parts", "distance", "balance"
-        options = [f"{name}={value!r}" for name in names if (value := getattr(self.params, name))]
-        return ", ".join([str(self.params.k), str(self.width), *options, f"commitment={self.commitment}"])
-
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the quantized ... x width `x`, its codes and the commitment loss. `mask` is false for padding."""
         if x.shape[-1:] != (self.width,) or not x.is_floating_point():
             raise UserError(f"The layer takes floats of shape ... x {self.width}, not {x.dtype} of {tuple(x.shape)}.")
         if mask is not None and mask.shape != x.shape[:-1]:
             raise UserError(f"The mask must have the shape {tuple(x.shape[:-1])}, not {tuple(mask.shape)}.")
-        wanted = x.new_ones((), dtype=torch.bool) if mask is None else mask.bool().reshape(-1, 1)
         points = (x.reshape(-1, self.width) - self.offset) / self.scale.where(self.scale > 0, torch.inf)
-        points = points.where(wanted, 0)
+        points = _masked(points, mask, 0)
         if self.params.distance == "cosine":
             points = nn.functional.normalize(points)
         points = points.to(self.codebooks.dtype)
@@ -128,10 +122,11 @@ class VectorQuantizer(Buffers):
         fixed = points.detach().contiguous()
         codes, entries = self._train(fixed, mask) if self.training else self._quantize(fixed)[:2]
 
-        errors = (points - entries).where(wanted, 0).square()
-        loss = self.commitment * errors.sum() / wanted.expand_as(errors).sum().clamp(min=1)
-        quantized = self._restored(entries + (points - fixed)).where(wanted, 0)  # the gradient passes straight through
-        codes = codes.where(wanted & fixed.isfinite().all(1, keepdim=True), -1).view(*x.shape[:-1], codes.shape[1])
+        rows = max(1, len(points)) if mask is None else mask.count_nonzero().clamp(min=1)
+        loss = self.commitment / self.width * _masked(points - entries, mask, 0).square().sum() / rows
+        quantized = _masked(self._restored(entries + (points - fixed)), mask, 0)  # gradients pass straight through
+        codes = codes.where(fixed.sum(1, keepdim=True).isfinite(), -1)
+        codes = _masked(codes, mask, -1).view(*x.shape[:-1], codes.shape[1])
         return quantized.to(x.dtype).view(x.shape), codes if self.params.books else codes[..., 0], loss
 
     def decode(self, codes: Any) -> Tensor:
@@ -218,6 +213,10 @@ class VectorQuantizer(Buffers):
                 self.prices[number] = method.size_prices
         self.since_relocation.fill_(schedule.since_relocation)
         self.steps += 1
+
+
+def _masked(rows: Tensor, mask: Tensor | None, padding: int) -> Tensor:
+    return rows if mask is None else rows.where(mask.bool().reshape(-1, 1), padding)
 
 
 def _nearest(points: Tensor, book: Tensor) -> Tensor:
