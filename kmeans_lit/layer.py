@@ -25,7 +25,7 @@ from kmeans_lit.kernels import kernel_for
 from kmeans_lit.kernels.base import ERROR, EXTRAS, UTILITY, WEIGHT
 from kmeans_lit.parallel.distributed import World
 
-BATCHES, LEAST_ROWS = 8, 2  # an entry is the mean of its rows in about so many batches, and of at least so many
+BATCHES, LEAST_ROWS = 8, 3  # an entry is the mean of its rows in about so many batches, and of at least so many
 LEAST_BATCH = 128  # smaller ones count as this many rows, or they would leave only noise
 UNUSED_ROWS = 1.5  # an entry with fewer in `Steady.memory` has no utility, whatever it had before the encoder moved on
 
