@@ -89,18 +89,18 @@ class VectorQuantizer(Buffers):
 
         if isinstance(fitted, str | PathLike):
             fitted = KMeansModule.load_from_checkpoint(fitted, "cpu", weights_only=True)
-        module = fitted if isinstance(fitted, KMeansModule) else fitted.module_
+        module: Any = fitted if isinstance(fitted, KMeansModule) else fitted.module_
         params, scaler, entries = module.fitter.params, module.model.scaler, module.export().decoder.entries
         kind = params.levels, params.parts, params.distance, params.balance
         layer = cls(params.k, len(scaler.mean), *kind, commitment, params.seed)
         entries = entries.reshape(layer.codebooks.shape)
         if scaler.standardized:
-            layer.offset, layer.scale = scaler.mean.clone(), scaler.scale.clone()
+            layer.offset, layer.scale = nn.Buffer(scaler.mean.clone()), nn.Buffer(scaler.scale.clone())
             if not (params.books and scaler.cosine):  # whose entries lie among the points already
                 slices = params.parts or 1, 1, -1
                 entries[: params.parts or 1] -= scaler.mean.view(slices)
                 entries *= scaler.factor.view(slices)
-        layer.codebooks, layer.axes = entries, torch.zeros_like(entries)
+        layer.codebooks, layer.axes = nn.Buffer(entries), nn.Buffer(torch.zeros_like(entries))
         layer.seeded.fill_(params.k)
         # Each entry is known to be good, so let it show its use before any is relocated.
         layer.counts.fill_(BATCHES)
@@ -141,7 +141,7 @@ class VectorQuantizer(Buffers):
 
     def _quantize(self, points: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the N x M codes, what they decode to, and the points that each book was given."""
-        labels, inputs = [], []
+        labels, inputs = list[Tensor](), list[Tensor]()
         for number, book in enumerate(self.codebooks):
             if self.params.parts:
                 inputs.append(points.chunk(self.params.parts, 1)[number].contiguous())
@@ -186,7 +186,7 @@ class VectorQuantizer(Buffers):
             book[done:] = seeds[torch.arange(k - done) % count]
             if self.params.levels:
                 points = points - book[_nearest(points, book)]
-        self.seeded += count
+        self.seeded.add_(count)
 
     def _step(self, inputs: list[Tensor], rows: int, world: World) -> None:
         """The buffers are the whole state, so the core's is made from them for each step, and written back."""
@@ -212,7 +212,7 @@ class VectorQuantizer(Buffers):
             if isinstance(method, Balanced):
                 self.prices[number] = method.size_prices
         self.since_relocation.fill_(schedule.since_relocation)
-        self.steps += 1
+        self.steps.add_(1)
 
 
 def _masked(rows: Tensor, mask: Tensor | None, padding: int) -> Tensor:

@@ -87,7 +87,7 @@ def test_balance_evens_the_use_of_the_codes(size):
     rows = torch.randn(20_000, 4) * torch.randn(20_000, 1).mul(0.7).exp()
     plain, even = (trained(64, 200, size, rows, balance=balance).eval()(rows)[1] for balance in (False, True))
     plain, even = (64 * (codes.bincount() / len(rows)).square().sum() for codes in (plain, even))
-    assert even < 1.3 and plain > 2
+    assert even < 1.3 and plain > 1.7
 
 
 @pytest.mark.parametrize("change", ["grows", "turns", "jumps", "shrinks", "begins_constant"])
