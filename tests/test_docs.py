@@ -118,3 +118,7 @@ def test_every_option_is_in_the_reference():
     groups = {"data": DataConfig, "model": ModelConfig, "results": ResultsConfig, "checkpoint": CheckpointConfig}
     options = {f"{name}.{field.name}" for name, group in groups.items() for field in fields(group)}
     assert {option for option in options if f"`{option}`" not in page} == {"data.name"}  # which `data=` sets
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {file for file, _ in links(ROOT / "README.md")}
