@@ -39,9 +39,7 @@ def constrained(folder: Path) -> None:
         KMeans(SOME_K, min_size=least, max_size=most).fit(rows)  # loads the kernels
         for name, models in {
             "kmeans_lit": [KMeans(SOME_K, min_size=least, max_size=most, random_state=seed) for seed in range(3)],
-            "k-means-constrained": [
-                KMeansConstrained(SOME_K, least, most, n_init=1, random_state=s) for s in range(3)
-            ],
+            "k-means-constrained": [KMeansConstrained(SOME_K, least, most, n_init=1, random_state=s) for s in range(3)],
         }.items():
             seconds = [timed(model.fit, rows)[1] for model in models]
             inertias = [error(rows, model.cluster_centers_[model.labels_]) for model in models]
