@@ -91,7 +91,8 @@ def _grouped(centers: Tensor, seeds: Tensor, batch: PointBatch, iterations: int,
 
 def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
     """Probe more groups until some rows of the batch lose little by it. Give up if that would score too many."""
-    some = batch.some(CHECKED_ROWS)
+    strict = router.tolerated_misses < TOLERATED_MISSES  # rarer misses take more rows to show
+    some = batch.some(4 * CHECKED_ROWS if strict else CHECKED_ROWS)
 
     def inertia(routes: Routes | None) -> float:
         distances = batch.kernel(centers, routes=routes).assign(some.points, tally=False).distances
