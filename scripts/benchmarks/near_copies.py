@@ -110,8 +110,8 @@ def speed(folder: Path) -> None:
 
 def memory(folder: Path) -> None:
     for name, rows in (
-        ("distinct", with_copies(noise(200_000, 64), 200_000)),
-        ("distinct", with_copies(noise(2_000_000, 64), 2_000_000)),
+        ("distinct", with_copies(noise(100_000, 64), 100_000)),
+        ("distinct", with_copies(noise(1_000_000, 64), 1_000_000)),
         ("identical", np.ones((1_000_000, 64), np.float32)),
     ):
         shutil.rmtree(out := folder / "out", ignore_errors=True)
