@@ -141,7 +141,8 @@ class VectorQuantizer(Buffers):
 
     def _quantize(self, points: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the N x M codes, what they decode to, and the points that each book was given."""
-        labels, inputs = list[Tensor](), list[Tensor]()
+        labels: list[Tensor] = []
+        inputs: list[Tensor] = []
         for number, book in enumerate(self.codebooks):
             if self.params.parts:
                 inputs.append(points.chunk(self.params.parts, 1)[number].contiguous())
