@@ -60,9 +60,11 @@ def follow(tmp_path, monkeypatch, capsys):
     """
     monkeypatch.chdir(tmp_path)
 
-    def run(page):
+    def run(page, skip=()):
         names, printed = {}, ""
         for language, block in re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+            if language in skip:
+                continue
             if language == "bash":
                 command, *arguments = shlex.split(block)
                 assert command == "kmeans-lit" and main(arguments) == 0
@@ -94,9 +96,14 @@ def test_the_tutorial_finds_its_four_kinds_and_the_pages_that_use_its_files_work
     np.testing.assert_array_equal(names["label"](rows), np.load("runs/cosine/labels.npy"))
 
 
-@pytest.mark.parametrize("page", ["choosing-k", "scaling", "python", "scikit-learn", "sparse", "features"])
+@pytest.mark.parametrize("page", ["choosing-k", "python", "scikit-learn", "sparse", "features"])
 def test_a_page_prints_what_it_shows(follow, page):
     follow(f"{page}.md")
+
+
+def test_the_page_on_large_data_prints_what_it_shows(follow):
+    follow("scaling.md", skip={"bash", "text"})  # the page makes its input below the command
+    follow("scaling.md", skip={"python"})
 
 
 def test_a_layer_in_four_bits_is_closer_than_one_with_even_steps(follow):
