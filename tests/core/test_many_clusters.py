@@ -85,6 +85,16 @@ def test_two_levels_give_k_distinct_seeds_even_from_as_many_rows(k):
     assert seeds.shape == (k, 16) and len(seeds.unique(dim=0)) == k
 
 
+@pytest.mark.parametrize("k", [256, 1024])
+def test_two_levels_give_each_far_row_a_seed_though_its_group_is_too_large_to_take_whole(k):
+    rng = np.random.default_rng(0)
+    far = 1000 * rng.normal(size=(30, 8))
+    rows = torch.from_numpy(rng.permutation(np.concatenate([rng.normal(size=(60_000, 8)), far]))).float()
+    for _ in range(3):
+        seeds = two_level_seeds(rows, torch.ones(len(rows), dtype=torch.float64), k, NumbaAssigner, False, rng, 2)
+        assert brute_force(far, seeds.numpy())[1].max() < 1
+
+
 def test_routing_does_not_spoil_given_centers():
     best = KMeans(K, routing="off", tol=0, random_state=0).fit(ROWS)
     fits = [KMeans(K, init=best.cluster_centers_, random_state=seed).fit(ROWS) for seed in range(40)]

@@ -61,9 +61,11 @@ def two_level_seeds(
     most = max(LEAST_SEEDING_ROWS, SEEDING_ROWS * count)
     coarse = greedy_kmeans_plus_plus(rows[:most], weights[:most], count, rng)
     coarse = centers_after(lloyd_iterations(rows[: 8 * most], weights[: 8 * most], coarse, kernel, cosine), ITERATIONS)
-    labels, _, totals = kernel(coarse).assign(rows, weights)
-    errors, labels = read(totals[:, ERROR], labels)
-    sizes, by_group = labels.bincount(minlength=count), labels.argsort(stable=True)
+    labels, distances, totals = kernel(coarse).assign(rows, weights)
+    errors, labels, row_errors = read(totals[:, ERROR], labels, distances * weights)
+    sizes = labels.bincount(minlength=count)
+    # A large group is seeded from only its first rows. So those come first that have a whole cluster's error alone.
+    by_group = (2 * labels + (row_errors < errors.sum() / k)).argsort(stable=True)
     quotas, starts, chosen, homes = _quotas(errors, sizes, k, rows.shape[1]), sizes.cumsum(0) - sizes, [], []
     sketch = sketch_of(rows, rng)
     for groups, length in _batches_of_groups(quotas, sizes, sketch.shape[1]):
