@@ -26,12 +26,8 @@ def farthest_rows(batch: PointBatch, labels: Tensor, distances: Tensor, ranks: T
     weights = torch.ones_like(ranks) if batch.weights is None else batch.weights[: len(ranks)]
     rows = (ranks * (weights > 0)).topk(min(count, len(ranks))).indices
     mine = slots[batch.world.rank, : len(rows)]
-    mine[:, :-EXTRAS] = batch.points[rows]
-    mine[:, WEIGHT], mine[:, LABEL], mine[:, DISTANCE] = (
-        weights[rows],
-        labels[rows],
-        distances[rows] * (weights[rows] > 0),
-    )
+    mine[:, :-EXTRAS], mine[:, WEIGHT] = batch.points[rows], weights[rows]
+    mine[:, LABEL], mine[:, DISTANCE] = labels[rows], distances[rows] * (weights[rows] > 0)
     return slots
 
 

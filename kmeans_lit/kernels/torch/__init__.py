@@ -48,7 +48,7 @@ class TiledAssigner(Assigner):
             distances[span] = residuals.square().sum(1)
             along = (residuals * directions.index_select(0, labels[span])).sum(1, keepdim=True)
             if weights is not None:
-                residuals *= weights[span, None].to(residuals.dtype).to(residuals.device)
+                residuals *= weights[span, None].to(residuals.dtype)
             add_by_slot(pulls, labels[span], residuals)
             add_by_slot(spreads, labels[span], residuals.mul_(along))
         extras = torch.zeros(len(pulls), EXTRAS, dtype=torch.float64, device=rows.device)
@@ -115,8 +115,8 @@ def careful_directions(rows: Tensor) -> Tensor:
 
 
 def _add_weighted(totals: Tensor, labels: Tensor, columns: list[Tensor], weights: Tensor | None) -> None:
-    terms = torch.column_stack(columns).to(totals.device).double()
-    add_by_slot(totals, labels.to(totals.device), terms if weights is None else terms.mul_(weights[:, None]))
+    terms = torch.column_stack(columns).double()
+    add_by_slot(totals, labels, terms if weights is None else terms.mul_(weights[:, None]))
 
 
 def _best_two(scores: Tensor) -> tuple[Tensor, Tensor]:
