@@ -34,7 +34,7 @@ FAR = np.concatenate([ROWS[:8], ROWS[:4] + 1000])
 # With a sample of 40 rows or so there is no search.
 FITS = {
     "one level": ({"k": 12, "sample_size": 40}, {}),
-    "two levels": ({"k": 130, "sample_size": 600}, {}),
+    "two levels": ({"k": 130, "sample_size": 700}, {}),
     "random": ({"k": 12, "sample_size": 40, "init": "random"}, {}),
     "given": ({"k": 12, "sample_size": 40, "init": FAR}, {}),
     "routed": ({"k": 520, "sample_size": 1200}, {}),

@@ -102,3 +102,5 @@ def test_compiles_to_fit_the_card(compile_launches, tmp_path, arch, shape):
         assert kernel.metadata.shared <= 1024 * shared_kib, name
         assert spilled_bytes(kernel, tmp_path) == 0, name
         assert "tt.atomic" not in kernel.asm["ttir"], name
+        # The floor of a cluster's count would be 0 in float32, and an empty cluster's center then NaN.
+        assert name != "update_clusters" or re.search(r"e-300> : tensor<\w+xf64>", kernel.asm["ttir"])
