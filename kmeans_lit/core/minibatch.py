@@ -53,7 +53,7 @@ class MiniBatch(Method):
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         running, schedule = self.running, self.schedule
-        if self.drift is not None and self.drift.rejects(found, running.counts, state.cosine):
+        if self.drift is not None and self.drift.rejects(found, running.counts, state):
             state.method = Stream.after(running, max(schedule.sampled, schedule.rows))
             return state.method.update(state, batch, found, budget)
         schedule.advance(found.rows, budget)
@@ -79,7 +79,8 @@ class MiniBatch(Method):
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         self.schedule.pass_steps = state.steps
-        if not budget.pass_is_stretch:  # all the rows have passed the test, which at large K costs as much as a step
+        # The test is dear at large K. It lasts a second pass if most rows were held for the sample, which mixed them.
+        if not budget.pass_is_stretch and self.schedule.rows >= 2 * self.schedule.sampled:
             self.drift = None
         # A fit that its limit ends here stays with mini-batches, in case that limit is raised.
         if budget.passes_left and not self.schedule.passes_to_come(state.passes, state.tol, budget):

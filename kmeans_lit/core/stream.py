@@ -42,7 +42,7 @@ class DriftTest:
         self.mean, self.weight = self.mean.lerp(mean.to(self.mean), share), self.weight + weight
         return shift, growth
 
-    def rejects(self, found: Measurement, counts: Tensor, cosine: bool) -> bool:
+    def rejects(self, found: Measurement, counts: Tensor, state: TrainingState) -> bool:
         """Take in a batch, and tell whether it is unlike the rows before. The centers are means of so many `counts`."""
         old_weight, variance = self.weight, self.variance
         shift, growth = self.add(found)
@@ -57,9 +57,11 @@ class DriftTest:
             return True
         # Clusters may be far smaller than the whole, so look inside them too.
         pulls, weights = found.sums[0].double(), found.extras[:, WEIGHT].clamp(min=TINY)
-        if cosine:  # all rows lie inward of their center, which is no drift
+        if state.cosine:  # all rows lie inward of their center, which is no drift
             pulls = pulls - found.centers * (pulls * found.centers).sum(1, keepdim=True)
         all_pulled_one_way = evidence * pulls.sum(0).square().sum() > ALARM * weight * found.inertia
+        if state.balance is not None:  # its prices and relocations keep single centers off their rows
+            return bool(all_pulled_one_way)
         by_chance = found.extras[:, ERROR] @ (weight / found.rows * (1 / weights + 1 / counts)).clamp(max=1)
         each_pulled_far = (pulls.square().sum(1) / weights).sum() > by_chance + LAG * found.inertia
         return bool(all_pulled_one_way | each_pulled_far)

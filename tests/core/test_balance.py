@@ -1,5 +1,6 @@
 """`balance`, judged by the sizes that brute force gives the centers."""
 
+import json
 import re
 import shlex
 
@@ -15,6 +16,7 @@ from sklearn.preprocessing import normalize
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
+from kmeans_lit.cli import main
 from kmeans_lit.errors import UserError
 from tests.processes import TRAIN, finish
 from tests.support import ROOT, brute_force, stock_trainer
@@ -60,6 +62,19 @@ def test_from_a_loader(rows, most):
     module = KMeansModule(K, balance=True, sample_size=1000)
     stock_trainer().fit(module, DataLoader(torch.from_numpy(rows), 250))
     assert module.fitter.stopped and imbalance(rows, module.centers) < most
+
+
+def test_a_sorted_loader_that_the_sample_holds_whole():
+    module = KMeansModule(K, balance=True)
+    stock_trainer().fit(module, DataLoader(torch.from_numpy(rows := uneven(20_000)), 500))
+    assert module.model.state.passes == 2 and imbalance(rows, module.centers) < 1.15
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_small_batches_are_not_taken_for_a_drift(seed):
+    module = KMeansModule(K, balance=True, seed=seed)
+    stock_trainer().fit(module, DataLoader(torch.from_numpy(SHUFFLED), 64))
+    assert module.model.state.passes > 2 and imbalance(ROWS, module.centers) < 1.1
 
 
 def test_from_an_endless_stream():
@@ -109,6 +124,22 @@ def test_a_checkpoint_and_a_model_to_start_from_keep_it(tmp_path):
     assert KMeansModule(init=path).hparams["balance"] and not KMeansModule(init=path, balance=False).hparams["balance"]
     with pytest.raises(UserError, match="balance=True"):
         stock_trainer().fit(KMeansModule(K), KMeansDataModule(ROWS), ckpt_path=path)
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_a_run_reports_the_imbalance_of_its_labels(balance, tmp_path, capsys):
+    np.save(path := tmp_path / "rows.npy", ROWS)
+    assert main(["train", f"data.path={path}", f"k={K}", f"model.balance={balance}", f"out={tmp_path}/out"]) == 0
+    expected = imbalance(ROWS, np.load(tmp_path / "out/centers.npy"))
+    assert json.loads((tmp_path / "out/summary.json").read_text())["imbalance"] == pytest.approx(expected, rel=1e-3)
+    assert (f"Imbalance          {expected:.2f}" in capsys.readouterr().out) == balance == (expected < 1.1)
+
+
+def test_bounds_on_a_balanced_model_name_the_way_out():
+    stock_trainer(max_steps=1).fit(module := KMeansModule(K, balance=True), KMeansDataModule(ROWS))
+    with pytest.raises(UserError, match=r"lift it with model\.balance=false"):
+        KMeansModule(init=module, max_size=500)
+    assert KMeansModule(init=module, max_size=500, balance=False).hparams["max_size"] == 500
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "lloyd"}, {"max_size": 500}, {"balance": "yes"}])
