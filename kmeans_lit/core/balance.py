@@ -13,13 +13,13 @@ from kmeans_lit.core.step import Measurement
 from kmeans_lit.kernels.base import ERROR, TINY, WEIGHT
 
 LEAST_STEPS = 96  # prices and relocations need steps, however few the rows
-MARGIN_STEP = 0.5  # of the margin by which a cluster holds its rows. A longer step of its price makes them swing.
-MOST_EXCESS = 2  # the fair shares too many that count in one step
+MARGIN_STEP = 0.5  # of the mean gap to a row's second center. A longer step of a price makes the rows swing.
+MOST_EXCESS = 2  # in mean cluster sizes. A larger excess raises a price no faster.
 
 
 class BalancedSchedule(Schedule):
     def passes_to_come(self, passes_done: int, tol: float, budget: Budget) -> float:
-        """None is left to Lloyd's algorithm, which would undo the balance."""
+        """All passes take mini-batch steps, since Lloyd's algorithm would undo the balance."""
         planned = max(self.planned_passes(tol), LEAST_STEPS / self.pass_steps)
         return max(0, min(math.ceil(planned) - passes_done - 1, budget.passes_left))
 
@@ -44,13 +44,13 @@ class Balanced(MiniBatch):
         (weights, errors, utilities), rate = self.running.averages.T, self.schedule.rate(found.rows, progress)
         steps = rate * (balance.price_step * errors).minimum(MARGIN_STEP * utilities) / weights.clamp(min=TINY)
         shares = found.extras[:, WEIGHT] * len(weights) / max(TINY, found.weight)
-        # Between the limits a price goes back to 0. This is the proximal step on the dual of the size constraints.
+        # A proximal step on the dual of the size constraints: a share between `least` and `most` needs no price.
         wanted = (shares + self.size_prices / steps.clamp(min=TINY)).clamp(balance.least, balance.most)
         prices = (1 - balance.fading * rate) * self.size_prices + steps * (shares - wanted).clamp(max=MOST_EXCESS)
         self.size_prices = prices.where(errors > 0, 0)  # a center that was just relocated has no error yet
 
     def _outlier_costs(self, state: TrainingState) -> Tensor:
-        """An outlier leaves one cluster with a fair share too few, and another with one too many."""
+        """A center for an outlier also costs imbalance: its cluster is all but empty, and another one doubles."""
         assert state.balance is not None
         cluster_error = self.running.averages[:, ERROR].mean() * self.schedule.pass_rows
         return super()._outlier_costs(state) + 2 * state.balance.weight * cluster_error

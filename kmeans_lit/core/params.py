@@ -87,7 +87,10 @@ class Hyperparameters(FitConfig):
         if not isinstance(self.balance, bool):
             raise UserError(f"model.balance must be true or false, not {self.balance!r}.")
         if self.bounded and self.balance:
-            raise UserError("Size bounds settle the sizes already. Give them or model.balance, not both.")
+            raise UserError(
+                "Give size bounds or model.balance, not both. If one comes from the model in model.init, "
+                "lift it with model.balance=false, or with model.min_size=null model.max_size=null."
+            )
         if (self.bounded or self.balance) and self.algorithm == "lloyd":
             lacks = "size bounds" if self.bounded else "balance"
             raise UserError(f"model.algorithm=lloyd is the textbook algorithm, which has no {lacks}. Leave it out.")

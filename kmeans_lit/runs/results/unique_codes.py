@@ -77,15 +77,15 @@ class _Counter:
         self._last_key, self._last_counter = None, -1  # a group of equal codes may go on in the next block
 
     def count(self, lines: pa.Table) -> pa.Table:
-        """Return the new rows. Their counters go on from the largest that is taken, so a deleted one may stay free."""
+        """Return the new rows. Their counters go on from the largest that is taken, and fill no gaps below it."""
         keys, counters, new = _key(lines), lines["counter"].to_numpy(), lines["row"].to_numpy() != TAKEN
         counted = new & (counters != DROPPED)
         starts = np.r_[True, keys[1:] != keys[:-1]]
-        before = np.maximum.reduceat(np.where(new, -1, counters), starts.nonzero()[0])
+        taken = np.maximum.reduceat(np.where(new, -1, counters), starts.nonzero()[0])  # each group's last counter
         if keys[0] == self._last_key:
-            before[0] = max(before[0], self._last_counter)
-        so_far = counted.cumsum()
-        counters = so_far + (before - (so_far - counted)[starts])[starts.cumsum() - 1]
+            taken[0] = max(taken[0], self._last_counter)
+        so_far, groups = counted.cumsum(), starts.cumsum() - 1
+        counters = taken[groups] + so_far - (so_far - counted)[starts][groups]  # plus the count within the group
         self._last_key, self._last_counter = keys[-1], counters[-1]
         self.collisions += int((counters[new] > 0).sum())
         self.largest = int(counters[new].max(initial=self.largest))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.sparse import coo_array
-from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.evaluate.labelling import LabelRule
@@ -27,7 +26,7 @@ from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.bounds import Bounded
 from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 from kmeans_lit.variants.bounds.labels import BoundedLabels, Quotas
-from kmeans_lit.variants.bounds.start import Balancer, Start
+from kmeans_lit.variants.bounds.start import SampleSearch, Solution
 
 TOL_FACTOR = 10  # the sample has had the slow end of the descent, and passes only correct it for the other rows
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
@@ -44,14 +43,6 @@ class StandIns(NamedTuple):
     labels: np.ndarray  # by the prices
     masses: np.ndarray
     flow: Flow
-
-
-class Update(NamedTuple):
-    inertia: float  # within the bounds
-    gain: float  # from moving the centers
-    centers: Tensor
-    prices: np.ndarray
-    sample_labels: np.ndarray
 
 
 class BoundedFitter(Fitter):
@@ -74,9 +65,9 @@ class BoundedFitter(Fitter):
         super().start(stats, lambda size: (sample.rows, sample.weights_or_ones()))
         assert self.model is not None
         state = self.model.to(self.device).state
-        (best,) = self.world.broadcast([self._balance(state, given)] if self.world.is_leader else [])
+        (best,) = self.world.broadcast([self._search(state, given)] if self.world.is_leader else [])
         state.router, state.shuffled = None, False
-        _adopt(state, best.centers, best.prices, best.labels)
+        _adopt(state, best)
 
     def step(self, batch: Batch, last: bool = False, budget: Budget = Budget()) -> None:  # noqa: B008
         if self._sample is None:
@@ -104,13 +95,13 @@ class BoundedFitter(Fitter):
         wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
         return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
 
-    def _balance(self, state: TrainingState, given: bool) -> Start:
+    def _search(self, state: TrainingState, given: bool) -> Solution:
         """Return what the unbounded first centers become on the sample."""
         sample = self._sample_points()
-        balancer = Balancer(state, sample, self._bounds.scaled(len(sample.points), self._rows))
+        search = SampleSearch(state, sample, self._bounds.scaled(len(sample.points), self._rows))
         # A sample would shake given centers out of their optimum.
         stay = given and not state.max_relocations and len(sample.points) < self._rows
-        best = balancer.price() if stay else balancer.balance()
+        best = search.priced() if stay else search.best()
         return best._replace(centers=best.centers.cpu())
 
     @property
@@ -119,14 +110,16 @@ class BoundedFitter(Fitter):
         return self.model.state.method
 
     def conclude_pass(self, state: TrainingState, budget: Budget) -> None:
-        (update,) = self.world.broadcast([self._update()] if self.world.is_leader else [])
-        inertia, gain, centers, prices, sample_labels = update
+        ((found, gain),) = self.world.broadcast([self._update()] if self.world.is_leader else [])
+        inertia = found.inertia
         if min(2 * gain, self._method.last_inertia - inertia, inertia) <= TOL_FACTOR * self.params.tol * inertia:
-            state.stopped, centers = "a pass gains less than tol", state.centers  # which the prices are for
-        _adopt(state, centers, prices, sample_labels)
+            state.stopped = "a pass gains less than tol"
+            found = found._replace(centers=state.centers)  # which the prices are for
+        _adopt(state, found)
         self._method.last_inertia = state.pass_inertia = state.inertia = inertia
 
-    def _update(self) -> Update:
+    def _update(self) -> tuple[Solution, float]:
+        """Return the means of this pass's rows once a flow has brought them within bounds, and what they gain."""
         assert self.model is not None and self._method.totals is not None and self._method.sizes is not None
         state, totals, k = self.model.state, self._method.totals.cpu(), self.params.k
         # Counted in the sample's rows, few of which are then split, the flow is several times quicker.
@@ -147,7 +140,7 @@ class BoundedFitter(Fitter):
         centers = means(bounded, old := state.centers.cpu(), state.cosine)
         inertia = float(totals[:, ERROR].sum()) + moved @ flow.losses
         gain = float(bounded[:, WEIGHT] @ squared_shifts(old, centers))
-        return Update(max(0.0, float(inertia)), gain, centers, flow.prices, flow.labels(len(labels))[:-k])
+        return Solution(max(0.0, float(inertia)), centers, flow.prices, flow.labels(len(labels))[:-k]), gain
 
     def _quotas(self, sizes: np.ndarray) -> Quotas:
         k, (_, _, labels, _, flow) = len(sizes), self._stand_in_for(sizes)
@@ -201,6 +194,7 @@ def _checked_bounds(params: Hyperparameters, rows: int) -> Bounds:
     )
 
 
-def _adopt(state: TrainingState, centers: Tensor, prices: np.ndarray, sample_labels: np.ndarray) -> None:
-    state.centers = centers.to(state.centers.device)
-    state.method = Bounded(torch.from_numpy(prices).to(state.centers.device), torch.from_numpy(sample_labels).int())
+def _adopt(state: TrainingState, found: Solution) -> None:
+    device = state.centers.device
+    state.centers = found.centers.to(device)
+    state.method = Bounded(torch.from_numpy(found.prices).to(device), torch.from_numpy(found.labels).int())

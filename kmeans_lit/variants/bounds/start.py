@@ -20,7 +20,7 @@ from kmeans_lit.kernels.base import EXTRAS, WEIGHT
 from kmeans_lit.kernels.sparse import row_keys
 from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 
-FIRM = Balance(weight=100, price_step=0.5, fading=0)  # these labels will go by the prices, and must keep the bounds
+FIRM = Balance(weight=100, price_step=0.5, fading=0)  # firmer than `model.balance`, since here labels obey prices
 PASSES, LEAST_BATCH = 12, 512  # of the mini-batch steps
 MILD = 0.1  # with a larger share of the rows out of bounds, a flow takes long to drag the centers to them
 # Work is counted in the sample's rows, so that a seed fixes the result. A small sample gets more starts and flows.
@@ -28,14 +28,14 @@ FREE_ROWS = 2**16
 MOST_STARTS, TRIAL_FLOWS, LEAST_FLOWS = 6, 2, 6
 
 
-class Start(NamedTuple):
-    inertia: float
+class Solution(NamedTuple):
+    inertia: float  # within the bounds, or infinite until a flow has told it
     centers: Tensor
     prices: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # of the sample
 
 
-class Balancer:
+class SampleSearch:
     """Moves the centers of a `state` until they suit the `bounds` on a `sample`, which one process has whole."""
 
     def __init__(self, state: TrainingState, sample: PointBatch, bounds: Bounds) -> None:
@@ -44,7 +44,7 @@ class Balancer:
         self.points, self.weights = sample.points.cpu(), sample.weights.cpu().numpy()
         self.effort = FREE_ROWS // len(self.points)
 
-    def balance(self) -> Start:
+    def best(self) -> Solution:
         """Try each start with a few flows, and descend from the best."""
         centers, flows = self.state.centers, max(LEAST_FLOWS, 3 * self.effort)
         if not self.state.max_relocations:
@@ -56,11 +56,11 @@ class Balancer:
             starts = [self._descend(start, TRIAL_FLOWS) for start in starts]
         return self._descend(min(starts, key=lambda start: start.inertia), flows)
 
-    def price(self) -> Start:
-        """Leave the centers where they are."""
+    def priced(self) -> Solution:
+        """Find the prices for the centers as they are."""
         return self._descend(self._start_at(self.state.centers), LEAST_FLOWS, move=False)
 
-    def _on_copies(self, k: int) -> Start | None:
+    def _on_copies(self, k: int) -> Solution | None:
         """If there are at most K distinct rows, share the centers among them, and deal each row's copies to its own.
 
         Nearest centers cannot split copies, and flows would take many rounds to drag enough centers to them.
@@ -82,9 +82,9 @@ class Balancer:
             labels = np.where(shares[kinds], labels, self._start_at(centers).labels)
         sizes = np.bincount(labels, minlength=k)
         perfect = shares.all() and self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most
-        return Start(0.0 if perfect else math.inf, centers, np.zeros(k), labels)
+        return Solution(0.0 if perfect else math.inf, centers, np.zeros(k), labels)
 
-    def _starts(self, centers: Tensor) -> Iterator[Start]:
+    def _starts(self, centers: Tensor) -> Iterator[Solution]:
         unbounded, points = self._start_at(centers), self.sample.points
         sizes = np.bincount(unbounded.labels, minlength=len(centers))
         if abs(sizes - sizes.clip(*self.bounds)).sum() <= MILD * len(points):
@@ -94,12 +94,12 @@ class Balancer:
             drawn = random_rows(points, points.new_ones(len(points), dtype=torch.float64), len(centers), self.rng)
             yield self._start_at(self._after_steps(drawn))
 
-    def _start_at(self, centers: Tensor) -> Start:
+    def _start_at(self, centers: Tensor) -> Solution:
         labels = self.sample.kernel(centers).assign(self.sample.points, tally=False).labels
-        return Start(math.inf, centers, np.zeros(len(centers)), labels.cpu().numpy())
+        return Solution(math.inf, centers, np.zeros(len(centers)), labels.cpu().numpy())
 
     def _after_steps(self, centers: Tensor) -> Tensor:
-        """Take the steps of `model.balance` towards the bounds, which is far quicker than flows. They count rows."""
+        """Take the steps of `model.balance`, which near the bounds sooner than flows do. Sizes ignore the weights."""
         rows, k = len(self.points), len(centers)
         balance = replace(FIRM, least=self.bounds.least * k / rows, most=self.bounds.most * k / rows)
         state = replace(self.state, centers=centers, balance=balance, tol=0)
@@ -111,7 +111,7 @@ class Balancer:
             method.update(state, batch, method.measure(state, batch), Budget(len(parts), steps_left=steps - step - 1))
         return state.centers
 
-    def _descend(self, start: Start, flows: int, move: bool = True) -> Start:
+    def _descend(self, start: Solution, flows: int, move: bool = True) -> Solution:
         """Run Lloyd's algorithm, with a flow in place of the nearest centers. Each starts from the one before."""
         (last, centers, prices, labels), count = start, len(self.points)
         for _ in range(flows):
@@ -123,7 +123,7 @@ class Balancer:
             if last - inertia <= max(self.state.tol, 1e-6) * inertia:
                 break
             last = inertia
-        return Start(inertia, centers, prices, labels)
+        return Solution(inertia, centers, prices, labels)
 
     def _totals(self, flow: Flow, weights: np.ndarray) -> Tensor:
         """Return the clusters' sums and weights, in a unit that keeps them within the range of float32."""
