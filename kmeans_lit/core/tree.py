@@ -15,17 +15,20 @@ from kmeans_lit.core.init.seeding import greedy_kmeans_plus_plus
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.kernels.torch import TiledAssigner
 
-REACHES = (0.025, 0.05, 0.1, 0.2)  # of a Gaussian kernel, as shares of the squared radius of all points
+BANDWIDTHS = (0.025, 0.05, 0.1, 0.2)  # of a Gaussian kernel, as shares of the squared radius of all points
 INLIERS = 0.98  # the share of the points within that radius, so that a stray one does not stretch it
 BLOCK = 256  # points that are measured at once
 MOST_SWEEPS = 30
 ROUNDING = 1e-9
+MOST_CENTERS = 2**17  # every pair of them is measured
 
 
 def tree_counts(option: Any, k: int) -> list[int]:
     """Return the numbers of clusters that `model.tree` asks for."""
     given = option if isinstance(option, list | tuple) else [option]
     counts = [] if option is None else [require_whole("Each level of model.tree", count, 1) for count in given]
+    if counts and k > MOST_CENTERS:
+        raise UserError(f"model.tree compares every pair of centers, so k can be at most {MOST_CENTERS:,}, not {k:,}.")
     if any(above >= below for below, above in pairwise([k, *counts])):
         raise UserError(f"Each level of model.tree={counts} needs fewer clusters than the one before, from k={k}.")
     return counts
@@ -48,14 +51,14 @@ def build_tree(centers: Tensor, counts: Sequence[int], seed: int) -> dict[int, T
 
 
 def _weights(points: Tensor, count: int) -> Tensor:
-    """Weigh each point by 1 over the points near it, so that the weights' sum counts the distinct regions.
+    """Weigh each point by 1 over its kernel density, so that a crowd weighs about 1 in all, as a lone point does.
 
-    Near means within the shortest reach that leaves two of the `count` clusters for each region.
+    The weights' sum thus counts the regions. Take the narrowest kernel that finds at most `count` / 2 of them.
     """
     radius, crowds = points.norm(dim=1).quantile(INLIERS, interpolation="lower").clamp(min=torch.finfo().tiny), []
     for block in points.split(BLOCK):
         squares = (torch.cdist(block, points) / radius).square()
-        crowds.append(torch.stack([(-squares / reach).exp().sum(1) for reach in REACHES]))
+        crowds.append(torch.stack([(-squares / bandwidth).exp().sum(1) for bandwidth in BANDWIDTHS]))
     choices = 1 / torch.hstack(crowds).clamp(min=1)
     return next((weights for weights in choices if 2 * weights.sum() <= count), choices[-1])
 
@@ -65,7 +68,7 @@ def _settle(points: Tensor, weights: Tensor, labels: Tensor, count: int) -> None
 
     The nearest mean would not do. In many columns a large cluster's mean is nearest to all, and it swallows the rest.
     """
-    # A squared distance is the product of a `query` and a `term`, so a cluster's total of terms gives the sum.
+    # |x - y|^2 is the query (x, |x|^2, 1) times the term (-2y, 1, |y|^2), so a cluster needs only its terms' total.
     norms, ones = points.square().sum(1, keepdim=True), torch.ones_like(points[:, :1])
     queries, terms = torch.hstack([points, norms, ones]), torch.hstack([-2 * points, ones, norms]) * weights[:, None]
     totals, homes = terms.new_zeros(count, terms.shape[1]).index_add_(0, labels, terms), labels.numpy()

@@ -161,6 +161,7 @@ class KMeansModule(ValidatingModule):
         batch, trainer, last = self.rows_of(batch), self.trainer, self.trainer.is_last_batch
         if self.fitter.started:  # or else it is held back for the sample, on the host
             batch.to(self.device)
+            self.model.tree = {}  # a loaded one would not fit the centers once they have moved
         if batch.last is not None:  # our own loader knows best, but `limit_train_batches` shortens its pass
             last = batch.last or (self.fitter.started and self.model.state.steps + 1 >= trainer.num_training_batches)
         self.fitter.step(batch, last, replace(budget_of(trainer), pass_is_whole=self._pass_is_whole))

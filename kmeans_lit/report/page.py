@@ -127,6 +127,8 @@ def _profile(ranking: Ranking, setting: Setting, snapshot: Snapshot, cells: int,
     overall, *means = zip(*(_mix(one) if one.kind == Kind.CATEGORY else _amounts(one) for one in columns), strict=True)
     values = zip(*map(_representatives, columns), strict=True)
     descriptions = [profiles.descriptions[place] for place in places]
+    if "text_column" in summary and not summary["columns"]:  # beside words, an embedding's columns tell nothing
+        columns = []
     return {
         "setting": setting,
         "job": job,

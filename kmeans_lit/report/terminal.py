@@ -86,7 +86,7 @@ def _others(summary: dict[str, Any]) -> str:
 
 
 def _separation(summary: dict[str, Any]) -> str:
-    if "separation" not in summary or summary["k"] == 1:
+    if "separation" not in summary or summary["k"] == 1 or ("text_column" in summary and not summary["columns"]):
         return ""
     names, shares = shortened(list(summary["separation"]), _MAX_CELL), summary["separation"].values()
     rows = [[percent(share), name] for name, share in zip(names, shares, strict=True)][:_MAX_COLUMNS]

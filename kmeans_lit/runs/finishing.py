@@ -20,8 +20,9 @@ from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.encoding import EncodedData
 from kmeans_lit.runs.folder import Folder, writing_to
 from kmeans_lit.runs.labelling import label_and_score
+from kmeans_lit.runs.results.duplicates import DUPLICATES
 from kmeans_lit.runs.results.outputs import SUMMARY, Results, RowIds, Stage
-from kmeans_lit.runs.results.plan import omitted_for, optional_results_in, view_size
+from kmeans_lit.runs.results.plan import omitted_for, remove_earlier, view_size
 from kmeans_lit.runs.summary import CodeScores, Scores
 from kmeans_lit.runs.training import serialize
 from kmeans_lit.variants.codebooks import Codebooks, books_of
@@ -86,9 +87,8 @@ def finish_prediction(
             if world.is_leader:
                 print(NEAREST_NOTE, flush=True)
         if isinstance(scores, Scores) and "describe" in results.options:
-            stage.summary["representatives"] = [
-                None if row < 0 else row for row in scores.representatives.compute().tolist()
-            ]
+            nearest = scores.representatives.compute().tolist()
+            stage.summary["representatives"] = [None if row < 0 else row for row in nearest]
         if isinstance(scores, Scores) and source.labels is not None:
             stage.summary |= scores.of_agreement(held_out=False)
         return _deliver(stage, results, folder)
@@ -108,15 +108,17 @@ def _deliver(stage: Stage, results: Results, folder: Folder, began: float | None
 
 def _write(stage: Stage, results: Results, folder: Folder, began: float | None) -> None:
     stage.finished = results.finished
+    if DUPLICATES in results.kept and folder.is_ours(DUPLICATES):
+        stage.marks = folder.path / DUPLICATES
     notes = [note for output in results.made if output.write and (note := output.write(stage))]
     if began is not None:
         stage.summary["seconds"] = round(time.monotonic() - began, 3)
     if results.finished is None:
-        notes += _remove_earlier(folder, results.names)
+        notes += remove_earlier(folder, results.names)
     gained = {key: stage.summary[key] for output in results.made for key in output.keys if key in stage.summary}
     summary = (results.finished or stage.summary) | gained
-    # A writer's note begins with the name of its file, and goes when that is replaced.
-    before = [note for note in summary["notes"] if not (results.finished and note.startswith(tuple(results.names)))]
+    # A writer's note begins with the name of its file, and goes when that is made again.
+    before = [note for note in summary["notes"] if not (results.finished and note.startswith(tuple(results.staged)))]
     stage.summary = summary | {"notes": before + notes, "results": results.settings}
     text = json.dumps(stage.summary, indent=2, ensure_ascii=False, allow_nan=False)
     (stage.folder / SUMMARY).write_text(text + "\n", encoding="utf-8")
@@ -125,13 +127,3 @@ def _write(stage: Stage, results: Results, folder: Folder, began: float | None) 
     for note in notes:
         if note not in results.told:
             print(note, flush=True)
-
-
-def _remove_earlier(folder: Folder, coming: list[str]) -> list[str]:
-    """Results that are no longer asked for would pass for those of the new centers."""
-    found = [name for name in optional_results_in(folder) if name not in coming]
-    for name in found:
-        folder.remove_if_ours(name)
-    gone = sorted({name.partition("/")[0] for name in set(found).difference(folder.present(found))})
-    note = f"Removed {', '.join(gone)} of the earlier fit. For those of this one, resume with their results.* options."
-    return [note] if gone else []

@@ -36,9 +36,9 @@ from kmeans_lit.runs.encoding import EncodedData, open_data
 from kmeans_lit.runs.finishing import finish, finish_prediction
 from kmeans_lit.runs.folder import removing_if_empty
 from kmeans_lit.runs.folder.bucket import folder_at
-from kmeans_lit.runs.results.descriptions import text_column
 from kmeans_lit.runs.results.outputs import SUMMARY, Output
 from kmeans_lit.runs.results.plan import MODEL, check_results, plan_results, with_earlier_results
+from kmeans_lit.runs.results.result_table import own_column
 from kmeans_lit.runs.results.sampling import TREE
 from kmeans_lit.runs.results.unique_codes import taken_files
 from kmeans_lit.runs.summary import check_classes
@@ -98,13 +98,14 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
     params.require_room(source.features.shape[1], BYTES_PER_CELL)
     given = [] if config.model.init in SEEDINGS else [locate(config.model.init)]
     folder.protect([*source.files, *given, *taken_files(config.results)])
-    results = plan_results(config.results, params, tree, source, in_sweep=in_sweep, recorded=recorded)
+    plan = partial(plan_results, config.results, params, tree, in_sweep=in_sweep, recorded=recorded)
+    results = plan(source)
     checkpoint, missing = resuming.work_left(folder, results.names, bool(finished), options, limits)
-    results = results.adding_to(finished, missing)
     if checkpoint and start is None and (own := _model_of_other_columns(checkpoint, source)):
         _tell("The run goes on with the columns that it began with.", trainer)
         data = _open(config, own, trainer, opened)
-        source = data.dataset().source
+        results = plan(data.dataset().source)
+    results = results.adding_to(finished, missing)
     if finished and checkpoint and not (results.names or to_label):
         data.trainer = None  # no other process has been started
         stored, dataset = read_checkpoint(checkpoint), data.dataset(checked=True)
@@ -239,8 +240,8 @@ def _open(
     config: TrainConfig, start: Model | None, trainer: lightning.Trainer, opened: dict[str, KMeansDataModule]
 ) -> KMeansDataModule:
     """Open the input, for the model that the fit may `start` from, or return that of the job before."""
-    rows = config.data, config.datamodule, config.encoder, input_stamps(config.data), config.results.describe
-    key = repr((rows, start and (config.model.init, start.columns)))
+    rows = config.data, config.datamodule, config.encoder, input_stamps(config.data)
+    key = repr((rows, config.results.describe, config.results.keep_by, start and (config.model.init, start.columns)))
     if key not in opened:
         opened.clear()
         data = open_data(config, trainer)
@@ -248,7 +249,7 @@ def _open(
         if start is not None and start.origin is not None:
             check_data_options(start, config.data)
             _tell(f"Starting from the {start.k} clusters, the columns and the scaling of model.init.", trainer)
-        if start is None and (others := _features_but_described(config, data.dataset())):
+        if start is None and (others := _other_features(config, data.dataset())):
             data = open_data(replace(config, data=replace(config.data, columns=others)), trainer)
             data.trainer, data.keeps_rows = trainer, True
         dataset = data.dataset()
@@ -257,13 +258,13 @@ def _open(
     return opened[key]
 
 
-def _features_but_described(config: TrainConfig, dataset: Dataset) -> list[str] | None:
-    """Return the other features, if the column of results.describe became one unasked, as texts that repeat may."""
-    if config.results.describe is None or config.data.columns or not dataset.preparation:
-        return None
-    text, names = text_column(config.results.describe, dataset.source), dataset.preparation.names
-    unasked = text in names and text not in np.atleast_1d(config.data.categories)
-    return [name for name in names if name != text] if unasked else None
+def _other_features(config: TrainConfig, dataset: Dataset) -> list[str] | None:
+    """Return the other features, if the column of results.describe or of results.keep_by became one unasked."""
+    options = {"results.describe": config.results.describe, "results.keep_by": config.results.keep_by}
+    taken = {own_column(name, given, dataset.source) for name, given in options.items() if given is not None}
+    names = dataset.preparation.names if dataset.preparation else dataset.source.columns or []
+    others = [name for name in names if name not in taken or name in np.atleast_1d(config.data.categories)]
+    return others if others != names and not config.data.columns else None
 
 
 def _tell(text: str, trainer: lightning.Trainer) -> None:

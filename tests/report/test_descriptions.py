@@ -90,6 +90,14 @@ def test_the_terminal_the_summary_the_page_and_the_file_describe_each_cluster(pa
         )
 
 
+def test_an_embeddings_columns_are_not_shown_beside_words(page_of):
+    save(*planted(["English"])[:2], width=4)
+    plain, described = run(describe=None), run(resume=True)
+    for summary, shown in ((plain, True), (described, False)):
+        assert ("column 1" in run_text(OUT, summary)) == ("column 1" in page_of(summary)) == shown
+    assert all(f">{row}</td>" in page_of(described) for row in described["representatives"])
+
+
 def test_it_is_added_to_a_finished_run_and_changes_nothing_else():
     texts, truth, _ = planted(["English"])
     save(texts, truth, width=4, title=[f"about subject{topic}" for topic in truth])
@@ -186,7 +194,7 @@ def test_an_array_takes_its_texts_from_data_ids():
     texts, truth, topics = planted(["Chinese"])
     Path("texts.txt").write_text("\n".join(texts), encoding="utf-8")
     data = {"path": 10.0 * np.eye(3)[truth]}
-    with pytest.raises(UserError, match=r"data\.ids=texts\.txt"):
+    with pytest.raises(UserError, match=r"data\.ids=lines\.txt results\.describe=id"):
         run(data=data)
     summary = run(describe="id", data=data | {"ids": "texts.txt"})
     assert words_by_topic(summary, truth, 3) == dict(enumerate(topics)) and "Representative row" in run_text(

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -202,13 +203,47 @@ def test_a_csv_file_with_decimal_commas_whose_quality_is_a_feature_too():
     for name, row, value in zip(IDS, ROWS.tolist(), QUALITY, strict=True):
         lines.append([name, *(str(cell).replace(".", ",") for cell in [*row, 1000.5 + (value or 0)])])
     Path("rows.csv").write_text("\n".join(map(";".join, lines)))
-    run("rows.csv", keep_by="quality", members=True)
+    assert run("rows.csv", keep_by="quality", data={"columns": lines[0][1:]}, members=True)["width"] == 25
     assert assert_sound(ROWS, 0.95, best_first([value or 0 for value in QUALITY])) == 0
     expected = ["" if row < 0 else IDS[row] for row in marks()]
     with (OUT / "labels.csv").open(encoding="utf-8-sig") as file:
         assert [line["duplicate_of"] for line in csv.DictReader(file)] == expected
     members = pq.read_table(OUT / "members").sort_by("row")
     assert members["duplicate_of"].fill_null("").to_pylist() == expected
+
+
+@pytest.mark.parametrize("quality", [QUALITY, [bool(value) for value in QUALITY]], ids=["numbers with gaps", "flags"])
+def test_the_quality_in_a_csv_file_is_no_feature(quality):
+    run(save(quality=quality), keep_by="quality")
+    expected = marks().tolist(), np.load(OUT / "labels.npy").tolist()
+    pd.DataFrame(ROWS).add_prefix("x").assign(id=IDS, quality=quality).to_csv("rows.csv", index=False)
+    assert "quality" in run("rows.csv", keep_by="quality")["left_out"]
+    assert (marks().tolist(), np.load(OUT / "labels.npy").tolist()) == expected
+
+
+def test_a_run_that_began_with_categories_is_not_searched_by_their_codes():
+    pd.DataFrame(ROWS).add_prefix("x").assign(good=np.arange(400) % 3 == 0).to_csv("rows.csv", index=False)
+    run("rows.csv", None)
+    with pytest.raises(UserError, match="columns are prepared"):
+        run("rows.csv", keep_by="good", resume=True)
+
+
+def test_numbers_that_rows_share_are_not_mistaken_for_their_ids():
+    summary = run(save(id=np.arange(400) // 4))
+    assert pq.read_table(OUT / "labels.parquet")["duplicate_of"].fill_null(-1).to_pylist() == marks().tolist()
+    assert "holds row numbers" in summary["notes"][-1]
+
+
+def test_another_result_needs_no_new_search_unless_the_marks_were_changed(monkeypatch):
+    whole, table = run(save(), sample=50), (OUT / "labels.parquet").read_bytes()
+    run("corpus.parquet")
+    with monkeypatch.context() as patch:
+        patch.delattr(duplicates, "CopySearch")
+        added = run("corpus.parquet", None, sample=50, resume=True)
+    assert (OUT / "labels.parquet").read_bytes() == table
+    assert (added["notes"], added["duplicates"]) == (whole["notes"], whole["duplicates"])
+    np.save(OUT / "duplicate_of.npy", np.full(3, -1))
+    assert run("corpus.parquet", None, sample=400, resume=True)["rows_sampled"] == 400 - whole["duplicates"]
 
 
 def test_a_kept_row_without_an_id_does_not_hide_its_copies():

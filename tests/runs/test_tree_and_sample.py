@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import signal
 from itertools import pairwise
 from pathlib import Path
@@ -159,6 +160,21 @@ def test_more_training_builds_the_tree_anew():
     assert files() == files(Path("whole"))
     train(OUT, model=model, trainer={"max_epochs": 3}, **options)
     assert "tree.npy" not in files() and not KMeansModule.load_from_checkpoint("out/model.ckpt").model.tree
+
+
+def test_a_checkpoint_of_later_training_has_no_tree_of_earlier_centers():
+    options = {"data": {"path": ROWS}, "k": 30, "model": {"algorithm": "lloyd", "init": "random", "tree": [5]}}
+    train(OUT, trainer={"max_epochs": 1}, **options)
+    shutil.rmtree("out/checkpoints")  # so that it goes on from model.ckpt
+    train(OUT, trainer={"max_epochs": 2}, resume=True, **options)
+    (later,) = OUT.glob("checkpoints/*.ckpt")
+    assert not KMeansModule.load_from_checkpoint(later).model.tree
+    assert list(KMeansModule.load_from_checkpoint("out/model.ckpt").model.tree) == [5]
+
+
+def test_too_many_centers_are_refused_before_the_input_is_opened():
+    with pytest.raises(UserError, match="at most 131,072, not 1,000,000"):
+        train(OUT, {"path": "absent.npy"}, {"tree": [1000]}, k=10**6)
 
 
 def test_sparse_rows_and_another_seed():

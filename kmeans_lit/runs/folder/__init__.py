@@ -108,12 +108,12 @@ class Folder:
     def _reason_to_keep(self, name: str) -> str | None:
         if self._is_input(self.path / name):
             return "it is an input of this command"
-        return None if self._is_ours(name) else "kmeans_lit did not write it, or it has been changed since"
+        return None if self.is_ours(name) else "kmeans_lit did not write it, or it has been changed since"
 
     def _is_input(self, file: Path) -> bool:
         return file.is_file() and any(os.path.samestat(file.stat(), status) for status in self._inputs.values())
 
-    def _is_ours(self, name: str) -> bool:
+    def is_ours(self, name: str) -> bool:
         file, entries = self.path / name, self._read_ledger() + self._adopted
         return bool(entries) and file.is_file() and not file.is_symlink() and ledger_line(name, file) in entries
 

@@ -63,7 +63,7 @@ class BucketFolder(Folder):
     def _is_input(self, file: Path) -> bool:
         return str(file) in self._remote_inputs
 
-    def _is_ours(self, name: str) -> bool:
+    def is_ours(self, name: str) -> bool:
         with suppress(FileNotFoundError):
             file, entries = (self.path / name).described(), self._entries + self._adopted
             listed = file.is_file() and f"  {name}\n" in entries

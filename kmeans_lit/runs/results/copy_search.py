@@ -35,14 +35,14 @@ ROUGH, EXACT = 1e-4, 1e-12  # more than rounding takes off a cosine, in float32 
 @dataclass
 class CopySearch:
     records: RecordFile
-    count: int  # the places that they fill. Those beyond hold one cluster at a time.
+    count: int  # of the records. The file beyond them is scratch space, for one cluster at a time.
     threshold: float
     fitted: Model  # which lends only its device and its kernel
     scratch: Path
     settle: Callable[[np.ndarray, np.ndarray], None]  # is told once of each row: the kept row that it copies, or -1
 
     def thin(self, start: int, stop: int) -> int:
-        """Move the kept rows between two places to the front, and return where they end."""
+        """Drop the copies among the records from `start` to `stop`, close the gaps, and return the new `stop`."""
         if stop - start <= min(FEW_ROWS, self.records.block_rows):
             return self.records.move(start, map(self._thinned, self.records.read(range(start, stop))))
         middle = (start + stop) // 2
@@ -67,7 +67,7 @@ class CopySearch:
         return block[originals < 0]
 
     def _compare(self, kept: range, later: range) -> int:
-        """Drop the `later` rows that are near a `kept` one. Return the finds, in which many copies count as one."""
+        """Drop the `later` rows that are near a `kept` one. Return about how many kept rows had a copy."""
         found = 0
         for originals in self.records.read(kept):
             model = self._model(self._units(originals))
@@ -86,7 +86,7 @@ class CopySearch:
         """Like `_compare`, but only for rows that share one of their nearest centers."""
         found = 0
         for _, pieces in groupby(self._by_cluster(kept, later, seed), lambda piece: piece[0] // 2):
-            middle = stop = self.count
+            middle = stop = self.count  # the cluster's kept rows come first, and end at `middle`
             for key, block in pieces:
                 stop = self.records.write(stop, block)
                 middle = middle if key % 2 else stop

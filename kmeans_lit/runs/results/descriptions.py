@@ -15,7 +15,7 @@ from kmeans_lit.report.csv_files import write_table_csv
 from kmeans_lit.runs.results.external_sort import sorted_by
 from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Stage
-from kmeans_lit.tabular.roles import find_columns
+from kmeans_lit.runs.results.result_table import own_column
 from kmeans_lit.tabular.table import as_plain, plain_type
 
 DESCRIPTIONS = "descriptions.csv"
@@ -27,13 +27,8 @@ QUOTED = 200  # characters
 
 def text_column(option: Any, source: Source) -> str:
     """Return the name of the column that `results.describe` means."""
-    if source.own is None:
-        raise UserError(
-            "results.describe needs a column of text, and this input has none. "
-            "Give a file with a line for each row, as in data.ids=texts.txt results.describe=id."
-        )
-    (place,) = find_columns("results.describe", [option], source.own.names, len(source.own.names))
-    name = source.own.names[place]
+    name = own_column("results.describe", option, source)
+    assert source.own is not None
     if (kind := plain_type(next(source.own.read([name]))[name].type)) not in TEXT_TYPES:
         raise UserError(f"results.describe needs a column of text, but '{name}' holds {kind}.")
     return name

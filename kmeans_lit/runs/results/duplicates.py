@@ -1,10 +1,11 @@
 """`results.duplicates`: duplicate_of.npy, and the table's column `duplicate_of`."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +16,15 @@ from kmeans_lit.io.source import Source
 from kmeans_lit.progress import progress_bar
 from kmeans_lit.runs.results.copy_search import CopySearch
 from kmeans_lit.runs.results.external_sort import sorted_by
+from kmeans_lit.runs.results.label_files import write_header
 from kmeans_lit.runs.results.outputs import Output, RowIds, Stage
 from kmeans_lit.runs.results.record_file import RecordFile
+from kmeans_lit.runs.results.result_table import own_column
 from kmeans_lit.tabular.cells import Notation, stated_notation
 from kmeans_lit.tabular.columns import numbers_among
 from kmeans_lit.tabular.dates import read_dates
 from kmeans_lit.tabular.table import as_plain, as_typed, side_by_side
-from kmeans_lit.wording import counted, listing
+from kmeans_lit.wording import counted
 
 DUPLICATES = "duplicate_of.npy"
 IDS = "duplicate_of.arrow"  # a scratch file, with the id of the row that each row copies
@@ -31,10 +34,10 @@ BLOCK_ROWS = 2**16
 def duplicates_output(threshold: float, column: Any, source: Source) -> Output:
     if nonzeros_of(source.features) is not None or source.readings or source.features.shape[1] < 2:
         raise UserError(
-            "results.duplicates compares dense vectors, such as embeddings, by their cosine. "
-            "It is not for sparse rows, a single column, or a table whose columns are prepared. Leave it out."
+            "results.duplicates compares dense vectors by their cosine. It is not for sparse rows, a single column, or "
+            "a table whose columns are prepared, as flags are. Name the vectors in data.columns, or leave it out."
         )
-    keep_by = None if column is None else str(column)
+    keep_by = None if column is None else own_column("results.keep_by", column, source)
     if keep_by is not None:
         next(_ranks(source, keep_by))  # a wrong column is refused before the fit
     write, setting = partial(_write, threshold, keep_by), [threshold, keep_by]
@@ -45,9 +48,7 @@ def duplicates_output(threshold: float, column: Any, source: Source) -> Output:
 
 def _ranks(source: Source, column: str) -> Iterator[np.ndarray]:
     """Yield keys that put the column's highest number or latest date first, and missing values last."""
-    if source.own is None or column not in source.own.names:
-        choices = f"The columns are: {listing(source.own.names)}." if source.own else "This input has none."
-        raise UserError(f"results.keep_by: no column {column!r}. {choices}")
+    assert source.own is not None
     notation = stated_notation(source.reading.get("decimal")) or Notation()
     missing = [value.strip().lower() for value in source.reading.get("missing_values", [])]
     spellings = {"false": "0", "true": "1"} | dict.fromkeys(missing, "")
@@ -66,11 +67,27 @@ def _ranks(source: Source, column: str) -> Iterator[np.ndarray]:
 
 
 def _write(threshold: float, keep_by: str | None, stage: Stage) -> str:
+    with (stage.folder / DUPLICATES).open("wb") as file:
+        if stage.finished and stage.marks:
+            with stage.marks.open("rb") as earlier:
+                shutil.copyfileobj(earlier, file)
+            copies = stage.finished["duplicates"]
+        else:
+            copies = _search(threshold, keep_by, stage, file)
+    stage.summary["duplicates"] = copies
+    note = f"{DUPLICATES} marks {copies:,} of {counted(stage.dataset.shape[0], 'row')} as near copies."
+    if (own := stage.dataset.source.own) and own.identifying and not _write_ids(stage, copies):
+        note += " No column identifies every kept row, so duplicate_of holds row numbers."
+    return note
+
+
+def _search(threshold: float, keep_by: str | None, stage: Stage, file: IO[bytes]) -> int:
+    """Write the marks to `file`, and return the number of copies."""
     total, width = stage.dataset.readable.shape
-    with (stage.folder / DUPLICATES).open("wb") as file, TemporaryFile(dir=stage.folder) as scratch:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (total,)})
-        header = file.tell()
-        file.writelines(np.full(min(BLOCK_ROWS, total - top), -1, "<i8").data for top in range(0, total, BLOCK_ROWS))
+    write_header(file, np.dtype("<i8"), (total,))
+    header = file.tell()
+    file.writelines(np.full(min(BLOCK_ROWS, total - top), -1, "<i8").data for top in range(0, total, BLOCK_ROWS))
+    with TemporaryFile(dir=stage.folder) as scratch:
         records = RecordFile(scratch, np.result_type(stage.dataset.readable.dtype, np.float16), width)
         keyed = _comparable(stage, records, keep_by)
         count = records.move(0, (block for _, block in (records.sort(keyed, stage.folder) if keep_by else keyed)))
@@ -82,10 +99,7 @@ def _write(threshold: float, keep_by: str | None, stage: Stage) -> str:
                 file.write(original.to_bytes(8, "little"))
 
         with progress_bar("Finding near copies", count, stage.progress) as bar:
-            copies = count - CopySearch(records, count, threshold, stage.model, stage.folder, settle).thin(0, count)
-    stage.summary["duplicates"] = copies
-    note = f"{DUPLICATES} marks {copies:,} of {counted(total, 'row')} as near copies."
-    return note + _write_ids(stage, copies)
+            return count - CopySearch(records, count, threshold, stage.model, stage.folder, settle).thin(0, count)
 
 
 def _comparable(stage: Stage, records: RecordFile, keep_by: str | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -102,10 +116,10 @@ def _comparable(stage: Stage, records: RecordFile, keep_by: str | None) -> Itera
             yield (ranks[0] if ranks else block["row"])[directed], block[directed]
 
 
-def _write_ids(stage: Stage, copies: int) -> str:
-    """Sort the rows by their originals, give them those rows' ids, and sort them back. Return a note, if need be."""
+def _write_ids(stage: Stage, copies: int) -> bool:
+    """Sort the rows by their originals, give them those rows' ids, and sort them back. Return whether all got one."""
     if (ids := RowIds.of(stage.dataset.source, [])) is None:
-        return ""
+        return False
     tops = range(0, stage.dataset.shape[0], BLOCK_ROWS)
     blocks = ((top, _originals(stage, slice(top, top + BLOCK_ROWS))) for top in tops)
     links = (pa.table({"row": top + np.arange(len(originals)), "of": originals}) for top, originals in blocks)
@@ -117,10 +131,9 @@ def _write_ids(stage: Stage, copies: int) -> str:
         for block in chain([first], named):
             writer.write_table(block.combine_chunks())
             copies -= sum(map(bool, as_typed(block["id"].drop_null())))
-    if not copies:
-        return ""
-    path.unlink()  # or the copies of a row without an id would pass for kept
-    return f" Some kept rows have no {ids.column!r}, so duplicate_of holds row numbers."
+    if copies:  # some are left without an id, and would pass for kept
+        path.unlink()
+    return not copies
 
 
 def _with_ids(links: Iterable[pa.Table], ids: Iterator[pa.Array]) -> Iterator[pa.Table]:

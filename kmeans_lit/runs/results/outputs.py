@@ -78,6 +78,7 @@ class Stage:
     sample: Drawn | None = None
     measures: Measures | None = None  # not for codebooks
     finished: dict[str, Any] | None = None  # the summary of the finished run that results are added to
+    marks: Path | None = None  # that run's duplicate_of.npy, if it still holds
     ids: RowIds | None = None  # of the representatives, where the input has any
 
     def tracked(self, task: str, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -124,6 +125,7 @@ class Results:
 
     @property
     def made(self) -> list[Output]:
+        """Those to be published, and those that others are made from."""
         return [output for output in self.outputs if output.source or not self.kept.issuperset(output.names)]
 
     @property

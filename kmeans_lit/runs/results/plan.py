@@ -22,12 +22,13 @@ from kmeans_lit.runs.results.duplicates import DUPLICATES, duplicates_output
 from kmeans_lit.runs.results.label_files import LABELS, NEAREST, label_files, nearest_files
 from kmeans_lit.runs.results.outputs import Output, Results, Stage
 from kmeans_lit.runs.results.profiling import center_columns, write_picture
-from kmeans_lit.runs.results.sampling import SAMPLE, TREE, sample_output, tree_output
+from kmeans_lit.runs.results.sampling import SAMPLE, TREE, sample_output, tree_columns, write_tree
 from kmeans_lit.runs.results.unique_codes import codes_output
 from kmeans_lit.tabular.columns import Kind
 
 MODEL, PORTABLE, CENTERS = "model.ckpt", "model.npz", "centers.npy"
 OPTIONAL = [table.CSV, table.PARQUET, DESCRIPTIONS, DUPLICATES, TREE, SAMPLE, *NEAREST]  # and members/
+FOR_CLUSTERS = "members", "nearest", "sample", "describe"
 VIEW_ROWS = 10_000
 SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
@@ -51,7 +52,7 @@ def plan_results(
     if config.duplicates is not None:
         outputs.append(duplicates_output(config.duplicates, config.keep_by, source))
     if tree:
-        outputs.append(tree_output(tree))
+        outputs.append(Output([TREE], write=write_tree, optional=True, setting=tree, source=True, columns=tree_columns))
     if config.sample:
         outputs.append(sample_output(config.sample, params.seed, _source_settings(outputs)))
     outputs += _tables(config, source, outputs, recorded)
@@ -81,7 +82,7 @@ def _tables(config: ResultsConfig, source: Source, before: list[Output], recorde
         setting: Any = None if config.columns is None else columns
         if shown:
             setting = {"columns": columns} | shown
-        yield Output(names, write=partial(write, table.Contents(columns, added)), optional=True, setting=setting)
+        yield Output(names, write=partial(write, columns, added), optional=True, setting=setting)
 
 
 def _source_settings(outputs: list[Output]) -> dict[str, Any]:
@@ -100,10 +101,15 @@ def with_earlier_results(config: ResultsConfig, recorded: dict[str, Any]) -> Res
     return replace(config, **{name: value for name, value in earlier.items() if name not in _asked(config)})
 
 
-def optional_results_in(folder: Folder) -> list[str]:
-    """Return the files in `folder` that are named like one of the optional outputs above."""
+def remove_earlier(folder: Folder, coming: list[str]) -> list[str]:
+    """Remove results that are no longer asked for, which would pass for those of the new centers. Return any note."""
     members = [file.relative_to(folder.path).as_posix() for file in folder.path.glob(table.MEMBERS.format("*"))]
-    return [*folder.present(OPTIONAL), *members]
+    found = [name for name in [*folder.present(OPTIONAL), *members] if name not in coming]
+    for name in found:
+        folder.remove_if_ours(name)
+    gone = sorted({name.partition("/")[0] for name in set(found).difference(folder.present(found))})
+    note = f"Removed {', '.join(gone)} of the earlier fit. For those of this one, resume with their results.* options."
+    return [note] if gone else []
 
 
 def check_results(config: ResultsConfig, params: Hyperparameters, tree: list[int]) -> None:
@@ -124,12 +130,9 @@ def check_results(config: ResultsConfig, params: Hyperparameters, tree: list[int
         raise UserError("results.keep_by chooses among near copies, so it needs results.duplicates, such as 0.95.")
     if config.sample is not None:
         require_whole("results.sample", config.sample, 1)
-    if params.books and (tree or config.sample):
-        raise UserError("model.tree and results.sample are for clusters, not for codebooks. Leave them out.")
-    if params.books and (config.nearest or config.members):
-        raise UserError("results.nearest and results.members are for clusters, not for codebooks. Leave them out.")
-    if params.books and config.describe is not None:
-        raise UserError("results.describe is for clusters, not for codebooks. Leave it out.")
+    for_clusters = [f"results.{name}" for name in _asked(config) if name in FOR_CLUSTERS]
+    if params.books and (tree or for_clusters):
+        raise UserError(f"{'model.tree' if tree else for_clusters[0]} is for clusters, not for codebooks. Remove it.")
 
 
 def view_size(width: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from kmeans_lit.report.csv_files import renamed, write_table_csv
 from kmeans_lit.runs.results.external_sort import gathered, sorted_by
 from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Columns, Stage
+from kmeans_lit.tabular.roles import find_columns
 from kmeans_lit.tabular.table import as_plain, with_types
 from kmeans_lit.wording import counted, listing
 
@@ -26,17 +27,20 @@ ROW_GROUP_BYTES = 2**24
 WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
-class Contents(NamedTuple):
-    carried: list[str]  # the input's columns
-    added: list[Columns]  # those of other results
-
-
 def table_format(option: str, source: Source, has_added: bool) -> str:
     if option != "auto":
         return option
     if source.own is None:
         return "parquet" if has_added else "none"
     return "parquet" if source.own.typed else "csv"
+
+
+def own_column(option: str, given: Any, source: Source) -> str:
+    """Return the name of the input's column that an option means."""
+    if source.own is None:
+        raise UserError(f"{option} needs a column. This input has none: add one, as in data.ids=lines.txt {option}=id.")
+    (place,) = find_columns(option, [given], source.own.names, len(source.own.names))
+    return source.own.names[place]
 
 
 def carried_columns(option: Any, source: Source, table: str) -> list[str]:
@@ -73,8 +77,8 @@ def member_names(rows: int) -> list[str]:
     return [MEMBERS.format(str(part).zfill(max(5, len(str(parts))))) for part in range(parts)]
 
 
-def write_csv(contents: Contents, stage: Stage) -> str | None:
-    if guarded := write_table_csv(stage.folder / CSV, stage.tracked(f"Writing {CSV}", _blocks(contents, stage))):
+def write_csv(carried: list[str], added: list[Columns], stage: Stage) -> str | None:
+    if guarded := write_table_csv(stage.folder / CSV, stage.tracked(f"Writing {CSV}", _blocks(carried, added, stage))):
         return (
             f"{CSV} has an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would run as a formula. "
             "For the exact text, set results.table=parquet."
@@ -82,13 +86,13 @@ def write_csv(contents: Contents, stage: Stage) -> str | None:
     return None
 
 
-def write_parquet(contents: Contents, stage: Stage) -> None:
-    blocks = map(_writable, _blocks(contents, stage))
+def write_parquet(carried: list[str], added: list[Columns], stage: Stage) -> None:
+    blocks = map(_writable, _blocks(carried, added, stage))
     _write_parquet(stage.folder / PARQUET, stage.tracked(f"Writing {PARQUET}", blocks))
 
 
-def write_members(contents: Contents, stage: Stage) -> None:
-    cluster, distance = renamed(["cluster", "distance"], contents.carried)
+def write_members(carried: list[str], added: list[Columns], stage: Stage) -> None:
+    cluster, distance = renamed(["cluster", "distance"], carried)
 
     def key(rows: pa.Table) -> np.ndarray:
         """NumPy orders complex numbers by their real part, and then by the imaginary."""
@@ -97,17 +101,17 @@ def write_members(contents: Contents, stage: Stage) -> None:
         return keys
 
     watch, names = partial(stage.tracked, "Sorting members"), member_names(stage.dataset.shape[0])
-    blocks = (_sortable(block) for block in _blocks(contents, stage, numbered=True))
+    blocks = (_sortable(block) for block in _blocks(carried, added, stage, numbered=True))
     ordered = stage.tracked("Writing members", sorted_by(key, watch(blocks), stage.folder, watch))
     for part, pieces in groupby(_by_part(ordered), lambda piece: piece[0]):
         _write_parquet(stage.folder / names[part], (rows for _, rows in pieces))
 
 
-def _blocks(contents: Contents, stage: Stage, numbered: bool = False) -> Iterator[pa.Table]:
-    """Yield the table in input order. A dropped row has cluster -1, and no name or distance."""
-    columns, own, total, top = contents.carried, stage.dataset.source.own, stage.dataset.shape[0], 0
+def _blocks(carried: list[str], added: list[Columns], stage: Stage, numbered: bool = False) -> Iterator[pa.Table]:
+    """Yield the input's `carried` columns, ours, and those `added` by other results. A dropped row has cluster -1."""
+    own, total, top = stage.dataset.source.own, stage.dataset.shape[0], 0
     names = None if stage.model.cluster_names is None else pa.array(stage.model.cluster_names, pa.string())
-    for theirs in own.read(columns) if own and columns else [None] * math.ceil(total / BLOCK_ROWS):
+    for theirs in own.read(carried) if own and carried else [None] * math.ceil(total / BLOCK_ROWS):
         stop = min(top + BLOCK_ROWS, total) if theirs is None else top + len(theirs)
         if not top < stop <= total:  # the reader is about to say that the input has grown
             continue
@@ -118,12 +122,12 @@ def _blocks(contents: Contents, stage: Stage, numbered: bool = False) -> Iterato
         if names is not None:
             ours["cluster_name"] = names.take(pa.array(labels, mask=dropped))
         ours["distance"] = pa.array(distances, mask=dropped)
-        for cells_of in contents.added:
+        for cells_of in added:
             ours |= cells_of(stage, slice(top, stop))
         if numbered:
             ours["row"] = np.arange(top, stop)
-        carried = [] if theirs is None else theirs.columns
-        yield pa.table([*carried, *ours.values()], [*columns, *renamed(list(ours), columns)])
+        cells = [] if theirs is None else theirs.columns
+        yield pa.table([*cells, *ours.values()], [*carried, *renamed(list(ours), carried)])
         top = stop
 
 

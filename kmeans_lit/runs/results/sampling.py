@@ -7,17 +7,13 @@ from typing import Any
 import numpy as np
 
 from kmeans_lit.runs.results.duplicates import DUPLICATES
-from kmeans_lit.runs.results.label_files import read_back
+from kmeans_lit.runs.results.label_files import read_back, write_header
 from kmeans_lit.runs.results.outputs import Output, Stage
 from kmeans_lit.wording import counted
 
 TREE, SAMPLE = "tree.npy", "sample.npy"
 BLOCK_ROWS = 2**16  # a seed's sample depends on it
 MOST_DRAWN_FROM = 10**9  # NumPy's limit for a hypergeometric draw
-
-
-def tree_output(counts: list[int]) -> Output:
-    return Output([TREE], write=_write_tree, optional=True, setting=counts, source=True, columns=_tree_columns)
 
 
 def sample_output(wanted: int, seed: int, earlier: dict[str, Any]) -> Output:
@@ -28,24 +24,24 @@ def sample_output(wanted: int, seed: int, earlier: dict[str, Any]) -> Output:
     )
 
 
-def _write_tree(stage: Stage) -> None:
+def write_tree(stage: Stage) -> None:
     np.save(stage.folder / TREE, np.column_stack(list(stage.model.tree.values())))
 
 
-def _tree_columns(stage: Stage, rows: slice) -> dict[str, Any]:
+def tree_columns(stage: Stage, rows: slice) -> dict[str, Any]:
     labels = read_back(stage, rows)[0]
     padded = {count: np.append(level, -1).astype(labels.dtype) for count, level in stage.model.tree.items()}
     return {f"cluster_{count}": level[labels] for count, level in padded.items()}  # a dropped row's -1 stays so
 
 
 def _write_sample(wanted: int, seed: int, has_copies: bool, stage: Stage) -> str:
-    """Draw without replacement, block after block."""
+    """Of a cluster's rows `left`, `due` are still to be drawn. A block gets its share by a hypergeometric draw."""
     k, rng = stage.model.k, np.random.default_rng(seed)
     left = sum((np.bincount(labels, minlength=k) for _, labels in _candidates(stage, has_copies)), np.zeros(k, int))
     total = stage.summary["rows_sampled"] = min(wanted, int(left.sum()))
     due = _quotas(left, [level.numpy() for level in stage.model.tree.values()], total, rng)
     with (stage.folder / SAMPLE).open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (total,)})
+        write_header(file, np.dtype("<i8"), (total,))
         for rows, labels in _candidates(stage, has_copies):
             here, scale = np.bincount(labels, minlength=k), left // MOST_DRAWN_FROM + 1
             drawn = rng.hypergeometric(due // scale, (left - due) // scale, here)
