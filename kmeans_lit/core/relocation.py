@@ -46,7 +46,7 @@ def split_clusters(state: TrainingState, running: RunningStats) -> bool:
         weights, _, utilities = running.averages[halves].T / 2
         running.restart(both, running.counts[halves] / 2, weights, utilities + gains[halves])
         variances.index_fill_(0, both, 0)
-    running.renew_axes((variances == 0).nonzero()[:, 0], state.inertia, state.rng(Purpose.AXES))
+    running.renew_axes(variances == 0, state.inertia, state.rng(Purpose.AXES))
     return len(moved) > 0
 
 

@@ -24,7 +24,7 @@ class RunningStats:
     def empty(cls, centers: Tensor, rng: np.random.Generator) -> "RunningStats":
         averages = centers.new_zeros(len(centers), EXTRAS, dtype=torch.float64)
         running = cls(averages[:, WEIGHT].clone(), torch.empty_like(centers), averages)
-        running.renew_axes(slice(None), inertia=1, rng=rng)  # the first step forgets them, so any small length will do
+        running.renew_axes(running.counts == 0, inertia=1, rng=rng)  # the first step outweighs any small length
         return running
 
     def ema_update(self, found: Measurement, rate: float, cosine: bool, averaging: float = 0) -> Tensor:
@@ -74,8 +74,8 @@ class RunningStats:
         divisors = torch.rsub(self.counts, -1, alpha=2)  # -(2 count + 1), in one launch
         return torch.div(squares.minimum(squares.median()), divisors, out=self.axes.new_empty(len(squares)))
 
-    def renew_axes(self, clusters: Tensor | slice, inertia: float, rng: np.random.Generator) -> None:
-        """Give these clusters a random axis, too short to count. Steps turn an axis, but cannot grow one from zero."""
+    def renew_axes(self, marked: Tensor, inertia: float, rng: np.random.Generator) -> None:
+        """Give the `marked` clusters a random axis, too short to count. Steps cannot grow an axis from zero."""
         k, width = self.axes.shape
         axis = torch.from_numpy(rng.standard_normal(width) * 1e-9 * inertia / k / math.sqrt(width))
-        self.axes[clusters] = send(axis.to(self.axes.dtype), self.axes.device)
+        torch.where(marked[:, None], send(axis.to(self.axes.dtype), self.axes.device), self.axes, out=self.axes)

@@ -138,7 +138,7 @@ def test_a_fit_agrees_with_the_cpu_and_waits_once_in_an_ordinary_step(name):
     if name != "routed":  # whose groups are made again now and then
         others = Counter(place for step in waits.inside for place in step[1:])
         assert all(place.startswith(("core/relocation.py", "core/minibatch.py")) for place in others), others
-        assert max(len(step) - (OUTLIER_WAIT in step) for step in waits.inside) <= 1 + MOST_PER_RELOCATION
+        assert max(map(len, waits.inside)) <= 1 + MOST_PER_RELOCATION
         assert others[OUTLIER_WAIT] <= len(waits.inside) / 4  # only where one cluster's error stands out
     assert max(map(len, waits.ends)) <= MOST_PER_PASS, waits.ends
     assert len(waits.start) <= MOST_TO_START, Counter(waits.start)

@@ -95,7 +95,7 @@ def test_the_fused_update_and_torchs_follow_the_formulas(in_child, case):
     assert_update_follows_the_formulas(partial(update, TiledAssigner), *case)
 
 
-@pytest.mark.parametrize(("routed", "most", "most_relocating"), [(False, 22, 95), (True, 25, 100)])
+@pytest.mark.parametrize(("routed", "most", "most_relocating"), [(False, 22, 94), (True, 25, 99)])
 def test_a_step_is_a_few_launches_of_fixed_shapes_over_little_state(in_child, routed, most, most_relocating):
     k, width = 40, 24
     ordinary, relocating = in_child(launches_of_steps, k, width, routed)
