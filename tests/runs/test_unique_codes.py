@@ -1,6 +1,7 @@
 """Collisions, unique codes, and the commands' other work with codebooks."""
 
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -102,15 +103,20 @@ def test_a_finished_run_gains_the_counter(capsys):
     shares = [np.bincount(book[book >= 0]) / 899 for book in codes.T]
     assert first["imbalances"] == pytest.approx([8 * book @ book for book in shares])
     np.save("old.npy", old := np.column_stack([codes, counters(codes)]))
-    for options, taken in ((["results.unique=true"], []), (["results.taken=[old.npy]"], old), ([], old)):
+    shutil.copytree("out", "plain")
+    for options, taken in ((["results.unique=true"], []), (["results.taken=[old*.npy]"], old), ([], old)):
+        if options:
+            shutil.copytree("plain", "out", dirs_exist_ok=True)
         Path("out/distances.npy").unlink()
         assert main([*fit, *options]) == 0
         lines = np.column_stack([codes, counters(codes, taken)])
         np.testing.assert_array_equal(np.load("out/codes.npy"), lines)
         np.testing.assert_array_equal(pd.read_csv("out/labels.csv").filter(like="code_").fillna(-1), lines)
         assert summary("out")["collisions"] == (lines[:, -1] > 0).sum()
-    assert main([*fit, "results.taken=out/codes.npy"]) == 1
-    assert "it is an input of this command" in capsys.readouterr().err
+    np.save("old2.npy", lines)  # which the pattern now finds too
+    for options in ([], ["results.taken=out/codes.npy"]):
+        assert main([*fit, *options]) == 1
+        assert "were made with other results.taken files" in capsys.readouterr().err
     np.testing.assert_array_equal(np.load("out/codes.npy"), lines)
 
 

@@ -1,7 +1,7 @@
 """Every result file of the two commands, and what writes it."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -35,10 +35,11 @@ SILHOUETTE_WORK = 2**33  # rows x rows x columns
 
 def plan_results(
     config: ResultsConfig, params: Hyperparameters, tree: list[int], source: Source, fitted: bool = True,
-    in_sweep: bool = False, recorded: Container[str] = (),
+    in_sweep: bool = False, recorded: Mapping[str, Any] = {},
 ) -> Results:  # fmt: skip
     """List all that a command writes beside its summary. `recorded` are the results that a finished run has."""
-    outputs = [codes_output(config, params) if params.books else Output(list(LABELS), label_files, source=True)]
+    labels = Output(list(LABELS), label_files, source=True)
+    outputs = [codes_output(config, params, recorded.get("codes.npy")) if params.books else labels]
     if fitted:
         outputs.append(Output([MODEL], write=write_checkpoint, setting=tree or None))
     if fitted and params.books:
@@ -65,7 +66,7 @@ def plan_results(
     return Results(outputs, _asked(config), tree)
 
 
-def _tables(config: ResultsConfig, source: Source, before: list[Output], recorded: Container[str]) -> Iterator[Output]:
+def _tables(config: ResultsConfig, source: Source, before: list[Output], recorded: Mapping) -> Iterator[Output]:
     """Yield those that are asked for, and those of a finished run that would disagree with the outputs `before`."""
     added, shown = [output.columns for output in before if output.columns], _source_settings(before)
     kind = table.table_format(config.table, source, bool(added))

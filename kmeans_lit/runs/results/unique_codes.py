@@ -39,11 +39,13 @@ def taken_files(config: ResultsConfig) -> list[Path]:
     return files
 
 
-def codes_output(config: ResultsConfig, params: Hyperparameters) -> Output:
-    """The taken files are checked here, before a fit that may take long."""
+def codes_output(config: ResultsConfig, params: Hyperparameters, earlier: dict | None) -> Output:
+    """Check the taken files before the fit. They must be those of the `earlier` codes, which may be in use as IDs."""
     taken = taken_files(config)
     unique = config.unique or bool(taken)
     setting = {"taken": sorted(_checked_digest(file, params) for file in taken)} if unique else None
+    if earlier and earlier != setting:
+        raise UserError("This run's unique codes were made with other results.taken files. Name those, or another out.")
     write = partial(count_collisions, unique, taken)
     return Output(list(CODES), observer=label_files, write=write, setting=setting, source=True, keys=("collisions",))
 
