@@ -209,7 +209,7 @@ def save_corpus(path):
     rows[800:] = rows[:100]
     texts = [f"about topic{kind} and little else, number {row}" for row, kind in enumerate(kinds)]
     table = {"id": [f"doc-{row}" for row in range(900)], "text": texts, "quality": np.arange(900) % 7}
-    pd.DataFrame(table | {"embedding": list(rows)}).to_parquet(path)
+    pd.DataFrame(table | {"embedding": list(rows)}, index=np.arange(900)[::-1]).to_parquet(path)
 
 
 def test_two_processes_and_a_killed_run_give_the_same_files(start):
@@ -238,6 +238,7 @@ def test_the_commands_of_the_manual(monkeypatch):
     for language, block in blocks:
         if language == "python":
             exec(block, names)
+            assert list(names["subset"].id) == list(pd.read_parquet("runs/docs/labels.parquet").query("sampled").id)
         else:
             assert main(shlex.split(block)[1:]) == 0
     table = pd.read_parquet("runs/docs/labels.parquet")

@@ -121,7 +121,7 @@ def _write_ids(stage: Stage, copies: int) -> bool:
     if (ids := RowIds.of(stage.dataset.source, [])) is None:
         return False
     tops = range(0, stage.dataset.shape[0], BLOCK_ROWS)
-    blocks = ((top, _originals(stage, slice(top, top + BLOCK_ROWS))) for top in tops)
+    blocks = ((top, read_marks(stage, slice(top, top + BLOCK_ROWS))) for top in tops)
     links = (pa.table({"row": top + np.arange(len(originals)), "of": originals}) for top, originals in blocks)
     ordered = sorted_by(lambda rows: rows["of"].to_numpy(), links, stage.folder)
     named = _with_ids(ordered, (as_plain(block.column(0)) for block in ids.own.read([ids.column])))
@@ -150,10 +150,10 @@ def _with_ids(links: Iterable[pa.Table], ids: Iterator[pa.Array]) -> Iterator[pa
 
 def _column(stage: Stage, rows: slice) -> dict[str, pa.Array]:
     if not (stage.folder / IDS).exists():
-        return {"duplicate_of": pa.array(originals := _originals(stage, rows), mask=originals < 0)}
+        return {"duplicate_of": pa.array(originals := read_marks(stage, rows), mask=originals < 0)}
     with pa.memory_map(str(stage.folder / IDS)) as file:
         return {"duplicate_of": pa.concat_arrays(pa.ipc.open_file(file).read_all()["id"][rows].chunks)}
 
 
-def _originals(stage: Stage, rows: slice) -> np.ndarray:
+def read_marks(stage: Stage, rows: slice) -> np.ndarray:
     return np.array(np.load(stage.folder / DUPLICATES, mmap_mode="r")[rows])

@@ -18,7 +18,7 @@ from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Columns, Stage
 from kmeans_lit.tabular.roles import find_columns
 from kmeans_lit.tabular.table import as_plain, with_types
-from kmeans_lit.wording import counted, listing
+from kmeans_lit.wording import counted
 
 CSV, PARQUET, MEMBERS = "labels.csv", "labels.parquet", "members/part-{}.parquet"
 BLOCK_ROWS = 2**16
@@ -48,10 +48,8 @@ def carried_columns(option: Any, source: Source, table: str) -> list[str]:
     names, identifying = ([], []) if source.own is None else (source.own.names, source.own.identifying)
     if option is None or option == "all":
         return list(names if option or table == "csv" else identifying)
-    wanted = [str(name) for name in ([option] if np.isscalar(option) else option)]
-    if unknown := [repr(name) for name in wanted if name not in names]:
-        choices = f"The columns are: {listing(names)}." if names else "This input has none: give it some with data.ids."
-        raise UserError(f"results.columns: no column {listing(unknown)}. {choices}")
+    given = [option] if np.isscalar(option) else option
+    wanted = [str(name) if str(name) in names else own_column("results.columns", name, source) for name in given]
     if len(set(wanted)) < len(wanted):
         raise UserError("results.columns must name each column only once.")
     return wanted

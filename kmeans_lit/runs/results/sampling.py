@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_lit.runs.results.duplicates import DUPLICATES
+from kmeans_lit.runs.results.duplicates import DUPLICATES, read_marks
 from kmeans_lit.runs.results.label_files import read_back, write_header
 from kmeans_lit.runs.results.outputs import Output, Stage
 from kmeans_lit.wording import counted
@@ -65,7 +65,7 @@ def _candidates(stage: Stage, has_copies: bool) -> Iterator[tuple[np.ndarray, np
         labels = read_back(stage, rows := slice(top, top + BLOCK_ROWS))[0]
         kept = labels >= 0
         if has_copies:
-            kept &= np.load(stage.folder / DUPLICATES, mmap_mode="r")[rows] < 0
+            kept &= read_marks(stage, rows) < 0
         yield top + np.flatnonzero(kept), labels[kept]
 
 
