@@ -72,7 +72,7 @@ def test_the_quoting_that_a_message_shows_works(cli, recorded):
         ("train model=null", "model.distance=cosine"),
         ("train mine.csv", "name=value"),
         ("train out=${nowhere}", "Bad value for out"),
-        ("train score=best", "inertia, calinski_harabasz"),
+        ("train score=best", "inertia, collisions, calinski_harabasz"),
         ("train resume=true", "Add out="),
         ("train trainer.num_nodes=2", "Add out="),
         ("train -m k=2,three", "Bad value for k"),
