@@ -27,6 +27,14 @@ def test_members_are_added_to_a_finished_run_and_leave_with_its_centers(s3, comm
     assert not [name for name in s3.names(out) if name.startswith(("members", "nearest"))]
 
 
+def test_marks_in_a_bucket_serve_a_later_sample(s3, command):
+    np.save("rows.npy", np.tile(np.eye(5), (4, 1)))
+    run = "train", "k=2", "data.path=rows.npy", f"out={s3.bucket}/run", "resume=true"
+    command(*run, "results.duplicates=0.9")
+    command(*run, "results.sample=20")
+    assert s3.load(f"{s3.bucket}/run/sample.npy").tolist() == [0, 1, 2, 3, 4]
+
+
 def test_taken_codes_may_be_in_a_bucket(s3, command):
     rows = f"data.path={s3.save('rows.npy', np.arange(40.0).reshape(20, 2))}"
     command("train", "k=2", "model.levels=2", "results.unique=true", rows, f"out={s3.bucket}/day/0")
