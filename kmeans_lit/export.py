@@ -16,7 +16,7 @@ FLOAT32_BLUR = 1e-5  # of the rows' spread: centers that float32 would move fart
 
 
 class Buffers(nn.Module):
-    """Their precision depends on the data that was fitted, and on nothing else."""
+    """A module whose buffers keep the precision that the data needs, however the network around it is cast."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the moves of the network around it, but not its casts: `half()` would change the labels."""
@@ -27,17 +27,13 @@ class Buffers(nn.Module):
         return super()._apply(move, recurse)
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, buffer in self.named_buffers(recurse=False):
-            setattr(self, name, buffer.to(stored.get(prefix + name, buffer).dtype))
+        for name, buffer in self.named_buffers(recurse=False):  # only widen: a checkpoint may have been cast to half
+            setattr(self, name, buffer.to(torch.promote_types(buffer.dtype, stored.get(prefix + name, buffer).dtype)))
         super()._load_from_state_dict(stored, prefix, *args)
 
 
 class PlainModel(Buffers):
     """Maps ... x D rows to ... labels or ... x M codes, which are -1 for a row with NaN or an infinity."""
-
-    fill: Tensor
-    offset: Tensor
-    factor: Tensor
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -45,11 +41,11 @@ class PlainModel(Buffers):
         self.residual = isinstance(model, Codebooks) and model.residual
         self.books = nn.ModuleList(map(_Book, books_of(model)))
         self.decoder = _Decoder(model, self.coded, self.residual)
-        self.register_buffer("fill", model.scaler.mean.clone())
+        self.fill = nn.Buffer(model.scaler.mean.clone())
         self.normalizes = self.coded and model.scaler.cosine  # once, for all the books
         if self.normalizes:
-            self.register_buffer("offset", model.scaler.offset.clone())
-            self.register_buffer("factor", model.scaler.factor.clone())
+            self.offset = nn.Buffer(model.scaler.offset.clone())
+            self.factor = nn.Buffer(model.scaler.factor.clone())
 
     def forward(self, rows: Tensor) -> Tensor:
         if rows.shape[-1] != len(self.fill):
@@ -72,16 +68,12 @@ class PlainModel(Buffers):
 
 
 class _Book(Buffers):
-    offset: Tensor
-    factor: Tensor
-    centers: Tensor
-
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.cosine = model.scaler.cosine
-        self.register_buffer("offset", model.scaler.offset.clone())
-        self.register_buffer("factor", model.scaler.factor.clone())
-        self.register_buffer("centers", model.state.centers.to("cpu", copy=True))
+        self.offset = nn.Buffer(model.scaler.offset.clone())
+        self.factor = nn.Buffer(model.scaler.factor.clone())
+        self.centers = nn.Buffer(model.state.centers.to("cpu", copy=True))
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, and what that leaves of its point."""
@@ -94,14 +86,12 @@ class _Book(Buffers):
 
 
 class _Decoder(Buffers):
-    entries: Tensor
-
     def __init__(self, model: Model, coded: bool, residual: bool) -> None:
         super().__init__()
         self.coded, self.residual, entries = coded, residual, model.centers
         blur = (entries - entries.float()).norm(dim=-1).max()
         keeps = model.state.centers.dtype == torch.float32 and blur <= FLOAT32_BLUR * model.scaler.deviation.norm()
-        self.register_buffer("entries", entries.float() if keeps else entries)
+        self.entries = nn.Buffer(entries.float() if keeps else entries)
 
     def forward(self, codes: Tensor) -> Tensor:
         codes, k = codes.long(), self.entries.shape[-2]
