@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from kmeans_lit.core.balance import Balanced
 from kmeans_lit.core.batch import without_autocast
@@ -31,14 +32,16 @@ UNUSED_ROWS = 1.5  # an entry with fewer in `Steady.memory` has no utility, what
 
 
 class Steady(Schedule):
-    """For rows that never stop changing: nothing grows or cools. `sampled` is the rows of the present batch."""
+    """A schedule of constant rates, for rows that never stop changing. `sampled` is the size of the present batch."""
 
     @property
     def window(self) -> float:
+        """The rows between two relocations are a fixed share of these."""
         return max(BATCHES * self.sampled, 2 * self.k)
 
     @property
     def memory(self) -> float:
+        """The rows over which each entry's use, error and utility are averaged."""
         return BATCHES * max(self.sampled, self.k)
 
     pass_rows = memory
@@ -47,6 +50,12 @@ class Steady(Schedule):
         """An entry forgets only in the steps that give it a row, so the rarer those are, the more each time."""
         steps_per_row = max(1, self.k / max(rows, LEAST_BATCH))
         return min(steps_per_row / BATCHES, 1 / LEAST_ROWS)
+
+
+class SteadyResiduals(Steady):
+    def rate(self, rows: int, progress: float) -> float:
+        """Residuals stay near zero wherever the encoder goes, so a later level need not hurry, and has less noise."""
+        return 1 / BATCHES
 
 
 class VectorQuantizer(Buffers):
@@ -116,7 +125,7 @@ class VectorQuantizer(Buffers):
         points = (x.reshape(-1, self.width) - self.offset) / self.scale.where(self.scale > 0, torch.inf)
         points = _masked(points, mask, 0)
         if self.params.distance == "cosine":
-            points = nn.functional.normalize(points)
+            points = nn.functional.normalize(points.double())  # in which no length overflows
         points = points.to(self.codebooks.dtype)
 
         fixed = points.detach().contiguous()
@@ -158,15 +167,18 @@ class VectorQuantizer(Buffers):
     @without_autocast()
     def _train(self, points: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Quantize, and then learn. Processes decide only by numbers that they have summed, and so all alike."""
-        world, taught = World.current(), slice(None) if mask is None else mask.bool().flatten()
-        if self.params.distance == "cosine":  # padding is zero too
+        if ModuleTracker().is_bw:  # the codebooks have moved since the forward pass, so the gradients would be wrong
+            raise UserError("In train() mode, call the VectorQuantizer outside of activation checkpointing.")
+        world = World.current()
+        taught = slice(None) if mask is None else mask.bool().flatten()
+        if self.params.distance == "cosine":  # a zero row has no direction, and padding is zero too
             taught = points.any(1)
         sizes, mine = self.counts.new_zeros(world.size), points[taught]
         sizes[world.rank] = len(mine)
         sizes, squares = world.all_reduce(sizes, mine.square().sum())
         rows = int(sizes.sum()) if squares < OVERFLOW else 0  # a batch with NaN teaches nothing
         if rows and self.seeded < self.params.k:
-            pooled = mine.new_zeros(rows, self.width)
+            pooled = mine.new_zeros(rows, self.width)  # each process fills its own rows, so the sum has them all
             pooled[int(sizes[: world.rank].sum()) :][: len(mine)] = mine
             self._seed(world.all_reduce(pooled)[0])
         codes, entries, inputs = self._quantize(points)
@@ -190,11 +202,12 @@ class VectorQuantizer(Buffers):
         self.seeded.add_(count)
 
     def _step(self, inputs: list[Tensor], rows: int, world: World) -> None:
-        """The buffers are the whole state, so the core's is made from them for each step, and written back."""
+        """Take one step for each book. Its `TrainingState` is made from the buffers, which stay the only state."""
         k, steps, since_relocation = self.params.k, int(self.steps), float(self.since_relocation)
         for number, points in enumerate(inputs):
             running = RunningStats(self.counts[number], self.axes[number], self.averages[number])
-            schedule = Steady(k, rows, searched=False, since_relocation=since_relocation)
+            kind = SteadyResiduals if number and self.params.levels else Steady
+            schedule = kind(k, rows, searched=False, since_relocation=since_relocation)
             method = MiniBatch(running, schedule, drift=None)
             state = TrainingState(self.codebooks[number], method, self.spherical, self.params.seed, steps=steps)
             if self.params.balance:

@@ -11,6 +11,7 @@ import safetensors.torch
 import sklearn.cluster
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansModule, Quantizer, VectorQuantizer
@@ -82,6 +83,12 @@ def test_every_level_lowers_the_error(size):
     assert (np.divide(errors[1:], errors[:-1]) < 0.7).all() and all(len(set(level)) == 32 for level in codes.T)
 
 
+def test_later_levels_keep_their_codes_in_use_when_a_batch_is_smaller_than_k():
+    rows = torch.randn(30_000, 32, generator=torch.Generator().manual_seed(0))
+    shares = trained(512, 200, 128, rows, levels=2).eval()(rows)[1][:, 1].bincount(minlength=512) / len(rows)
+    assert 512 * shares.min() > 0.1 and 512 * shares.square().sum() < 1.2  # both are 1 for even use
+
+
 @pytest.mark.parametrize("size", [32, 500])
 def test_balance_evens_the_use_of_the_codes(size):
     rows = torch.randn(20_000, 4) * torch.randn(20_000, 1).mul(0.7).exp()
@@ -144,6 +151,35 @@ def test_the_state_dict_is_all_of_it(kind, saved_at):
         for each in [layer, *others]:
             each(batch)
     assert all(same_state(layer, other) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_it_learns_on_from_a_state_dict_that_was_cast(dtype):
+    layer, loaded = trained(), VectorQuantizer(24, 8)
+    stored = layer.state_dict().items()
+    loaded.load_state_dict({name: value.to(dtype) if value.is_floating_point() else value for name, value in stored})
+    for batch in batches(10):
+        loaded(batch)
+    assert loaded.codebooks.dtype == torch.float32 and error(loaded) < 1.1 * error(layer)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_is_right_when_frozen_and_refused_in_training(reentrant):
+    layer, x = trained().eval(), ROWS[:200].clone().requires_grad_()
+
+    def block(x):
+        return layer(x)[0].square().sum()
+
+    checkpoint(block, x, use_reentrant=reentrant).backward()
+    torch.testing.assert_close(x.grad, 2 * layer(x)[0])
+    layer.train()
+    with pytest.raises(UserError, match="activation checkpointing"):
+        checkpoint(block, x, use_reentrant=reentrant).backward()
+
+
+def test_under_cosine_the_length_of_a_vector_does_not_matter():
+    layer = trained(distance="cosine", levels=2).eval()
+    torch.testing.assert_close(layer(ROWS * 2.0**80), layer(ROWS))
 
 
 class Tokenizer(lightning.LightningModule):
