@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import singledispatch
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from kmeans_lit.core.devices import read, send
 from kmeans_lit.core.routing import routes_to_groups
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
-from kmeans_lit.kernels.base import ERROR, Assigner
+from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner
 from kmeans_lit.kernels.sparse import dense, row_keys
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
@@ -80,7 +81,9 @@ def two_level_seeds(
         homes.append(groups.repeat_interleave(quota))
     routes, centers = routes_to_groups(coarse, torch.cat(homes), probes=1), dense(rows[torch.cat(chosen)])
     iterations = lloyd_iterations(rows, weights, centers, lambda centers: kernel(centers, routes=routes), cosine)
-    return centers_after(iterations, ITERATIONS)
+    totals, centers = next(islice(iterations, ITERATIONS - 1, None))
+    # A far row may be drawn twice. Each of its centers would look useless beside the other, so the empty one leaves.
+    return centers.where(totals[:, WEIGHT, None].to(centers.device) > 0, dense(rows[:k]).to(centers))
 
 
 @singledispatch
