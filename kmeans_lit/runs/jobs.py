@@ -116,6 +116,8 @@ def train(config: TrainConfig, opened: dict[str, KMeansDataModule] | None = None
         folder.require_free(results.names)
         unrecorded = replace(config, logger=None, callbacks=None, composed={}, trainer=config.trainer | NO_STEPS)
         trainer, _ = fitting_trainer(unrecorded, checkpointer)
+    elif checkpoint:
+        _tell(f"Resuming from {checkpoint.name}.", trainer)
     # Lightning makes the logs' folder before the input is checked. A refused input must not leave it behind.
     with folder.keeping_logs(), removing_if_empty(folder.local / "logs" / "version_0"):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)

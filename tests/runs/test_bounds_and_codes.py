@@ -34,12 +34,14 @@ def run(out, kind, **options):
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.usefixtures("max_steps_interrupts")
-def test_a_cut_run_resumes_to_the_same_bits(kind):
-    whole = run("whole", kind)
+def test_a_cut_run_resumes_to_the_same_bits(kind, capsys):
+    whole = run("whole", kind, resume=True)
+    assert "Resuming" not in capsys.readouterr().out
     for steps in (3, 8, 6 * whole["epochs"] - 2):
         if steps < 6 * whole["epochs"]:
             assert run("cut", kind, trainer={"max_steps": steps}, resume=True)["stopped"] == "max_steps"
     assert run("cut", kind, resume=True)["epochs"] == whole["epochs"] > 1
+    assert "Resuming from step-000000000003.ckpt." in capsys.readouterr().out
     for file in Path("whole").glob("*.npy"):
         assert file.read_bytes() == Path("cut", file.name).read_bytes()
     (lost := Path("cut", "codes.npy" if kind in ("levels", "parts") else "labels.npy")).unlink()
