@@ -106,13 +106,11 @@ def _sums(rows: Tensor, weights: Tensor | None, gaps: bool) -> tuple[Tensor, ...
 
 def _plain_sums(rows: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """Compiled, these keep up with a read from the page cache."""
+    from kmeans_lit.kernels.cpu.simd import loadable
     from kmeans_lit.kernels.cpu.tally import add_column_sums
 
     sums, squares = origin.new_zeros(2, len(origin))
-    totals = origin.numpy(), sums.numpy(), squares.numpy()
-    dtype = torch.float32 if rows.element_size() <= 2 else rows.dtype  # Numba has no 16-bit floats
-    for tile in rows.split(max(1, 4 * TILE_CELLS // len(origin))):
-        add_column_sums(tile.to(dtype).contiguous().numpy(), *totals)
+    add_column_sums(loadable(rows), origin.numpy(), sums.numpy(), squares.numpy())
     return sums, squares
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from zlib_ng import zlib_ng
 
 from kmeans_lit.core.batch import Batch, as_tensor
 from kmeans_lit.core.devices import CPU, picked, read_ahead
@@ -134,7 +134,7 @@ class _Reader:
         if self.identify:  # by the values as given, which unlike their logarithms are the same on every machine
             beside = (dataset.source.weights, dataset.source.labels)
             parts = *_arrays(given), *(matrix.read(*ends) for matrix in beside if matrix is not None)
-            checksums = [zlib.crc32(np.ascontiguousarray(part).data) for part in parts]
+            checksums = [zlib_ng.crc32(np.ascontiguousarray(part).data) for part in parts]
         if dataset.preparation is not None and dataset.preparation.changes_rows:
             stored = dataset.preparation.prepare(given)
         return stored, checksums, None if self.on_gpu else self._tally(stored, span)

@@ -54,20 +54,20 @@ def exact_squares(
     points: Tensor, centers: Tensor, labels: Tensor, weights: Tensor | None = None, offsets: Tensor | None = None
 ) -> Tensor:
     """Return the points' squared distances from their float64 centers. Add their weighted differences to `offsets`."""
-    squares, compiles = centers.new_empty(len(points)), points.is_cpu and points.numel() >= COMPILED_CELLS
-    for span in _tiles(len(points), (CPU_TILE_CELLS if points.is_cpu else GPU_TILE_CELLS) // centers.shape[1]):
-        tile, own, masses = points[span], labels[span].long(), squares[:0] if weights is None else weights[span]
-        if compiles:  # at a small K, torch's several trips through the rows would take longer than labelling them
-            from kmeans_lit.kernels.cpu.tally import measure_in_float64
+    squares, labels = centers.new_empty(len(points)), labels.long()
+    if weights is None or offsets is None:
+        weights, offsets = squares[:0], centers[:0]
+    if points.is_cpu and points.numel() >= COMPILED_CELLS:  # at a small K, torch would take longer than labelling did
+        from kmeans_lit.kernels.cpu.simd import loadable
+        from kmeans_lit.kernels.cpu.tally import measure_in_float64
 
-            tile = tile.to(torch.promote_types(tile.dtype, torch.float32)).contiguous()
-            parts = tile, centers, own, masses, centers[:0] if offsets is None else offsets, squares[span]
-            measure_in_float64(*(part.numpy() for part in parts))
-        else:
-            residuals = centers.index_select(0, own).neg_().add_(tile)
-            squares[span] = residuals.square().sum(1)
-            if offsets is not None:
-                add_by_slot(offsets, own, residuals.mul_(masses[:, None]))
+        measure_in_float64(loadable(points), *(part.numpy() for part in (centers, labels, weights, offsets, squares)))
+        return squares
+    for span in _tiles(len(points), (CPU_TILE_CELLS if points.is_cpu else GPU_TILE_CELLS) // centers.shape[1]):
+        residuals = centers.index_select(0, labels[span]).neg_().add_(points[span])
+        squares[span] = residuals.square().sum(1)
+        if len(offsets):
+            add_by_slot(offsets, labels[span], residuals.mul_(weights[span, None]))
     return squares
 
 

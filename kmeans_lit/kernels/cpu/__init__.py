@@ -10,7 +10,7 @@ from torch import Tensor
 from kmeans_lit.kernels.base import EXTRAS, Assigner, Assignment, StepTotals, Subspace
 from kmeans_lit.kernels.cpu.fused import pack, score_all
 from kmeans_lit.kernels.cpu.grouped import Found, GroupedCenters
-from kmeans_lit.kernels.cpu.simd import HAS_BYTE_PRODUCTS, HAS_VNNI
+from kmeans_lit.kernels.cpu.simd import HAS_BYTE_PRODUCTS, HAS_VNNI, loadable
 from kmeans_lit.kernels.cpu.tally import UNSURE, Job, pull_clusters, tally_clusters
 from kmeans_lit.kernels.torch.search import principal_subspace
 
@@ -78,7 +78,7 @@ class NumbaAssigner(Assigner):
         (k, width), totals = self.centers.shape, self.empty_totals(tally)
         has_stages = screens(k, width) or k * (width + EXTRAS) > PRIVATE_CELLS
         staged = self.routes is not None or (has_stages and self._is_large(len(rows)))
-        job = self._job(rows, weights, keeps_margins=staged)
+        job = self._job(rows.float() if staged else rows, weights, keeps_margins=staged)
         if staged:
             self._label(job, [self._rough_search] if self.routes else self._exact_searches(job.rows, tally))
             tally_clusters(job, totals.numpy())
@@ -87,9 +87,10 @@ class NumbaAssigner(Assigner):
         return Assignment(torch.from_numpy(job.labels), torch.from_numpy(job.distances), totals)
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
-        (k, width), job = self.centers.shape, self._job(rows, weights, keeps_margins=True)
         # With routes or a subspace a search may change a label, so the number of rows must not choose it.
-        if self.routes or self.subspace or self._screens(len(rows)):
+        (k, width), staged = self.centers.shape, self.routes or self.subspace or self._screens(len(rows))
+        job = self._job(rows.float() if staged else rows, weights, keeps_margins=True)
+        if staged:
             self._label(job, [self._rough_search])
         else:
             score_all(job, self._packed, self._prices, NO_TOTALS)
@@ -112,7 +113,7 @@ class NumbaAssigner(Assigner):
 
     def _job(self, rows: Tensor, weights: Tensor | None, keeps_margins: bool) -> Job:
         return Job(
-            rows.float().numpy(),
+            loadable(rows),
             self.centers.numpy(),
             NO_WEIGHTS if weights is None else weights.numpy(),
             np.empty(len(rows), np.int32),

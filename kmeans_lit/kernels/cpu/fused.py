@@ -23,6 +23,7 @@ from kmeans_lit.kernels.cpu.simd import (
     splat,
     store,
     transpose_block,
+    widen,
 )
 from kmeans_lit.kernels.cpu.tally import UNSURE, Job, tally_span
 
@@ -129,7 +130,7 @@ def transpose(rows: np.ndarray, first: int, count: int, tile: np.ndarray) -> Non
     else:
         for lane in range(count):
             for d in range(width):
-                tile[d, lane] = rows[first + lane, d]
+                tile[d, lane] = widen(rows[first + lane, d])
 
 
 @inlined
@@ -192,7 +193,7 @@ def _rank_exactly(rows: np.ndarray, row: int, centers: np.ndarray, prices: np.nd
     for j in range(len(centers)):
         distance = 0.0
         for d in range(rows.shape[1]):
-            distance += (np.float64(rows[np.uintp(row), d]) - centers[j, d]) ** 2
+            distance += (np.float64(widen(rows[np.uintp(row), d])) - centers[j, d]) ** 2
         distance += prices[j]
         if distance < best:
             label, best, second = j, distance, best

@@ -1,14 +1,18 @@
 """Vectors of float32 for Numba code, so that the fused kernel can keep its sums in registers.
 
 LLVM splits a vector into as many registers as the CPU needs, so the same code runs on AVX-512, AVX2 and NEON.
-Arrays are C-contiguous and addressed flat, with no bounds check.
+Arrays are C-contiguous and addressed flat, with no bounds check. Numba has no float16, so such values come as the
+bits of a uint16, and are widened as they are loaded.
 """
 
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils, codegen, config
+from torch import Tensor
 
 # What Numba compiles for: the host, unless NUMBA_CPU_FEATURES says otherwise.
 _FORCED = config.CPU_FEATURES  # type: ignore[attr-defined]
@@ -18,6 +22,7 @@ LANES = 64 if "+avx512f" in FEATURES else 16
 GROUP = 6  # centers scored at once
 HAS_VNNI = ("+avx512vnni" if LANES == 64 else "+avxvnni") in FEATURES
 HAS_BYTE_PRODUCTS = ("+avx512bw" if LANES == 64 else "+avx2") in FEATURES
+HAS_FLOAT16 = bool(FEATURES & {"+f16c", "+fp-armv8"})
 # Without VNNI, the sum of two products must fit 16 bits, so the signed factor has only seven.
 LARGEST_SIGNED = 127 if HAS_VNNI else 64
 LINE = 16  # floats in a cache line
@@ -39,9 +44,34 @@ class VectorModel(extending.models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
 
 
+def loadable(rows: Tensor) -> np.ndarray:
+    """Return the rows in a type that the loops read. Widening float16 first would take longer than most loops do."""
+    if rows.dtype == torch.float16 and HAS_FLOAT16:
+        return rows.contiguous().numpy().view(np.uint16)
+    return (rows.float() if rows.element_size() <= 2 else rows).contiguous().numpy()
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, pointee: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
+
+
+def _load(context: Any, builder: Any, array_type: Any, array: Any, index: Any, lanes: int) -> Any:
+    stored, size = (ir.HalfType(), 2) if array_type.dtype == types.uint16 else (FLOAT, 4)
+    pointer = _address(context, builder, array_type, array, index, ir.VectorType(stored, lanes))
+    return builder.fpext(builder.load(pointer, align=size), ir.VectorType(FLOAT, lanes))
+
+
+@intrinsic
+def widen(_: Any, value: Any) -> Any:
+    """Return one value of a `loadable` array as a float."""
+    if value != types.uint16:
+        return value(value), lambda context, builder, signature, args: args[0]
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), FLOAT)
+
+    return types.float32(value), build
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
@@ -57,8 +87,7 @@ def _makers(lanes: int) -> tuple[Any, Any]:
     @intrinsic
     def load(_: Any, array: Any, index: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = _address(context, builder, array, args[0], args[1], ir.VectorType(FLOAT, lanes))
-            return builder.load(pointer, align=4)
+            return _load(context, builder, array, args[0], args[1], lanes)
 
         return Vector(lanes)(array, types.intp), build
 
@@ -156,13 +185,8 @@ def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, t
     """Copy the BLOCK lines of `source` at `starts` + `shift`, turned, to `target`, whose lines are `stride` apart."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def line(array_type: Any, array: Any, first: Any, offset: Any) -> Any:
-            return _address(
-                context, builder, array_type, array, builder.add(first, offset), ir.VectorType(FLOAT, BLOCK)
-            )
-
         firsts = cgutils.unpack_tuple(builder, args[1])
-        lines = [builder.load(line(source, args[0], first, args[2]), align=4) for first in firsts]
+        lines = [_load(context, builder, source, args[0], builder.add(first, args[2]), BLOCK) for first in firsts]
         # Swapping the off-diagonal blocks of side 4, 2 and 1 transposes the square.
         for side in (4, 2, 1):
             upper = [BLOCK + j - side if j & side else j for j in range(BLOCK)]
@@ -171,7 +195,8 @@ def transpose_block(_: Any, source: Any, starts: Any, shift: Any, target: Any, t
                 _shuffle(builder, lines[i & ~side], lines[i | side], lower if i & side else upper) for i in range(BLOCK)
             ]
         for i in range(BLOCK):
-            builder.store(lines[i], line(target, args[3], args[4], builder.mul(args[5], cgutils.intp_t(i))), align=4)
+            start = builder.add(args[4], builder.mul(args[5], cgutils.intp_t(i)))
+            builder.store(lines[i], _address(context, builder, target, args[3], start, lines[i].type), align=4)
 
     return types.void(source, types.UniTuple(types.intp, BLOCK), types.intp, target, types.intp, types.intp), build
 

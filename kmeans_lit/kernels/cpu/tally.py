@@ -17,6 +17,7 @@ from kmeans_lit.kernels.cpu.simd import (
     store,
     subtract,
     sum_lanes,
+    widen,
 )
 
 UNSURE = -1.0  # the margin of a row whose label is still to be settled
@@ -92,7 +93,7 @@ def _pull_clusters(
                 store(spreads, cell, multiply_add(residuals, splat_block(stretch), load_block(spreads, cell)))
             for rest in range(width % BLOCK):
                 place = np.uintp(j), np.uintp(blocked + rest)
-                residual = rows[row, place[1]] - centers[place]
+                residual = widen(rows[row, place[1]]) - centers[place]
                 pulls[place] += pull * residual
                 spreads[place] += stretch * residual
             distances[row] = distance
@@ -154,7 +155,7 @@ def _measure_row(rows: Any, row: int, centers: Any, label: int, axes: Any, width
         distance, along = sum_lanes(squares), sum_lanes(alongs)
     for rest in range(width % BLOCK):
         column = np.uintp(blocked + rest)
-        residual = rows[np.uintp(row), column] - centers[np.uintp(label), column]
+        residual = widen(rows[np.uintp(row), column]) - centers[np.uintp(label), column]
         distance += residual * residual
         if axes is not None:
             along += residual * axes[np.uintp(label), column]
@@ -173,7 +174,7 @@ def _tally_row(job: Job, number: int, margin: float, totals: np.ndarray, width: 
         for d in range(0, blocked, BLOCK):
             add_weighted(totals, at_total + d, load_block(rows, at_row + d), weight)
         for rest in range(width % BLOCK):
-            flat[np.uintp(at_total + blocked + rest)] += weight * rows[row, np.uintp(blocked + rest)]
+            flat[np.uintp(at_total + blocked + rest)] += weight * widen(rows[row, np.uintp(blocked + rest)])
         flat[np.uintp(at_total + width)] += weight
         flat[np.uintp(at_total + width + 1)] += weight * distance
         flat[np.uintp(at_total + width + 2)] += weight * margin if len(centers) > 1 else 0.0
@@ -192,10 +193,10 @@ def _measure_in_float64(
     for number in range(start, stop):
         row, label, square = np.uintp(number), np.uintp(labels[number]), 0.0
         for d in range(rows.shape[1]):
-            square += (rows[row, d] - centers[label, d]) ** 2
+            square += (widen(rows[row, d]) - centers[label, d]) ** 2
         squares[row] = square
         for d in range(rows.shape[1] if len(offsets) else 0):
-            offsets[label, d] += weights[row] * (rows[row, d] - centers[label, d])
+            offsets[label, d] += weights[row] * (widen(rows[row, d]) - centers[label, d])
 
 
 @borrowing
@@ -203,6 +204,6 @@ def add_column_sums(rows: np.ndarray, origin: np.ndarray, sums: np.ndarray, squa
     """Add each of N x D values, less its column's `origin`, to the float64 `sums`, and its square to `squares`."""
     for row in range(len(rows)):
         for column in range(len(origin)):
-            gap = rows[row, column] - origin[column]
+            gap = widen(rows[row, column]) - origin[column]
             sums[column] += gap
             squares[column] += gap * gap
