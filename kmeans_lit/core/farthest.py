@@ -24,7 +24,7 @@ def farthest_rows(batch: PointBatch, labels: Tensor, distances: Tensor, ranks: T
     count = min(count, MOST_FAR_ROWS, 1 + MOST_CELLS // width)
     slots = distances.new_zeros(batch.world.size, count, width, dtype=torch.float64)
     weights = torch.ones_like(ranks) if batch.weights is None else batch.weights[: len(ranks)]
-    rows = (ranks * (weights > 0)).topk(min(count, len(ranks))).indices
+    rows = (ranks * (weights > 0)).topk(min(count, len(ranks))).indices.sort().values  # ties go by position
     mine = slots[batch.world.rank, : len(rows)]
     mine[:, :-EXTRAS], mine[:, WEIGHT] = batch.points[rows], weights[rows]
     mine[:, LABEL], mine[:, DISTANCE] = labels[rows], distances[rows] * (weights[rows] > 0)

@@ -36,6 +36,8 @@ class Fitter:
     Every process makes the same calls, each with its own share of the rows, and all hold the same model.
     """
 
+    rows: int | None = None  # of the input, if known. They choose the kernel, as a process's share of a batch must not.
+
     def __init__(self, params: Hyperparameters, model: Model | None = None, requests: Requests | None = None) -> None:
         self.params, self.model, self.requests, self.held = params, model, requests or Requests(), HeldBatches()
         self.begin(World(), torch.device("cpu"), resume=True)
@@ -131,7 +133,7 @@ class Fitter:
         if (zero := scaler.zero_rows(points)) is not None:  # they should pull no center
             directed = (~zero).double()
             weights = directed if weights is None else weights * directed
-        kernel = kernel_for(self.params.kernel, points, self.params.k)
+        kernel = kernel_for(self.params.kernel, points, self.params.k, self.rows)
         return PointBatch(points, weights, kernel, self.world, self.requests.votes())
 
     def given_centers(self) -> Tensor | None:

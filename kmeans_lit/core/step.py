@@ -46,8 +46,10 @@ class PointBatch:
         return distances if self.weights is None else distances * self.weights
 
     def some(self, rows: int) -> "PointBatch":
-        """Return at most so many of all processes' rows, evenly spaced."""
-        spaced = slice(None, None, 1 + len(self.points) * self.world.size // rows)
+        """Return at most so many of all processes' rows, evenly spaced. They are the same however they are shared."""
+        counts = self.world.all_gather(len(self.points))
+        stride = 1 + sum(counts) // rows
+        spaced = slice(-sum(counts[: self.world.rank]) % stride, None, stride)
         weights = None if self.weights is None else self.weights[spaced].contiguous()
         return replace(self, points=self.points[spaced].contiguous(), weights=weights)
 
@@ -58,25 +60,28 @@ class PointBatch:
 
     def step_totals(self, assigner: Assigner, axes: Tensor) -> Measurement:
         """Measure the batch for a mini-batch step. The `sums` are the pulls and the spreads of `StepTotals`."""
-        found, centers = assigner.step_totals(self.points, self.weights, axes), assigner.centers
-        return self.summed(centers, found.labels, found.distances, found.extras, [found.pulls, found.spreads])
+        total = assigner.step_totals if self.world.size == 1 else assigner.partial_totals
+        labels, distances, pulls, spreads, extras = total(self.points, self.weights, axes)
+        found = self.summed(assigner.centers, labels, distances, extras, [pulls, spreads])
+        return found._replace(sums=[part.to(axes.dtype) for part in found.sums])
 
     def summed(
         self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor]
     ) -> Measurement:
         """Add up the processes' totals in one all-reduce, and read the few numbers that the host decides by."""
+        kernel, counts, shared = self.kernel, [len(self.points), *self.votes], None
+        if self.world.size > 1:
+            shared = send(torch.tensor(counts, dtype=torch.float64), extras.device)
+            shared, extras, *sums = self.world.all_reduce(shared, extras, *sums)
+            kernel = TiledAssigner  # all must round alike, though one with few rows may have another kernel
         # Results go straight to their places, since joining or casting them would take more launches.
         numbers, squares = extras.new_empty(2 * EXTRAS + 1), extras.new_empty(len(centers))
         lengths = centers.norm(dim=1)
         torch.sum(extras, 0, out=numbers[:EXTRAS])
         torch.mv(extras.T, torch.mul(lengths, lengths, out=squares), out=numbers[EXTRAS:-1])
         torch.amax(extras[:, ERROR], 0, out=numbers[-1])
-        kernel, counts = self.kernel, [len(self.points), *self.votes]
-        if self.world.size > 1:
-            numbers = torch.cat([numbers, send(torch.tensor(counts, dtype=torch.float64), extras.device)])
-            numbers, extras, *totals = self.world.all_reduce(numbers, extras, *sums)
-            sums = [total.to(own.dtype) for total, own in zip(totals, sums, strict=True)]
-            kernel, counts = TiledAssigner, []  # all must round alike, though one with few rows has another kernel
+        if shared is not None:
+            numbers, counts = torch.cat([numbers, shared]), []
         weight, inertia, _, magnitude, _, _, worst, rows, *votes = numbers.tolist() + counts
         return Measurement(
             centers, labels, distances, extras, sums, kernel, int(rows), weight, inertia, worst, magnitude, votes

@@ -51,7 +51,7 @@ def _sizes_that_pay(centers: Tensor, routes: Routes | None, batch: PointBatch) -
 
 def _alignment(subspace: Subspace, batch: PointBatch, nearest: Tensor) -> float:
     """Return the usual cosine between the rests of the points and of their `nearest` centers."""
-    offsets = torch.stack([batch.points.float(), nearest]) - subspace.origin
+    offsets = torch.cat(batch.world.all_gather(torch.stack([batch.points.float(), nearest])), 1) - subspace.origin
     with threads_for(0):
         rests = offsets - offsets @ subspace.basis.T @ subspace.basis
         return float(torch.cosine_similarity(*rests).nanmedian().nan_to_num().clamp(0, 1))

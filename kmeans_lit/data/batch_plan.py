@@ -15,11 +15,11 @@ GPU_BATCH_BYTES = 2**28
 STEP_WORK, GPU_STEP_WORK = 2**24, 2**36  # multiply-adds that take about as long as a step's own overhead
 LEAST_STEPS = 16  # in a pass of mini-batches, however much that overhead is
 ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not smaller than K
-SHARED_ROWS = 8  # per cluster and process, so that a step's work outweighs its all-reduce
+SHARED_ROWS = 8  # per cluster and GPU, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
 PAGE = 2**14  # blocks whose order is worked out at once, since a call of `permute` costs as much as a small step
-LANES, LANES_PER_PROCESS = 32, 8  # the larger applies. Each holds an open row group.
+LANES, LANES_PER_CARD = 32, 8  # the larger applies. Each holds an open row group.
 LANE_ROWS = 16  # the least that a lane gives to a batch
 
 
@@ -86,16 +86,17 @@ class BatchPlan:
         groups: tuple[int, ...] = (),
         least: int = 1,
     ) -> "BatchPlan":
+        cards = world_size if gpu else 1  # on CPUs the batches, and so the results, must not depend on the processes
         if batch_size is None:
-            batch_size = world_size * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
+            batch_size = (cards * GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
                 worth_a_step = (GPU_STEP_WORK if gpu else STEP_WORK) // (k * (width + 4))
                 planned = max(int(window_rows(rows, k) / STEPS_PER_WINDOW), worth_a_step)
                 batch_size = min(batch_size, planned, math.ceil(rows / LEAST_STEPS))
-            per_cluster = ROWS_PER_CLUSTER if world_size == 1 else SHARED_ROWS * world_size
-            batch_size = max(batch_size, k * per_cluster, SMALLEST_BATCH, least)
+            per_cluster = ROWS_PER_CLUSTER if cards == 1 else SHARED_ROWS * cards
+            batch_size = max(batch_size, k * per_cluster, SMALLEST_BATCH, least * cards)
         if groups and batch_size < rows and (mixed or world_size > 1):
-            lanes = max(LANES, LANES_PER_PROCESS * world_size) if mixed else world_size
+            lanes = max(LANES, LANES_PER_CARD * cards, world_size) if mixed else world_size
             lanes = max(1, min(lanes, len(groups), batch_size // LANE_ROWS))
             return cls(rows, batch_size, 0, seed, groups, lanes)
         if not mixed or batch_size >= rows:
@@ -116,20 +117,28 @@ class BatchPlan:
             return self._lane_ranges(step, world)
         shuffled = shuffled and self.block > 0
         blocks = math.ceil(self.rows / self.block) if shuffled else self.rows
-        mine = range(blocks * step // len(self), blocks * (step + 1) // len(self))
-        mine = mine[world.share(len(mine))]
+        turns = range(blocks * step // len(self), blocks * (step + 1) // len(self))
+        mine = world.share(len(turns))
         if not shuffled:
-            return np.array([mine.start]), np.array([mine.stop])
-        pages = [_page_of_order(page, blocks, self.seed) for page in range(mine.start // PAGE, mine.stop // PAGE + 1)]
-        order = np.concatenate(pages)[mine.start % PAGE :][: len(mine)]
-        starts = np.sort(order) * self.block
+            return np.array([turns[mine].start]), np.array([turns[mine].stop])
+        pages = [_page_of_order(page, blocks, self.seed) for page in range(turns.start // PAGE, turns.stop // PAGE + 1)]
+        order = np.concatenate(pages)[turns.start % PAGE :][: len(turns)]
+        starts = np.sort(order)[mine] * self.block
         return starts, np.minimum(starts + self.block, self.rows)
+
+    def in_lane_order(self, rows: np.ndarray) -> np.ndarray:
+        """Return the order that sorts these row numbers by lane, as the processes' shares of a batch are."""
+        turns = self._group_order.argsort()[np.cumsum(self.groups).searchsorted(rows, side="right")]
+        return turns.argsort(kind="stable")
+
+    @cached_property
+    def _group_order(self) -> np.ndarray:
+        return permute(np.arange(len(self.groups)), len(self.groups), (self.seed, 3))
 
     @cached_property
     def _line(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Line up the groups. Return their edges in the line, how far each is from its place, and the lanes' edges."""
-        sizes = np.array(self.groups)
-        order = permute(np.arange(len(sizes)), len(sizes), (self.seed, 3))
+        sizes, order = np.array(self.groups), self._group_order
         edges = np.append(0, sizes[order].cumsum())
         even = np.arange(self.lanes + 1) * self.rows // self.lanes
         return edges, sizes.cumsum()[order] - edges[1:], edges[np.searchsorted(edges[:-1] + edges[1:], 2 * even)]

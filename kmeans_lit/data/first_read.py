@@ -280,4 +280,5 @@ def start_fit(fitter: Fitter, dataset: Dataset, progress: bool = False) -> None:
     if dataset.nonzeros is not None:
         fitter.params.require_dense()
     require_rows(fitter.params.k, dataset.survey.count)
+    fitter.rows = dataset.survey.count
     fitter.start(dataset.survey, lambda size: _draw(dataset, fitter.world, fitter.params.seed, progress, size)[:2])

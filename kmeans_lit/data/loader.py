@@ -23,7 +23,7 @@ from kmeans_lit.data.batch_plan import BATCH_BYTES, GPU_BATCH_BYTES, BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.gpus import free_bytes
-from kmeans_lit.io.matrix import ArrayMatrix
+from kmeans_lit.io.matrix import ArrayMatrix, positions
 from kmeans_lit.kernels.sparse import least_step_rows
 from kmeans_lit.parallel.distributed import World
 
@@ -59,6 +59,9 @@ class Batches:
                 batch = self.dataset.locate(starts, stops)
             else:
                 batch = self.dataset.read(starts, stops, pinned=self.pinned)
+            if self.plan.lanes and shuffled and not self.pinned:  # one process must see the order that several do
+                rows = positions(starts, stops)[slice(None) if batch.kept is None else batch.kept]
+                batch = batch.select(torch.from_numpy(self.plan.in_lane_order(rows)))
             batch.last = step == len(self.plan) - 1
             return batch
         batch = self.dataset.read_span(range(starts[0], stops[0]), self.pinned)
@@ -179,7 +182,7 @@ def plan_training(dataset: Dataset, params: Hyperparameters, world: World, devic
     (rows, width), k = dataset.shape, params.k
     if dataset.nonzeros is None and settles_at_start(rows, width, params):
         mixed = False  # whole passes gain nothing from small batches
-    least = world.size * least_step_rows(k, width, dataset.nonzeros)
+    least = least_step_rows(k, width, dataset.nonzeros)
     return BatchPlan.choose(rows, dataset.row_cells, k, batch_size, mixed, gpu, params.seed, world.size, groups, least)
 
 

@@ -20,13 +20,16 @@ WIDE_ROW = 32  # columns that count as one more row
 TINY_WORK = 2**16  # rows x K below which plain torch is done before Numba or Triton has loaded
 
 
-def kernel_for(name: str, points: Tensor, k: int) -> type[Assigner]:
-    """Return the kernel for these points and `k` centers. Sparse points have only one, whatever the `name`."""
+def kernel_for(name: str, points: Tensor, k: int, rows: int | None = None) -> type[Assigner]:
+    """Return the kernel for `k` centers and these points, which may be some of a job's `rows`.
+
+    Sparse points have only one, whatever the `name`.
+    """
     if is_sparse(points):
         from kmeans_lit.kernels.sparse.assigner import SparseAssigner
 
         return SparseAssigner
-    work = len(points) * k * max(1, points.shape[1] // WIDE_ROW)
+    work = (rows or len(points)) * k * max(1, points.shape[1] // WIDE_ROW)
     return choose_kernel(name, points.device, work, points.dtype)
 
 

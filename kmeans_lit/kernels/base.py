@@ -103,6 +103,10 @@ class Assigner(ABC):
             axes: K x D, like the centers. Only their directions count, and an axis of zeros gives a spread of zeros.
         """
 
+    def partial_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        """Like `step_totals`, for one process's share of a step. The sums may be float64, to be rounded only once."""
+        return self.step_totals(rows, weights, axes)
+
     @staticmethod
     def ema_update(
         centers: Tensor, pulls: Tensor, spreads: Tensor, extras: Tensor, counts: Tensor, axes: Tensor, averages: Tensor,

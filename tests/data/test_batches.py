@@ -30,7 +30,7 @@ def test_a_pass_counts_every_row_once_in_the_same_batches_for_any_team(rows, bat
     for step in range(len(plan)):
         shares = [positions(*plan.ranges(step, World(rank, size))) for rank in range(size)]
         seen.append(np.concatenate(shares))
-        assert sorted(seen[-1]) == positions(*plan.ranges(step, World())).tolist() and len(seen[-1]) <= plan.batch_size
+        assert list(seen[-1]) == positions(*plan.ranges(step, World())).tolist() and len(seen[-1]) <= plan.batch_size
     assert sorted(np.concatenate(seen)) == list(range(rows))
 
 
@@ -42,12 +42,21 @@ def test_lanes_count_every_row_once_and_give_a_group_to_one_process_in_order(gro
     for step, shares in enumerate(zip(*seen, strict=True)):
         batch = np.sort(np.concatenate(shares)).tolist()
         assert batch == positions(*plan.ranges(step, World())).tolist() and 0 < len(batch) <= plan.batch_size
+        if plan.lanes:
+            by_lane = np.concatenate([share[plan.in_lane_order(share)] for share in shares])
+            assert list(by_lane) == list(np.take(batch, plan.in_lane_order(np.array(batch))))
     by_process = [np.concatenate(steps) for steps in seen]
     assert sorted(np.concatenate(by_process)) == list(range(rows))
     for mine in by_process if plan.lanes else []:
         group = np.searchsorted(np.cumsum(groups), mine, side="right")
         assert np.take(groups, np.unique(group)).sum() == len(mine)
         assert (np.diff(mine[np.argsort(group, kind="stable")]) > 0).all()
+
+
+@pytest.mark.parametrize(("rows", "k"), [(10**5, 4096), (10**9, 10), (10**9, 10**5)])
+def test_the_default_batches_on_cpus_are_the_same_for_any_team(rows, k):
+    for groups in (), (rows // 100,) * 100:
+        assert len({BatchPlan.choose(rows, 768, k, None, True, False, 0, size, groups) for size in (1, 2, 32)}) == 1
 
 
 def test_a_batch_draws_on_the_whole_input():

@@ -53,6 +53,20 @@ def test_any_number_of_processes_gives_one_answer(start, port, launch):
         assert_like_one_process(next(Path("many").glob(f"*{algorithm}")), algorithm)
 
 
+def test_routed_mini_batches_give_the_same_bits_on_any_number_of_processes(start):
+    """Rows near a plane of 12 dimensions are searched in a subspace, and have no clusters to hold the centers still."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((12_001, 12)) @ rng.standard_normal((12, 256)) + rng.normal(0, 0.3, (12_001, 256))
+    rows[::3000] *= 50
+    np.save("wide.npy", rows.astype(np.float32))
+    options = ["k=1024", "data.path=wide.npy", "data.holdout=0.1", "model.sample_size=3000", "trainer.max_epochs=3"]
+    options += ["model.tree=[30,5]", "results.sample=2000", "logger=none"]
+    for devices in (1, 3):
+        finish(start(TRAIN, *options, f"trainer.devices={devices}", f"out={devices}"))
+    for name in ("centers", "labels", "tree", "sample"):
+        assert Path(f"1/{name}.npy").read_bytes() == Path(f"3/{name}.npy").read_bytes()
+
+
 def test_few_rows_no_rows_and_a_mistake_that_one_process_meets(start):
     np.save("five.npy", [[0.0], [0.1], [9], [9.1], [0.2]])
     np.save("nan.npy", [[0.0], [1], [2], [np.nan]])

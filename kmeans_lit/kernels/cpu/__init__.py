@@ -87,14 +87,20 @@ class NumbaAssigner(Assigner):
         return Assignment(torch.from_numpy(job.labels), torch.from_numpy(job.distances), totals)
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
-        # With routes or a subspace a search may change a label, so the number of rows must not choose it.
-        (k, width), staged = self.centers.shape, self.routes or self.subspace or self._screens(len(rows))
+        return self._step_totals(rows, weights, axes, np.float32)
+
+    def partial_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
+        return self._step_totals(rows, weights, axes, np.float64)
+
+    def _step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor, dtype: type) -> StepTotals:
+        # A rough search may change a label, so the number of rows, which is one process's, must not choose it.
+        (k, width), staged = self.centers.shape, self.routes or self.subspace or screens(*self.centers.shape)
         job = self._job(rows.float() if staged else rows, weights, keeps_margins=True)
         if staged:
             self._label(job, [self._rough_search])
         else:
             score_all(job, self._packed, self._prices, NO_TOTALS)
-        sums = np.empty((k, width), np.float32), np.empty((k, width), np.float32), np.empty((k, EXTRAS))
+        sums: tuple = np.empty((k, width), dtype), np.empty((k, width), dtype), np.empty((k, EXTRAS))
         pull_clusters(job, axes.contiguous().numpy(), *sums)
         return StepTotals(*map(torch.from_numpy, (job.labels, job.distances, *sums)))
 

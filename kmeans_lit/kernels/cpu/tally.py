@@ -11,10 +11,10 @@ from kmeans_lit.kernels.cpu.simd import (
     LINE,
     add_weighted,
     load_block,
+    multiply,
     multiply_add,
     prefetch,
     splat_block,
-    store,
     subtract,
     sum_lanes,
     widen,
@@ -46,7 +46,10 @@ def tally_clusters(job: Job, totals: np.ndarray) -> None:
 
 
 def pull_clusters(job: Job, axes: np.ndarray, pulls: np.ndarray, spreads: np.ndarray, extras: np.ndarray) -> None:
-    """Measure the job's rows and overwrite the sums of a step, a cluster at a time while its own are in cache."""
+    """Measure the job's rows and overwrite the sums of a step, a cluster at a time while its own are in cache.
+
+    The terms are float32 and are added in float64. That is nearly always exact, and so the same in any order.
+    """
     (count, width), k = job.rows.shape, len(pulls)
     work = VALUE_WORK * (width + LINE) * (1 + count // k)
     spread(_pull_clusters, k, work, job, axes, pulls, spreads, extras, *sort_by_label(job.labels, k))
@@ -66,17 +69,17 @@ def sort_by_label(labels: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return order, bounds
 
 
-@borrowing
+@compiled()
 def _pull_clusters(
     job: Job, axes: Any, pulls: Any, spreads: Any, extras: Any, order: Any, bounds: Any, start: int, stop: int
 ) -> None:
     rows, centers, weights, _, distances, margins = job
     width = rows.shape[1]
-    blocked = width - width % BLOCK
+    blocked, sums = width - width % BLOCK, np.empty((2, width))
     for j in range(start, stop):
         length = mass = error = utility = 0.0
         for d in range(width):
-            pulls[np.uintp(j), d] = spreads[np.uintp(j), d] = 0
+            sums[0, d] = sums[1, d] = 0
             length += np.float64(axes[np.uintp(j), d]) ** 2
         inverse = 1 / np.sqrt(length) if length > 0 else 0.0
         for at in range(bounds[j], bounds[j + 1]):
@@ -87,17 +90,18 @@ def _pull_clusters(
             weight = weights[row] if len(weights) else 1.0
             pull, stretch = np.float32(weight), np.float32(weight * inverse * along)
             for d in range(0, blocked, BLOCK):
-                cell = at_center + d
-                residuals = subtract(load_block(rows, at_row + d), load_block(centers, cell))
-                store(pulls, cell, multiply_add(residuals, splat_block(pull), load_block(pulls, cell)))
-                store(spreads, cell, multiply_add(residuals, splat_block(stretch), load_block(spreads, cell)))
+                residuals = subtract(load_block(rows, at_row + d), load_block(centers, at_center + d))
+                add_weighted(sums, d, multiply(residuals, splat_block(pull)), 1.0)
+                add_weighted(sums, width + d, multiply(residuals, splat_block(stretch)), 1.0)
             for rest in range(width % BLOCK):
-                place = np.uintp(j), np.uintp(blocked + rest)
-                residual = widen(rows[row, place[1]]) - centers[place]
-                pulls[place] += pull * residual
-                spreads[place] += stretch * residual
+                column = np.uintp(blocked + rest)
+                residual = widen(rows[row, column]) - centers[np.uintp(j), column]
+                sums[0, column] += pull * residual
+                sums[1, column] += stretch * residual
             distances[row] = distance
             mass, error, utility = mass + weight, error + weight * distance, utility + weight * margins[row]
+        for d in range(width):
+            pulls[np.uintp(j), d], spreads[np.uintp(j), d] = sums[0, d], sums[1, d]
         extras[j, WEIGHT], extras[j, ERROR], extras[j, UTILITY] = mass, error, utility if len(centers) > 1 else 0.0
 
 
