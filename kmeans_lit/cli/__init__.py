@@ -48,7 +48,6 @@ main options (the first value is the default; --cfg job lists all):
   model.distance=euclidean|cosine
   model.balance=false|true              clusters of about equal size, for an index
   model.min_size=N  model.max_size=N    bounds on every cluster's rows
-  model.balance=false|true              lists of even length, for an index
   model.levels=M  model.parts=M         residual or product codebooks
   model.tree=[N,M]  results.sample=N    levels above the K clusters; an even sample of the rows
   results.duplicates=0.95  results.keep_by=COLUMN    mark near copies; which of them to keep
