@@ -212,13 +212,12 @@ class BlankRows:
         self.expected: dict[Table, int] = {}
 
     def add(self, table: Table, block: CellBlock) -> None:
-        ends = block.places if block.ends is None else block.ends
-        expected = np.append(self.expected.get(table, table.first_place), ends[:-1] + 1)
+        expected = np.append(self.expected.get(table, table.first_place), block.last_lines[:-1] + 1)
         gaps = block.places - expected
         if not self.count and gaps.any():
             self.first = table.locate(expected[gaps > 0][0])
         self.count += int(gaps.sum())
-        self.expected[table] = ends[-1] + 1
+        self.expected[table] = block.last_lines[-1] + 1
 
     def notes(self) -> list[str]:
         rows = counted(self.count, "blank row")

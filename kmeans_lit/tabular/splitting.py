@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kmeans_lit.config import DataConfig
@@ -12,8 +13,6 @@ from kmeans_lit.tabular.cells import DECIMAL_MARKS, is_number_like
 MAX_LINE_BYTES = 2 << 20
 SPACES = " "  # stands for any run of spaces and tabs
 DELIMITERS = {"tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": SPACES}
-
-Lines = list[tuple[int, str]]
 
 _OPENING = r"(?:(?:np\.)?array\(|tensor\()?\[+\s*"
 _NUMBER = r"(?:np\.\w+\()?(?:[-+]?\.?\d[\d.eE+-]*|nan|NaN|null|None|\.\.\.)\)?"
@@ -38,51 +37,51 @@ def usual_width(rows: list[TextRow]) -> int:
     return Counter(len(row.cells) for row in reversed(numeric)).most_common(1)[0][0]
 
 
-def split_head(name: str, lines: Lines, config: DataConfig) -> tuple[str, list[TextRow]]:
-    """Return the delimiter, and the rows that are not blank."""
+def split_head(name: str, lines: list[str], config: DataConfig) -> tuple[str, list[TextRow]]:
+    """Return the delimiter, and the rows that are not blank. The `lines` follow those of data.skip_rows."""
     # A vector in brackets stands for one number, or its commas and spaces would pass for the delimiter.
-    text = VECTOR.sub("0", whole := "".join(text for _, text in lines))
-    plain = lines if text == whole else list(zip((line for line, _ in lines), text.split("\n"), strict=False))
-    delimiter = _find_delimiter(name, plain, config)
-    if not (rows := _split(lines, delimiter)):
+    delimiter = _find_delimiter(name, VECTOR.sub("0", "".join(lines)).split("\n"), config)
+    if not (rows := _filled_rows(lines, delimiter, 1 + (config.skip_rows or 0))):
         raise UserError(f"{name} is empty{' after data.skip_rows' if config.skip_rows else ''}.")
     return delimiter, _with_numbers_for_vectors(name, rows)
 
 
-def _split(lines: Lines, delimiter: str) -> list[TextRow]:
-    """Arrow reads only rows of one width, which titles are not."""
+def split_rows(lines: Iterable[str], delimiter: str, first: int) -> Iterator[TextRow]:
+    """Yield rows of any width. The lines are numbered from `first`."""
     csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
-    texts = (text.replace("\t", " ").strip() if delimiter == SPACES else text for _, text in lines)
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=delimiter == SPACES)
-    rows, start = [], 0
+    if delimiter == SPACES:
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter == SPACES), 0
     for cells in reader:
-        if any(cell.strip() for cell in cells):
-            rows.append(TextRow(lines[start][0], cells, reader.line_num - start))
+        yield TextRow(first + start, cells, reader.line_num - start)
         start = reader.line_num
-    return rows
 
 
-def _find_delimiter(name: str, lines: Lines, config: DataConfig) -> str:
+def _filled_rows(lines: list[str], delimiter: str, first: int = 0) -> list[TextRow]:
+    return [row for row in split_rows(lines, delimiter, first) if "".join(row.cells).strip()]
+
+
+def _find_delimiter(name: str, lines: list[str], config: DataConfig) -> str:
     if config.delimiter is not None:
         delimiter = DELIMITERS.get(config.delimiter, config.delimiter)
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
             raise UserError("data.delimiter must be comma, semicolon, tab, space, pipe or one ASCII character.")
         return delimiter
     tables = {delimiter: _regular_rows(lines, delimiter) for delimiter in ("\t", ";", "|", ",", SPACES)}
-    if DECIMAL_MARKS.get(config.decimal or "") == "," and not any('"' in text for _, text in lines):
+    if DECIMAL_MARKS.get(config.decimal or "") == "," and '"' not in "".join(lines):
         tables[","] = []
     numbers = {delimiter: sum(map(is_number_like, _cells(rows))) for delimiter, rows in tables.items()}
     best = max("\t;|,", key=lambda delimiter: (numbers[delimiter], bool(tables[delimiter])))
     if numbers[SPACES] and _spaces_fit_better(best, tables[best], tables[SPACES]):
         return SPACES
     if best == "," and config.decimal is None:
-        _refuse_lone_decimal_commas(name, lines, tables[best])
+        _refuse_lone_decimal_commas(name, lines, tables[best], 1 + (config.skip_rows or 0))
     return best if tables[best] else ";"  # one column, in which a comma is a decimal mark
 
 
-def _regular_rows(lines: Lines, delimiter: str) -> list[TextRow]:
+def _regular_rows(lines: list[str], delimiter: str) -> list[TextRow]:
     """Return the rows of the usual width, or none if the delimiter does not split most rows."""
-    rows = _split(lines, delimiter)
+    rows = _filled_rows(lines, delimiter)
     if not rows or (width := usual_width(rows)) == 1:
         return []
     later = rows[len(rows) // 2 :]
@@ -111,14 +110,12 @@ def _spaces_fit_better(rival: str, by_rival: list[TextRow], by_spaces: list[Text
     return all(is_number_like(cell) for cell in cells if rival in cell or rival == "\t")
 
 
-def _refuse_lone_decimal_commas(name: str, lines: Lines, rows: list[TextRow]) -> None:
+def _refuse_lone_decimal_commas(name: str, lines: list[str], rows: list[TextRow], first: int) -> None:
     """One name above pairs of digits is more likely one column of decimals than a title above two."""
-    texts = dict(lines)
-    if not rows or not all(re.fullmatch(r"-?\d+,\d+", texts[row.line].strip()) for row in rows):
-        return
-    if any(text.strip() and "," not in text for _, text in lines):
+    are_pairs = rows and all(re.fullmatch(r"-?\d+,\d+", lines[row.line].strip()) for row in rows)
+    if are_pairs and any(line.strip() and "," not in line for line in lines):
         raise UserError(
-            f"{name}, line {rows[0].line}: '{texts[rows[0].line].strip()}' may be one number or two. "
+            f"{name}, line {first + rows[0].line}: '{lines[rows[0].line].strip()}' may be one number or two. "
             "Say which: data.decimal=comma or data.delimiter=comma."
         )
 

@@ -34,16 +34,20 @@ class CellBlock:
     def __len__(self) -> int:
         return len(self.places)
 
+    @property
+    def last_lines(self) -> np.ndarray:
+        return self.places if self.ends is None else self.ends
+
     def part(self, start: int, stop: int) -> "CellBlock":
         columns = {column: cells[start:stop] for column, cells in self.columns.items()}
-        return CellBlock(columns, self.places[start:stop], None if self.ends is None else self.ends[start:stop])
+        return CellBlock(columns, self.places[start:stop], self.last_lines[start:stop])
 
     def where(self, keep: np.ndarray) -> "CellBlock":
         if keep.all():
             return self
         mask = pa.array(keep)
         columns = {column: cells.filter(mask) for column, cells in self.columns.items()}
-        return CellBlock(columns, self.places[keep], None if self.ends is None else self.ends[keep])
+        return CellBlock(columns, self.places[keep], self.last_lines[keep])
 
 
 class Table:

@@ -67,9 +67,9 @@ class TextFile:
             raise damaged(self.name, "a gzip file", error) from error
 
     @contextmanager
-    def text(self) -> Iterator[TextIO]:
+    def text(self, newline: str | None = None) -> Iterator[TextIO]:
         with self.binary() as file:
-            yield io.TextIOWrapper(file, "utf-8-sig" if self.encoding == "utf-8" else self.encoding)
+            yield io.TextIOWrapper(file, "utf-8-sig" if self.encoding == "utf-8" else self.encoding, newline=newline)
 
     def head(self) -> list[str]:
         """Return the first lines that are not blank."""
@@ -83,7 +83,7 @@ class TextFile:
                 if len(rest := text.readline(MOST_LINE_CHARACTERS)) == MOST_LINE_CHARACTERS:
                     raise UserError(f"{self.name} has a line over the limit of 64 MB. Give each row a line of its own.")
                 lines = (block + rest).removesuffix("\n").split("\n")
-                if filled := [row for row, line in enumerate(lines) if line.strip(" \t\x1a")]:
+                if filled := [row for row, line in enumerate(lines) if line.strip(" \t\f\x1a")]:
                     yield first + np.array(filled), [lines[row] for row in filled]
                 first += len(lines)
 
