@@ -112,14 +112,14 @@ def test_it_is_added_to_a_finished_run_and_changes_nothing_else():
 
 def test_two_processes_draw_the_same_texts_and_predict_describes_too(start):
     rng, truth = np.random.default_rng(0), np.arange(4500) % 3
-    save([" ".join(f"word{at}" for at in rng.integers(40 * topic, 40 * topic + 40, 5)) for topic in truth], truth)
+    texts = [" ".join(f"word{at}" for at in rng.integers(40 * topic, 40 * topic + 40, 5)) for topic in truth]
+    save(texts, truth, id=[f"doc-{row}" for row in range(len(texts))])
     summary = run()
     finish(start(TRAIN, "k=3", "data.path=corpus.parquet", "results.describe=text", "trainer.devices=2", "out=two"))
     data, results = DataConfig(path="corpus.parquet"), ResultsConfig(describe="text")
-    assert (
-        jobs.predict(PredictConfig("out/model.ckpt", "new", data=data, results=results))["profiles"]
-        == summary["profiles"]
-    )
+    predicted = jobs.predict(PredictConfig("out/model.ckpt", "new", data=data, results=results))
+    assert predicted["profiles"] == summary["profiles"] and predicted["id_column"] == "id"
+    assert predicted["representative_ids"] == [f"doc-{row}" for row in summary["representatives"]]
     assert len({Path(out, "descriptions.csv").read_bytes() for out in ("out", "two", "new")}) == 1
 
 

@@ -15,6 +15,7 @@ from kmeans_lit.report.csv_files import write_table_csv
 from kmeans_lit.runs.results.external_sort import sorted_by
 from kmeans_lit.runs.results.label_files import read_back
 from kmeans_lit.runs.results.outputs import Stage
+from kmeans_lit.runs.results.profiling import name_representatives
 from kmeans_lit.runs.results.result_table import own_column
 from kmeans_lit.tabular.table import as_plain, plain_type
 
@@ -56,6 +57,7 @@ def write_descriptions(column: str, stage: Stage) -> None:
         profiles.setdefault(cluster, {"cluster": cluster}).update(description=description, words=own, text=text)
         lines.append({"cluster": cluster, "rows": summary["sizes"][cluster], "words": ", ".join(own), "text": text})
     summary |= {"text_column": column, "profiles": [profiles[cluster] for cluster in sorted(profiles)]}
+    name_representatives(stage)  # `predict` draws no picture, which would have
     write_table_csv(stage.folder / DESCRIPTIONS, [pa.Table.from_pylist(lines)])
 
 

@@ -16,7 +16,7 @@ from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED, ColumnProfil
 from kmeans_lit.report.snapshot import profiled
 from kmeans_lit.runs.results.column_totals import preparation_of
 from kmeans_lit.runs.results.label_files import read_back
-from kmeans_lit.runs.results.outputs import Stage
+from kmeans_lit.runs.results.outputs import RowIds, Stage
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.personal import is_personal
 from kmeans_lit.tabular.preparation import PreparedColumn
@@ -50,11 +50,16 @@ def write_picture(in_sweep: bool, stage: Stage) -> str | None:
     summary["outliers"] = small_clusters(summary["sizes"], measures.weights.tolist())
     if measures.columns is None and (scaler.cosine or summary.get("cells_filled")):
         summary["centers_only"] = True  # of wide rows, only the means of the filled-in or normalized ones are known
-    if (ids := stage.ids) is not None:
+    name_representatives(stage)
+    return write_clusters(stage.folder, view, summary)
+
+
+def name_representatives(stage: Stage) -> None:
+    """Add their ids to the summary, if the input has any that are not personal."""
+    if ids := stage.ids or RowIds.of(stage.dataset.source, stage.summary["representatives"]):
         values = ids.values(lambda blocks: stage.tracked("Finding representatives", blocks))
         if not is_personal(ids.column, values):
-            summary |= {"id_column": ids.column, "representative_ids": values}
-    return write_clusters(stage.folder, view, summary)
+            stage.summary |= {"id_column": ids.column, "representative_ids": values}
 
 
 def _as_array(rows: torch.Tensor) -> Any:
