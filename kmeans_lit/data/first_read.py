@@ -39,6 +39,17 @@ class _Tally(NamedTuple):
     weight: float
     moments: Moments
 
+    def plus(self, other: "_Tally") -> "_Tally":
+        return _Tally(*map(add, self, other))
+
+
+def _merge_in(merged: list[tuple[range, _Tally]], chunks: range, tally: _Tally) -> None:
+    """Tallies are added in pairs, then pairs of pairs, and so on. So they round alike whichever process has which."""
+    while merged and len(merged[-1][0]) == len(chunks) and chunks.stop % (2 * len(chunks)) == 0:
+        earlier_chunks, earlier = merged.pop()
+        chunks, tally = range(earlier_chunks.start, chunks.stop), earlier.plus(tally)
+    merged.append((chunks, tally))
+
 
 def surveyed(
     dataset: Dataset, world: World, progress: bool = False, identify: bool = True,
@@ -104,19 +115,24 @@ class _Reader:
         threads = dataset.readers if len(spans) > 1 and dataset.resident is None else 0
         if threads == 1 and not self.on_gpu:  # this thread would only wait for it
             threads = 0
-        count, weight, moments, checksums = 0, 0.0, Moments.of(torch.empty(0, width)), list[int]()
+        tallies, checksums = list[tuple[range, _Tally]](), list[int]()
         with world.failing_together():
             chunks = read_ahead(self._read_chunk, spans, threads)
             for span in tracked("Checking", spans, progress):
                 stored, sums, tally = next(chunks)
                 tally = tally or self._tally(self._upload(stored, span), span)
-                count, weight, moments = count + tally.rows, weight + tally.weight, moments + tally.moments
+                _merge_in(tallies, range(span.start // size, span.start // size + 1), tally)
                 checksums += sums
                 if self.places is not None:
                     wanted = self.places[slice(*np.searchsorted(self.places, [span.start, span.stop]))]
                     self.drawn.append(np.asarray(stored)[wanted - span.start])
-        shares = world.all_gather((count, weight, moments, checksums))
-        count, weight, moments, checksums = (reduce(add, parts) for parts in zip(*shares, strict=True))
+        shares, tallies, checksums = world.all_gather((tallies, checksums)), [], []
+        for their_tallies, their_checksums in shares:
+            checksums += their_checksums
+            for numbers, tally in their_tallies:
+                _merge_in(tallies, numbers, tally)
+        nothing = _Tally(0, 0.0, Moments.of(torch.empty(0, width)))
+        count, weight, moments = reduce(_Tally.plus, (tally for _, tally in tallies), nothing)
         _refuse_unusable(dataset, count, moments)
         mean, deviation = moments.mean_and_deviation(weight)
         described = json.dumps([total, width, checksums, dataset.source.classes])

@@ -42,20 +42,20 @@ def memory(folder: Path) -> None:
 def same_files(folder: Path) -> None:
     options = corpus(contexts()[:60_000], folder)
     subprocess.run(command(folder / "one", *options), check=True, capture_output=True)
-    # The centers depend on the number of processes, so two processes add the results to a fit by one.
+    subprocess.run(command(folder / "two", *options, "trainer.devices=2"), check=True, capture_output=True)
     fit = [option for option in options if not option.startswith(("results", "model.tree"))]
-    subprocess.run(command(folder / "two", *fit), check=True, capture_output=True)
-    two = command(folder / "two", *options, "resume=true", "trainer.devices=2")
-    subprocess.run(two, check=True, capture_output=True)
+    subprocess.run(command(folder / "added", *fit), check=True, capture_output=True)
+    added = command(folder / "added", *options, "resume=true", "trainer.devices=2")
+    subprocess.run(added, check=True, capture_output=True)
     killed = command(folder / "killed", *options, "resume=true", "checkpoint.every_steps=5")
     for sign in ("checkpoints/*.ckpt", ".kmeans-lit/staging/sample.npy"):  # in training, and among the results
         with subprocess.Popen(killed, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None and not any(file.stat().st_size for file in (folder / "killed").glob(sign)):
                 time.sleep(0.05)
             process.kill()
-    subprocess.run(killed, check=True, capture_output=True)
+    subprocess.run([*killed, "trainer.devices=2"], check=True, capture_output=True)
     names = [file.name for file in (folder / "one").iterdir() if file.suffix in (".npy", ".csv", ".parquet")]
-    for name in ("two", "killed"):
+    for name in ("two", "added", "killed"):
         same, other, missing = filecmp.cmpfiles(folder / "one", folder / name, names, shallow=False)
         print(f"{name}: the same in {sorted(same)}, and not in {sorted(other + missing)}")
 

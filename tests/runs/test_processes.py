@@ -60,9 +60,11 @@ def test_routed_mini_batches_give_the_same_bits_on_any_number_of_processes(start
     rows[::3000] *= 50
     np.save("wide.npy", rows.astype(np.float32))
     options = ["k=1024", "data.path=wide.npy", "data.holdout=0.1", "model.sample_size=3000", "trainer.max_epochs=3"]
-    options += ["model.tree=[30,5]", "results.sample=2000", "logger=none"]
+    options += ["model.tree=[30,5]", "results.sample=2000", "data.scale=standard", "logger=none"]
+    in_chunks = "import kmeans_lit.data.first_read as f; f.CHUNK_CELLS = 2**18\n"
+    Path("chunked.py").write_text(in_chunks + TRAIN.read_text())
     for devices in (1, 3):
-        finish(start(TRAIN, *options, f"trainer.devices={devices}", f"out={devices}"))
+        finish(start(Path("chunked.py").absolute(), *options, f"trainer.devices={devices}", f"out={devices}"))
     for name in ("centers", "labels", "tree", "sample"):
         assert Path(f"1/{name}.npy").read_bytes() == Path(f"3/{name}.npy").read_bytes()
 
