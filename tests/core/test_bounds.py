@@ -51,6 +51,20 @@ def test_the_flow_is_the_cheapest(seed, k, slack, tied, warm):
     assert (priced - priced.min(1, keepdims=True))[sent > 0].max() < 1e-7
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_flow_finds_the_centers_that_rows_must_cross_to(seed):
+    """Each group has six centers, so a row's four cheapest never lead out of it, and the groups' sizes differ."""
+    rng = np.random.default_rng(seed)
+    means = 4 * rng.standard_normal((5, 8))
+    rows = (means[rng.choice(5, 600, p=[0.14, 0.17, 0.2, 0.23, 0.26])] + rng.standard_normal((600, 8))).astype("f4")
+    centers = (means.repeat(6, 0) + 0.5 * rng.standard_normal((30, 8))).astype("f4")
+    costs, masses = cdist(rows, centers, "sqeuclidean"), np.ones(600, np.int64)
+    found = flow.cheapest_flow(
+        torch.from_numpy(rows), masses, torch.from_numpy(centers), np.zeros(30), [costs.argmin(1)], flow.Bounds(19, 21)
+    )
+    assert found.masses @ found.squares == pytest.approx(cheapest(costs, masses, 19, 21), rel=0.01)
+
+
 def test_copies_of_a_row_bid_as_one(monkeypatch):
     rng, auction, bidders = np.random.default_rng(0), kernel._auction, []
     monkeypatch.setattr(kernel, "_auction", lambda *given: bidders.append(len(given[0])) or auction(*given))
@@ -189,7 +203,7 @@ def test_a_rows_options_in_a_flow_are_its_cheapest_centers(dtype, far):
     rows, centers = ((rng.normal(size=(n, 4)) + far * rng.integers(2, size=(n, 1))).astype(dtype) for n in (600, 700))
     prices = rng.normal(size=700)
     costs = np.square(rows[:, None].astype(float) - centers).sum(2) + prices
-    options = flow._options(*map(torch.from_numpy, (rows, centers, prices)))
+    options = flow._cheapest(torch.from_numpy(rows), torch.from_numpy(centers), prices)
     np.testing.assert_array_equal(options, costs.argsort(1)[:, : flow.OPTIONS])
 
 

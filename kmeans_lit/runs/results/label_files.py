@@ -96,8 +96,16 @@ def write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> No
 
 
 def read_back(stage: Stage, rows: slice | np.ndarray) -> list[np.ndarray]:
-    """Return some of the written labels and distances. The files are mapped afresh, so that memory stays flat."""
+    """Return the written labels and distances of neighboring rows. Mapping the files afresh keeps memory flat."""
     return [np.array(np.load(stage.folder / name, mmap_mode="r")[rows]) for name in _names(stage)]
+
+
+def labels_at(stage: Stage, rows: np.ndarray) -> np.ndarray:
+    """Return the written labels of rows from all over the input. Each maps many pages, so they are read by pieces."""
+    labels, pieces = np.empty(len(rows), np.int32), rows // PIECE_CELLS
+    for piece in np.unique(pieces):
+        labels[pieces == piece] = read_back(stage, rows[pieces == piece])[0]
+    return labels
 
 
 def _names(stage: Stage) -> dict[str, float]:

@@ -15,7 +15,7 @@ from kmeans_lit.report.notes import BARELY, small_clusters
 from kmeans_lit.report.profiles import MAX_COLUMNS, MAX_SUMMARIZED, ColumnProfile, RunView, largest, value_format
 from kmeans_lit.report.snapshot import profiled
 from kmeans_lit.runs.results.column_totals import preparation_of
-from kmeans_lit.runs.results.label_files import read_back
+from kmeans_lit.runs.results.label_files import labels_at
 from kmeans_lit.runs.results.outputs import RowIds, Stage
 from kmeans_lit.tabular.columns import Kind
 from kmeans_lit.tabular.personal import is_personal
@@ -28,7 +28,7 @@ def write_picture(in_sweep: bool, stage: Stage) -> str | None:
     assert stage.sample is not None and stage.measures is not None
     model, summary, measures, (sample, weights, positions) = stage.model, stage.summary, stage.measures, stage.sample
     points, scaler = model.points(sample), model.scaler
-    labels = torch.from_numpy(read_back(stage, positions.numpy())[0])  # under size bounds they may not be the nearest
+    labels = torch.from_numpy(labels_at(stage, positions.numpy()))  # under size bounds they may not be the nearest
     summary |= {"silhouette": silhouette(points.cpu(), labels, weights), "silhouette_rows": len(sample)}
     if in_sweep:  # the elbow takes some more fits, and serves only to compare K
         summary |= elbow_scores(_as_array(points), labels, weights)

@@ -26,7 +26,7 @@ from kmeans_lit.parallel.distributed import World
 from kmeans_lit.variants.bounds import Bounded
 from kmeans_lit.variants.bounds.flow import Bounds, Flow, cheapest_flow
 from kmeans_lit.variants.bounds.labels import BoundedLabels, Quotas
-from kmeans_lit.variants.bounds.start import SampleSearch, Solution
+from kmeans_lit.variants.bounds.start import Placement, SampleSearch
 
 TOL_FACTOR = 10  # the sample has had the slow end of the descent, and passes only correct it for the other rows
 # Rows of the sample per cluster. With fewer, one is too large a share of it. More slow the flows down.
@@ -95,7 +95,7 @@ class BoundedFitter(Fitter):
         wanted = min(super().sample_size(width), MOST_SAMPLED * k, max(2**16, USUALLY_SAMPLED * k))
         return self.params.sample_size or max(LEAST_SAMPLED * k, wanted)
 
-    def _search(self, state: TrainingState, given: bool) -> Solution:
+    def _search(self, state: TrainingState, given: bool) -> Placement:
         """Return what the unbounded first centers become on the sample."""
         sample = self._sample_points()
         search = SampleSearch(state, sample, self._bounds.scaled(len(sample.points), self._rows))
@@ -118,7 +118,7 @@ class BoundedFitter(Fitter):
         _adopt(state, found)
         self._method.last_inertia = state.pass_inertia = state.inertia = inertia
 
-    def _update(self) -> tuple[Solution, float]:
+    def _update(self) -> tuple[Placement, float]:
         """Return the means of this pass's rows once a flow has brought them within bounds, and what they gain."""
         assert self.model is not None and self._method.totals is not None and self._method.sizes is not None
         state, totals, k = self.model.state, self._method.totals.cpu(), self.params.k
@@ -140,7 +140,7 @@ class BoundedFitter(Fitter):
         centers = means(bounded, old := state.centers.cpu(), state.cosine)
         inertia = float(totals[:, ERROR].sum()) + moved @ flow.losses
         gain = float(bounded[:, WEIGHT] @ squared_shifts(old, centers))
-        return Solution(max(0.0, float(inertia)), centers, flow.prices, flow.labels(len(labels))[:-k]), gain
+        return Placement(max(0.0, float(inertia)), centers, flow.prices, flow.labels(len(labels))[:-k]), gain
 
     def _quotas(self, sizes: np.ndarray) -> Quotas:
         k, (_, _, labels, _, flow) = len(sizes), self._stand_in_for(sizes)
@@ -194,7 +194,7 @@ def _checked_bounds(params: Hyperparameters, rows: int) -> Bounds:
     )
 
 
-def _adopt(state: TrainingState, found: Solution) -> None:
+def _adopt(state: TrainingState, found: Placement) -> None:
     device = state.centers.device
     state.centers = found.centers.to(device)
     state.method = Bounded(torch.from_numpy(found.prices).to(device), torch.from_numpy(found.labels).int())

@@ -10,9 +10,11 @@ from torch import Tensor
 from kmeans_lit.core.evaluate.nearest import squares_between
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.kernels.cpu.jit import compiled
-from kmeans_lit.variants.bounds.transport import transport
+from kmeans_lit.variants.bounds.transport import TIE, transport
 
-OPTIONS = 4  # the centers that a row may move to in one flow. 10: the same inertia in twice the time
+OPTIONS = 4  # the centers that a row is offered in one round. 10: the same inertia in twice the time
+MOST_ROUNDS = 4
+TOLERATED_GAP = 1e-3  # the share of a flow's cost that centers which were not on offer might still save
 
 
 class Bounds(NamedTuple):
@@ -48,7 +50,7 @@ class Flow(NamedTuple):
 def cheapest_flow(
     points: Tensor, masses: np.ndarray, centers: Tensor, prices: np.ndarray, known: list[np.ndarray], bounds: Bounds
 ) -> Flow:
-    """Share out the points' whole `masses`. A point may go to the centers that are cheapest at the old `prices`.
+    """Share out the points' whole `masses`. A point may go to its cheapest centers, at first by the old `prices`.
 
     It may also go to its `known` ones, and does so to the first on a tie. The last is its label in the flow before:
     copies of a row all have the same cheapest centers, and only this keeps them spread over more.
@@ -62,21 +64,33 @@ def cheapest_flow(
     order = known[0][rows].argsort(kind="stable")  # so that a cluster's points lie together in memory
     rows, pieces, fallbacks = rows[order], pieces[order], fallbacks[order]
 
-    cheapest = _options(points.cpu(), centers.cpu(), torch.from_numpy(prices)).numpy()
-    options = np.column_stack([np.column_stack([*known, cheapest])[rows], fallbacks])
-    squares = paired_squares(points.cpu().numpy(), rows, centers.cpu().numpy(), options)
-    sent, prices = transport(options, squares, pieces, *bounds, prices)
+    points, centers = points.cpu(), centers.cpu()
+
+    def offer(options: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return options, paired_squares(points.numpy(), rows, centers.numpy(), options)
+
+    options, squares = offer(np.column_stack([np.column_stack(known)[rows], fallbacks]))
+    cheapest, their_squares = offer(_cheapest(points, centers, prices)[rows])
+    # Column generation. A price that a flow has changed by much is wrong for the points that did not see its center,
+    # and a pass by such prices could send most rows to one cluster.
+    for _ in range(MOST_ROUNDS):
+        options, squares = np.hstack([options, cheapest]), np.hstack([squares, their_squares])
+        sent, prices = transport(options, squares, pieces, *bounds, prices)
+        cheapest, their_squares = offer(_cheapest(points, centers, prices)[rows])
+        paid, least = (sent * (squares + prices[options])).sum(), pieces @ (their_squares + prices[cheapest]).min(1)
+        if paid - least <= TOLERATED_GAP * (sent * squares).sum() + TIE * pieces @ squares.max(1):
+            break
     shares, losses = sent.nonzero(), squares - squares[:, :1]
     return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)
 
 
-def _options(points: Tensor, centers: Tensor, prices: Tensor) -> Tensor:
+def _cheapest(points: Tensor, centers: Tensor, prices: np.ndarray) -> np.ndarray:
     """Return each point's cheapest centers."""
-    count = min(OPTIONS, len(centers))
+    count, added = min(OPTIONS, len(centers)), torch.from_numpy(prices)
     if centers.dtype == torch.float32:
-        return NumbaAssigner(centers, prices=prices).nearest(points, count)[0]
+        return NumbaAssigner(centers, prices=added).nearest(points, count)[0].numpy()
     tiles = squares_between(points, centers)
-    return torch.cat([squares.add_(prices).topk(count, largest=False).indices.int() for _, squares in tiles])
+    return torch.cat([squares.add_(added).topk(count, largest=False).indices.int() for _, squares in tiles]).numpy()
 
 
 @compiled()

@@ -28,7 +28,7 @@ FREE_ROWS = 2**16
 MOST_STARTS, TRIAL_FLOWS, LEAST_FLOWS = 6, 2, 6
 
 
-class Solution(NamedTuple):
+class Placement(NamedTuple):
     inertia: float  # within the bounds, or infinite until a flow has told it
     centers: Tensor
     prices: np.ndarray
@@ -44,7 +44,7 @@ class SampleSearch:
         self.points, self.weights = sample.points.cpu(), sample.weights.cpu().numpy()
         self.effort = FREE_ROWS // len(self.points)
 
-    def best(self) -> Solution:
+    def best(self) -> Placement:
         """Try each start with a few flows, and descend from the best."""
         centers, flows = self.state.centers, max(LEAST_FLOWS, 3 * self.effort)
         if not self.state.max_relocations:
@@ -56,11 +56,11 @@ class SampleSearch:
             starts = [self._descend(start, TRIAL_FLOWS) for start in starts]
         return self._descend(min(starts, key=lambda start: start.inertia), flows)
 
-    def priced(self) -> Solution:
+    def priced(self) -> Placement:
         """Find the prices for the centers as they are."""
         return self._descend(self._start_at(self.state.centers), LEAST_FLOWS, move=False)
 
-    def _on_copies(self, k: int) -> Solution | None:
+    def _on_copies(self, k: int) -> Placement | None:
         """If there are at most K distinct rows, share the centers among them, and deal each row's copies to its own.
 
         Nearest centers cannot split copies, and flows would take many rounds to drag enough centers to them.
@@ -82,9 +82,9 @@ class SampleSearch:
             labels = np.where(shares[kinds], labels, self._start_at(centers).labels)
         sizes = np.bincount(labels, minlength=k)
         perfect = shares.all() and self.bounds.least <= sizes.min() and sizes.max() <= self.bounds.most
-        return Solution(0.0 if perfect else math.inf, centers, np.zeros(k), labels)
+        return Placement(0.0 if perfect else math.inf, centers, np.zeros(k), labels)
 
-    def _starts(self, centers: Tensor) -> Iterator[Solution]:
+    def _starts(self, centers: Tensor) -> Iterator[Placement]:
         unbounded, points = self._start_at(centers), self.sample.points
         sizes = np.bincount(unbounded.labels, minlength=len(centers))
         if abs(sizes - sizes.clip(*self.bounds)).sum() <= MILD * len(points):
@@ -94,15 +94,15 @@ class SampleSearch:
             drawn = random_rows(points, points.new_ones(len(points), dtype=torch.float64), len(centers), self.rng)
             yield self._start_at(self._after_steps(drawn))
 
-    def _start_at(self, centers: Tensor) -> Solution:
+    def _start_at(self, centers: Tensor) -> Placement:
         labels = self.sample.kernel(centers).assign(self.sample.points, tally=False).labels
-        return Solution(math.inf, centers, np.zeros(len(centers)), labels.cpu().numpy())
+        return Placement(math.inf, centers, np.zeros(len(centers)), labels.cpu().numpy())
 
     def _after_steps(self, centers: Tensor) -> Tensor:
         """Take the steps of `model.balance`, which near the bounds sooner than flows do. Sizes ignore the weights."""
         rows, k = len(self.points), len(centers)
         balance = replace(FIRM, least=self.bounds.least * k / rows, most=self.bounds.most * k / rows)
-        state = replace(self.state, centers=centers, balance=balance, tol=0)
+        state = replace(self.state, centers=centers, balance=balance, tol=0)  # so that the plan outlasts the steps
         method = state.method = Balanced.starting(state, BalancedSchedule(k, rows, searched=False), shuffled=True)
         parts = self.sample.points.split(max(LEAST_BATCH, int(window_rows(rows, k) / STEPS_PER_WINDOW)))
         steps = max(LEAST_STEPS, PASSES * len(parts))
@@ -111,7 +111,7 @@ class SampleSearch:
             method.update(state, batch, method.measure(state, batch), Budget(len(parts), steps_left=steps - step - 1))
         return state.centers
 
-    def _descend(self, start: Solution, flows: int, move: bool = True) -> Solution:
+    def _descend(self, start: Placement, flows: int, move: bool = True) -> Placement:
         """Run Lloyd's algorithm, with a flow in place of the nearest centers. Each starts from the one before."""
         (last, centers, prices, labels), count = start, len(self.points)
         for _ in range(flows):
@@ -123,7 +123,7 @@ class SampleSearch:
             if last - inertia <= max(self.state.tol, 1e-6) * inertia:
                 break
             last = inertia
-        return Solution(inertia, centers, prices, labels)
+        return Placement(inertia, centers, prices, labels)
 
     def _totals(self, flow: Flow, weights: np.ndarray) -> Tensor:
         """Return the clusters' sums and weights, in a unit that keeps them within the range of float32."""
