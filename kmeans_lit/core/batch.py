@@ -43,6 +43,7 @@ class Batch:
     """Not a dataclass or a tuple, so that Lightning's precision plugins leave the rows alone."""
 
     last: bool | None = None  # whether it ends a pass; None leaves that to the Trainer
+    whole = False  # whether each process has all the rows of the step, and not just its share
     span: range | None = None  # of a batch in input order: the positions that it covers
     kept: np.ndarray | None = None  # and which of those are in `rows`, unless all are
     held_out: Tensor | None = None  # N, unless none is

@@ -161,15 +161,19 @@ class Fitter:
 
     def _measure(self, model: Model, batch: Batch) -> tuple[TrainingState, PointBatch, Measurement]:
         """Measure a batch in the state's precision or, if that is too little, against a copy of it in float64."""
-        batch, state = Batch(model.filled(batch.rows), batch.weights), model.state
-        points = self.as_points(batch, model.scaler, state.centers.dtype, state.weight_unit)
-        found = state.method.measure(state, points)
+        filled, state = Batch(model.filled(batch.rows), batch.weights), model.state
+        own_rows = filled.rows[self.world.share(len(filled.rows))] if batch.whole else filled.rows
+
+        def measured(state: TrainingState) -> tuple[PointBatch, Measurement]:
+            points = self.as_points(filled, model.scaler, state.centers.dtype, state.weight_unit)
+            points = replace(points.share(), whole=points) if batch.whole else points
+            return points, state.method.measure(state, points)
+
+        points, found = measured(state)
         if state.centers.dtype == torch.float32:
-            blur = state.pass_blur + self._blur(batch.rows, model.scaler, points, found)
+            blur = state.pass_blur + self._blur(own_rows, model.scaler, points, found)
             if precision_lost(blur, state.inertia):
-                state = copy(state).use_float64()
-                points = self.as_points(batch, model.scaler, torch.float64, state.weight_unit)
-                found = state.method.measure(state, points)
+                points, found = measured(state := copy(state).use_float64())
         else:
             blur = state.pass_blur
         if not math.isfinite(found.inertia):

@@ -1,7 +1,7 @@
 """One process's share of a batch, and what all processes together measure on a batch."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class PointBatch:
     kernel: type[Assigner]
     world: World
     votes: tuple[float, ...] = ()  # the caller's own numbers, which are summed with the totals to save a message
+    whole: "PointBatch | None" = None  # the points of all processes, if each holds those too
 
     def share(self) -> "PointBatch":
         """Return this process's part of points that all processes hold."""
@@ -51,7 +52,7 @@ class PointBatch:
         stride = 1 + sum(counts) // rows
         spaced = slice(-sum(counts[: self.world.rank]) % stride, None, stride)
         weights = None if self.weights is None else self.weights[spaced].contiguous()
-        return replace(self, points=self.points[spaced].contiguous(), weights=weights)
+        return replace(self, points=self.points[spaced].contiguous(), weights=weights, whole=None)
 
     def weighted_rows(self) -> int:
         """Count the rows that have a weight, in all processes."""
@@ -60,10 +61,26 @@ class PointBatch:
 
     def step_totals(self, assigner: Assigner, axes: Tensor) -> Measurement:
         """Measure the batch for a mini-batch step. The `sums` are the pulls and the spreads of `StepTotals`."""
-        total = assigner.step_totals if self.world.size == 1 else assigner.partial_totals
-        labels, distances, pulls, spreads, extras = total(self.points, self.weights, axes)
+        if self.world.size == 1 or not assigner.splits_steps:
+            totals = assigner.step_totals(self.points, self.weights, axes)
+        else:
+            kernel: Any = assigner
+            labels, margins = kernel.step_labels(self.points)
+            if self.whole is not None:
+                return self.whole._summed_by_each(kernel, axes, labels, margins)
+            totals = kernel.step_sums(self.points, self.weights, axes, labels, margins, rounded=False)
+        labels, distances, pulls, spreads, extras = totals
         found = self.summed(assigner.centers, labels, distances, extras, [pulls, spreads])
         return found._replace(sums=[part.to(axes.dtype) for part in found.sums])
+
+    def _summed_by_each(self, kernel: Any, axes: Tensor, own_labels: Tensor, own_margins: Tensor) -> Measurement:
+        """Each process holds these points, and has labelled its share. They exchange labels in place of K x D sums."""
+        mine, found = self.world.share(len(self.points)), torch.zeros(2, len(self.points), dtype=torch.float64)
+        found[0, mine], found[1, mine] = own_labels, own_margins
+        (labels, margins), votes = self.world.all_reduce(found, torch.tensor(self.votes))
+        _, distances, *sums, extras = kernel.step_sums(self.points, self.weights, axes, labels.int(), margins.float())
+        alone = replace(self, world=World(), votes=tuple(votes.tolist()))
+        return alone.summed(kernel.centers, own_labels, distances[mine], extras, sums)
 
     def summed(
         self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor]

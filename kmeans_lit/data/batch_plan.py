@@ -10,12 +10,12 @@ import numpy as np
 from kmeans_lit.core.schedule import STEPS_PER_WINDOW, window_rows
 from kmeans_lit.parallel.distributed import World
 
-BATCH_BYTES = 2**25  # per process on a CPU; enough work to hide Lightning's time per step
+BATCH_BYTES = 2**25  # on a CPU; enough work to hide Lightning's time per step
 GPU_BATCH_BYTES = 2**28
 STEP_WORK, GPU_STEP_WORK = 2**24, 2**36  # multiply-adds that take about as long as a step's own overhead
 LEAST_STEPS = 16  # in a pass of mini-batches, however much that overhead is
 ROWS_PER_CLUSTER = 2  # a step costs K x D whatever its rows, so a batch is not smaller than K
-SHARED_ROWS = 8  # per cluster and GPU, so that a step's work outweighs its all-reduce
+SHARED_ROWS = 8  # per cluster and share, so that a step's work outweighs its all-reduce
 SMALLEST_BATCH = 1024
 BLOCK_BYTES = 2**18  # the most that is read in one piece when mixing
 PAGE = 2**14  # blocks whose order is worked out at once, since a call of `permute` costs as much as a small step
@@ -85,18 +85,19 @@ class BatchPlan:
         world_size: int = 1,
         groups: tuple[int, ...] = (),
         least: int = 1,
+        lloyd: bool = False,
     ) -> "BatchPlan":
-        cards = world_size if gpu else 1  # on CPUs the batches, and so the results, must not depend on the processes
+        shares = world_size if gpu or lloyd else 1  # mini-batches decide the result, which on CPUs is always the same
         if batch_size is None:
-            batch_size = (cards * GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
+            batch_size = shares * (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)
             if mixed:
                 worth_a_step = (GPU_STEP_WORK if gpu else STEP_WORK) // (k * (width + 4))
                 planned = max(int(window_rows(rows, k) / STEPS_PER_WINDOW), worth_a_step)
                 batch_size = min(batch_size, planned, math.ceil(rows / LEAST_STEPS))
-            per_cluster = ROWS_PER_CLUSTER if cards == 1 else SHARED_ROWS * cards
-            batch_size = max(batch_size, k * per_cluster, SMALLEST_BATCH, least * cards)
+            per_cluster = ROWS_PER_CLUSTER if shares == 1 else SHARED_ROWS * shares
+            batch_size = max(batch_size, k * per_cluster, SMALLEST_BATCH, least * shares)
         if groups and batch_size < rows and (mixed or world_size > 1):
-            lanes = max(LANES, LANES_PER_CARD * cards, world_size) if mixed else world_size
+            lanes = max(LANES, LANES_PER_CARD * shares, world_size) if mixed else world_size
             lanes = max(1, min(lanes, len(groups), batch_size // LANE_ROWS))
             return cls(rows, batch_size, 0, seed, groups, lanes)
         if not mixed or batch_size >= rows:

@@ -99,11 +99,14 @@ class Dataset:
         return PREPARED_CELLS * self.shape[1] if derived else row_cells(self.shape[1], self.nonzeros)
 
     @property
+    def is_local(self) -> bool:
+        matrices = self.source.features, self.source.weights, self.source.labels
+        return all(_is_local(matrix) for matrix in matrices if matrix is not None)
+
+    @property
     def readers(self) -> int:
         """How many threads may read it at once."""
-        matrices = self.source.features, self.source.weights, self.source.labels
-        shared = all(_reads_side_by_side(matrix) for matrix in matrices if matrix is not None)
-        return min(torch.get_num_threads(), MOST_READERS) if shared else 1
+        return min(torch.get_num_threads(), MOST_READERS) if self.is_local else 1
 
     def as_fitted(self, model: Model) -> "Dataset":
         """Return the view in which missing values are handled as they were when `model` was fitted."""
@@ -269,12 +272,12 @@ def all_finite(rows: Tensor) -> bool:
     return not (rows.is_floating_point() and rows.numel()) or bool(torch.stack(rows.aminmax()).isfinite().all())
 
 
-def _reads_side_by_side(matrix: Matrix) -> bool:
-    """Any other kind may hold a decoder, or a connection."""
+def _is_local(matrix: Matrix) -> bool:
+    """Tell whether the numbers lie ready in memory or in a file. Any other kind may hold a decoder, or a connection."""
     if isinstance(matrix, DerivedMatrix):
-        return _reads_side_by_side(matrix.stored)
+        return _is_local(matrix.stored)
     if isinstance(matrix, StackedMatrix):
-        return all(map(_reads_side_by_side, matrix.shards))
+        return all(map(_is_local, matrix.shards))
     return isinstance(matrix, ArrayMatrix | _TensorMatrix) or (
         isinstance(matrix, FileMatrix) and not is_streamed(matrix.path)
     )

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from kmeans_lit.core.batch import Batch
 from kmeans_lit.core.devices import read_ahead
 from kmeans_lit.core.init.start import settles_at_start
+from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.data.batch_plan import BATCH_BYTES, GPU_BATCH_BYTES, BatchPlan
@@ -30,6 +31,7 @@ from kmeans_lit.parallel.distributed import World
 KEPT_BYTES = 2**28  # on a CPU, the training batches of an input this small are kept
 KEPT_SHARE = 0.6  # of what the model leaves free of a GPU's memory, likewise
 AHEAD_BYTES = 3 * 2**30  # of pinned memory, that threads may fill ahead of a GPU
+WHOLE_ROWS = 16  # per cluster: CPU processes each read all of a batch that has fewer
 GPU_BYTES_PER_CELL = 32  # of K x D: the least that a fit and its scores need
 
 
@@ -45,6 +47,7 @@ class Batches:
     world: World
     part: str
     pinned: bool = False
+    whole: bool = False  # whether each process reads all of a shuffled batch
 
     @property
     def located(self) -> bool:
@@ -53,7 +56,8 @@ class Batches:
 
     def __getitem__(self, place: tuple[int, bool]) -> Batch:
         step, shuffled = place
-        starts, stops = self.plan.ranges(step, self.world, shuffled)
+        whole = self.whole and shuffled
+        starts, stops = self.plan.ranges(step, World() if whole else self.world, shuffled)
         if self.part == "fitted":
             if self.located:
                 batch = self.dataset.locate(starts, stops)
@@ -62,7 +66,7 @@ class Batches:
             if self.plan.lanes and shuffled and not self.pinned:  # one process must see the order that several do
                 rows = positions(starts, stops)[slice(None) if batch.kept is None else batch.kept]
                 batch = batch.select(torch.from_numpy(self.plan.in_lane_order(rows)))
-            batch.last = step == len(self.plan) - 1
+            batch.last, batch.whole = step == len(self.plan) - 1, whole
             return batch
         batch = self.dataset.read_span(range(starts[0], stops[0]), self.pinned)
         if self.part == "all" or batch.held_out is None:
@@ -81,6 +85,7 @@ class Loader:
         A pass that is `cut_short` takes only its first batches, which must then be fair draws.
         """
         dataset, cuda = batches.dataset, device.type == "cuda"
+        batches = replace(batches, whole=not cuda and _pays_to_read_whole(batches, model))
         self.batches, self.model, self.device = replace(batches, pinned=cuda), model, device
         self.cut_short = cut_short
         self._kept: dict[tuple[int, bool], Batch] = {}
@@ -90,7 +95,7 @@ class Loader:
         if batches.part == "fitted" and not self._keeps:
             # Sparse rows stay on the host.
             room = KEPT_SHARE * free_bytes(device) if cuda and dataset.nonzeros is None else KEPT_BYTES
-            self._keeps = dataset.shape[0] * row_bytes <= room * batches.world.size
+            self._keeps = dataset.shape[0] * row_bytes <= room * (1 if batches.whole else batches.world.size)
         self._threads = _reading_threads(self.batches, row_bytes) if len(self) > 1 else 0
         self._workers: DataLoader | None = None
         # Workers would each decode a file that cannot be read by position from its start.
@@ -152,6 +157,14 @@ class Loader:
         pass
 
 
+def _pays_to_read_whole(batches: Batches, model: Model | None) -> bool:
+    """With few rows to a cluster, reading the other processes' rows too costs less than a step's all-reduce."""
+    if type(model) is not Model or not isinstance(model.state.method, MiniBatch) or batches.dataset.nonzeros:
+        return False
+    few_rows = batches.plan.block > 0 and batches.plan.batch_size < WHOLE_ROWS * model.k
+    return batches.world.size > 1 and few_rows and all(batches.world.all_gather(batches.dataset.is_local))
+
+
 def _reading_threads(batches: Batches, row_bytes: int) -> int:
     dataset = batches.dataset
     if dataset.resident is not None:  # threads can work out positions, and the rest is the device's work
@@ -177,13 +190,16 @@ def room_for_rows(device: torch.device, params: Hyperparameters, width: int) -> 
 
 def plan_training(dataset: Dataset, params: Hyperparameters, world: World, device: torch.device) -> BatchPlan:
     assert dataset.survey is not None
-    mixed, gpu = params.algorithm == "minibatch" and dataset.survey.shuffled, device.type != "cpu"
+    lloyd, gpu = params.algorithm == "lloyd", device.type != "cpu"
+    mixed = not lloyd and dataset.survey.shuffled
     batch_size, groups = dataset.config.batch_size, dataset.source.groups
     (rows, width), k = dataset.shape, params.k
     if dataset.nonzeros is None and settles_at_start(rows, width, params):
         mixed = False  # whole passes gain nothing from small batches
     least = least_step_rows(k, width, dataset.nonzeros)
-    return BatchPlan.choose(rows, dataset.row_cells, k, batch_size, mixed, gpu, params.seed, world.size, groups, least)
+    return BatchPlan.choose(
+        rows, dataset.row_cells, k, batch_size, mixed, gpu, params.seed, world.size, groups, least, lloyd
+    )
 
 
 @contextmanager

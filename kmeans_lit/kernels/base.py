@@ -66,6 +66,7 @@ class Assigner(ABC):
     """
 
     most_ranked = 0  # the largest n for which it has `nearest(rows, n)`
+    splits_steps = False  # whether it has `step_totals` in two halves, `step_labels` and `step_sums`
 
     def __init__(
         self, centers: Tensor, routes: Routes | None = None, prices: Tensor | None = None,
@@ -102,10 +103,6 @@ class Assigner(ABC):
         Args:
             axes: K x D, like the centers. Only their directions count, and an axis of zeros gives a spread of zeros.
         """
-
-    def partial_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
-        """Like `step_totals`, for one process's share of a step. The sums may be float64, to be rounded only once."""
-        return self.step_totals(rows, weights, axes)
 
     @staticmethod
     def ema_update(

@@ -40,6 +40,7 @@ class NumbaAssigner(Assigner):
     """Prepares each path when a call first takes it, so that none is compiled unless it runs."""
 
     most_ranked = 64
+    splits_steps = True
     _labelled = 0  # rows so far, by calls that a subspace could serve
     _subspace_search: GroupedCenters | None = None
 
@@ -87,20 +88,23 @@ class NumbaAssigner(Assigner):
         return Assignment(torch.from_numpy(job.labels), torch.from_numpy(job.distances), totals)
 
     def step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
-        return self._step_totals(rows, weights, axes, np.float32)
+        return self.step_sums(rows, weights, axes, *self.step_labels(rows))
 
-    def partial_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor) -> StepTotals:
-        return self._step_totals(rows, weights, axes, np.float64)
-
-    def _step_totals(self, rows: Tensor, weights: Tensor | None, axes: Tensor, dtype: type) -> StepTotals:
-        # A rough search may change a label, so the number of rows, which is one process's, must not choose it.
-        (k, width), staged = self.centers.shape, self.routes or self.subspace or screens(*self.centers.shape)
-        job = self._job(rows.float() if staged else rows, weights, keeps_margins=True)
-        if staged:
-            self._label(job, [self._rough_search])
+    def step_labels(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows' labels and margins, each of which is the same whatever other rows come with it."""
+        if self.routes or self.subspace or screens(*self.centers.shape):
+            self._label(job := self._job(rows.float(), None, keeps_margins=True), [self._rough_search])
         else:
-            score_all(job, self._packed, self._prices, NO_TOTALS)
-        sums: tuple = np.empty((k, width), dtype), np.empty((k, width), dtype), np.empty((k, EXTRAS))
+            score_all(job := self._job(rows, None, keeps_margins=True), self._packed, self._prices, NO_TOTALS)
+        return torch.from_numpy(job.labels), torch.from_numpy(job.margins)
+
+    def step_sums(
+        self, rows: Tensor, weights: Tensor | None, axes: Tensor, labels: Tensor, margins: Tensor, rounded: bool = True
+    ) -> StepTotals:
+        """Sums that are not `rounded` stay float64, so that other processes' can be added exactly."""
+        job = self._job(rows, weights, keeps_margins=False)._replace(labels=labels.numpy(), margins=margins.numpy())
+        (k, width), dtype = self.centers.shape, np.float32 if rounded else np.float64
+        sums = np.empty((k, width), dtype), np.empty((k, width), dtype), np.empty((k, EXTRAS))
         pull_clusters(job, axes.contiguous().numpy(), *sums)
         return StepTotals(*map(torch.from_numpy, (job.labels, job.distances, *sums)))
 

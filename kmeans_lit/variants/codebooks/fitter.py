@@ -105,6 +105,7 @@ class CodebookFitter(Fitter):
 
     def _fitter_of(self, book: Model | None, params: Hyperparameters) -> Fitter:
         fitter = Fitter(params, book, self.requests)
+        fitter.rows = self.rows
         fitter.begin(self.world, self.device, resume=True)
         return fitter
 
