@@ -68,9 +68,9 @@ class BatchPlan:
     lanes: int = 0
 
     @classmethod
-    def in_order(cls, rows: int, width: int, world_size: int = 1) -> "BatchPlan":
+    def in_order(cls, rows: int, width: int, gpu: bool, world_size: int) -> "BatchPlan":
         """Return the plan of a pass that trains nothing."""
-        return cls(rows, world_size * max(1, BATCH_BYTES // _row_bytes(width)))
+        return cls(rows, world_size * max(1, (GPU_BATCH_BYTES if gpu else BATCH_BYTES) // _row_bytes(width)))
 
     @classmethod
     def choose(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kmeans_lit.config import DataConfig
 from kmeans_lit.core.batch import Batch, as_tensor, pinned_like
-from kmeans_lit.core.devices import CPU, picked, send
+from kmeans_lit.core.devices import picked, send
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.data.batch_plan import permute
@@ -192,12 +192,6 @@ class Dataset:
             classes = self.source.labels.read(*ends)[:, 0].astype(np.int64)
             batch.classes = torch.from_numpy(classes if batch.kept is None else classes[batch.kept])
         return batch
-
-    def take(self, wanted: np.ndarray) -> Batch:
-        """Return the fitted rows among those at the `wanted` positions, in that order."""
-        order = np.argsort(wanted)
-        batch = self.read(wanted[order], wanted[order] + 1)
-        return batch.select(torch.from_numpy(np.argsort(order if batch.kept is None else order[batch.kept]))).to(CPU)
 
     def _complete_rows(self, rows: SparseRows, starts: np.ndarray, stops: np.ndarray) -> np.ndarray | None:
         """Return which sparse rows have no NaN, unless all. Refuse what cannot be dropped."""

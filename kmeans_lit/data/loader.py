@@ -20,7 +20,7 @@ from kmeans_lit.core.init.start import settles_at_start
 from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
-from kmeans_lit.data.batch_plan import BATCH_BYTES, GPU_BATCH_BYTES, BatchPlan
+from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.gpus import free_bytes
@@ -117,9 +117,8 @@ class Loader:
         cls, dataset: Dataset, world: World, device: torch.device, part: str = "all", more_cells: int = 0
     ) -> "Loader":
         """A batch leaves room for `more_cells` of four bytes per row."""
-        plan = BatchPlan.in_order(dataset.shape[0], dataset.row_cells + more_cells, world.size)
-        if device.type == "cuda" and dataset.nonzeros is None:
-            plan = replace(plan, batch_size=plan.batch_size * GPU_BATCH_BYTES // BATCH_BYTES)
+        on_gpu = device.type == "cuda" and dataset.nonzeros is None
+        plan = BatchPlan.in_order(dataset.shape[0], dataset.row_cells + more_cells, on_gpu, world.size)
         return cls(Batches(dataset, plan, world, part), device)
 
     def __len__(self) -> int:

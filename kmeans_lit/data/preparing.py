@@ -13,7 +13,7 @@ from kmeans_lit.core.model import Model
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.data.first_read import draw_sample, surveyed
 from kmeans_lit.errors import UserError
-from kmeans_lit.io.matrix import DerivedMatrix, Matrix
+from kmeans_lit.io.matrix import DerivedMatrix
 from kmeans_lit.io.source import Source, locate_among
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.tabular.columns import CategoryCoder, ColumnReading, Kind
@@ -25,6 +25,7 @@ SAMPLE_ROWS = 2**16
 LEAST_DEVIATION = 0.3  # that of a flag set in a tenth of the rows. By its own, a rarer one would take a cluster.
 
 FLOAT64 = np.dtype(np.float64)
+_nan_as_zero = partial(np.nan_to_num, posinf=np.inf, neginf=-np.inf)
 
 
 def open_dataset(data: Any, config: DataConfig, model: Model | None = None, progress: bool = False) -> Dataset:
@@ -94,14 +95,6 @@ def _with_learnt(dataset: Dataset, progress: bool) -> Dataset:
     return _prepared(dataset, preparation, [at for at, name in enumerate(names) if name not in left_out])
 
 
-def _prepared(dataset: Dataset, preparation: Preparation, places: list[int]) -> Dataset:
-    source, readable = _seen_through(preparation, dataset.source, places)
-    return replace(dataset, source=source, preparation=preparation, unprepared=readable)
-
-
-_nan_as_zero = partial(np.nan_to_num, posinf=np.inf, neginf=-np.inf)
-
-
 def _fitted_readings(preparation: Preparation) -> dict[str, ColumnReading]:
     """Return the readings with which a new table is read as the fitted one was."""
 
@@ -131,9 +124,9 @@ def _features_of(source: Source, config: DataConfig) -> tuple[list[str], list[Co
     return [column_name(source.columns, at) for at in places], readings
 
 
-def _seen_through(preparation: Preparation, source: Source, places: list[int]) -> tuple[Source, Matrix]:
-    """Return the source of the prepared rows, and the readable ones. `places` are those of its columns in `source`."""
-    (rows, count), names = source.features.shape, preparation.model_columns
+def _prepared(dataset: Dataset, preparation: Preparation, places: list[int]) -> Dataset:
+    """Return the dataset as seen through a preparation, whose columns are at these `places` in the source."""
+    source, (rows, count), names = dataset.source, dataset.shape, preparation.model_columns
     check_width("The prepared table", len(names))
     readable = source.features
     recoders = {
@@ -147,9 +140,8 @@ def _seen_through(preparation: Preparation, source: Source, places: list[int]) -
     if preparation.changes_rows:
         features = DerivedMatrix(readable, preparation.prepare, (rows, len(names)), FLOAT64)
     owners = [places[at] for at in preparation.owners]
-    return replace(
-        source, features=features, columns=names, locate=partial(locate_among, source.locate, owners)
-    ), readable
+    source = replace(source, features=features, columns=names, locate=partial(locate_among, source.locate, owners))
+    return replace(dataset, source=source, preparation=preparation, unprepared=readable)
 
 
 def _recoder(column: PreparedColumn, reading: ColumnReading | None) -> Callable[[np.ndarray], np.ndarray]:

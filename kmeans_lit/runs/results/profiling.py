@@ -90,7 +90,7 @@ def _representatives(stage: Stage) -> dict[str, Any]:
     places = np.array([nearest[cluster] for cluster in clusters], int)
     if columns is None:
         rows = np.zeros((model.k, len(mean)))
-        rows[clusters] = dense(replace(dataset, fill=None).take(places).rows).double().numpy()
+        rows[clusters] = dense(replace(dataset, fill=None).read(places, places + 1).rows).cpu().double().numpy()
         gaps = np.isnan(rows)
         return {"representatives": np.where(gaps, mean, rows) if gaps.any() else rows, "filled": gaps}
     prepared, readable = preparation_of(model), np.full((model.k, len(columns)), np.nan)
