@@ -139,7 +139,7 @@ class Scores(_Counts):
             if self.model.missing == "mean" and isinstance(labelled.batch.rows, Tensor):
                 gaps += labelled.batch.rows.isnan().sum(0).cpu().numpy()
             if totals is not None:
-                totals.update(labelled.batch, labelled.labels.cpu())
+                totals.update(labelled)
             overlap.update(labelled)
         weights, distances = (part.cpu() for part in self.world.all_reduce(overlap.weights, overlap.distances))
         measures = Measures(weights, overlap.centers.cpu(), distances / weights, totals.compute() if totals else None)

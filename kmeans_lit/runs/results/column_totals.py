@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.devices import picked
+from kmeans_lit.core.evaluate.labelling import Labelled
 from kmeans_lit.core.model import Model
-from kmeans_lit.core.stats import TILE_CELLS
+from kmeans_lit.core.stats import GPU_TILE_CELLS, TILE_CELLS
 from kmeans_lit.data.dataset import Dataset
+from kmeans_lit.kernels.torch import add_by_slot
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.report.profiles import MAX_COLUMNS, MISSING_CATEGORY, ColumnProfile, divided
 from kmeans_lit.tabular.columns import Kind
@@ -51,27 +53,26 @@ class ColumnTotals:
         self.origin = self._with_amounts(model.scaler.mean[None])[0]
         for column, span in self.columns:
             self.origin[span] *= not column.categories
+        self.origin = self.origin.to(model.device)
         self.sums, self.present, self.absent = self.origin.new_zeros(3, model.k, len(self.origin))
         self.squares = torch.zeros_like(self.origin)
 
-    def update(self, batch: Batch, labels: Tensor) -> None:
-        fitted = batch.fitted()
-        parts = batch.rows.cpu()[fitted], labels.long()[fitted], batch.weights_or_ones().cpu()[fitted, None]
-        tiles = (part.split(max(64, TILE_CELLS // len(self.origin))) for part in parts)
-        for rows, own, weights in zip(*tiles, strict=True):
+    def update(self, labelled: Labelled) -> None:
+        parts = labelled.batch.rows, labelled.labels.long(), labelled.weights[:, None]
+        size = max(64, (TILE_CELLS if self.origin.is_cpu else GPU_TILE_CELLS) // len(self.origin))
+        for rows, own, weights in zip(*(picked(part, labelled.fitted).split(size) for part in parts), strict=True):
             gaps = self._with_amounts(rows.double()).sub_(self.origin)
-            self.present.index_add_(0, own, weights * ~gaps.isnan())
-            self.absent.index_add_(0, own, weights * gaps.isnan())
-            self.sums.index_add_(0, own, weighted := gaps.nan_to_num_() * weights)
+            add_by_slot(self.present, own, weights * ~gaps.isnan())
+            add_by_slot(self.absent, own, weights * gaps.isnan())
+            add_by_slot(self.sums, own, weighted := gaps.nan_to_num_() * weights)
             self.squares += (weighted * gaps).sum(0)
 
     @np.errstate(invalid="ignore")  # a cluster may have no value in a column
     def compute(self) -> list[ColumnProfile]:
         """All processes must call this. No representative is read yet, so each has what fills in a missing value."""
-        model, parts = self.model, (self.sums, self.present, self.absent, self.squares)
-        totals = self.world.all_reduce(*(part.to(model.device) for part in parts))
+        model, totals = self.model, self.world.all_reduce(self.sums, self.present, self.absent, self.squares)
         sums, present, absent, squares = (part.cpu().numpy() for part in totals)
-        weights, origin = present.sum(0), self.origin.numpy()
+        weights, origin = present.sum(0), self.origin.cpu().numpy()
         means, overall = sums / present, sums.sum(0) / weights
         variance, gaps = (squares / weights - overall**2).clip(0), np.nan_to_num(means - overall)
         between = (present * gaps**2).sum(0) / weights
