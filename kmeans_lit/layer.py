@@ -58,6 +58,11 @@ class SteadyResiduals(Steady):
         return 1 / BATCHES
 
 
+class RecentStats(RunningStats):
+    def inherit(self, leavers: Tensor, heirs: Tensor, margins: Tensor) -> None:
+        """Only new rows raise an entry's utility, since the encoder may have moved on from a neighbor's old ones."""
+
+
 class VectorQuantizer(Buffers):
     """Replaces each vector with its nearest codebook entry. docs/vector-quantizer.md has the details.
 
@@ -205,7 +210,7 @@ class VectorQuantizer(Buffers):
         """Take one step for each book. Its `TrainingState` is made from the buffers, which stay the only state."""
         k, steps, since_relocation = self.params.k, int(self.steps), float(self.since_relocation)
         for number, points in enumerate(inputs):
-            running = RunningStats(self.counts[number], self.axes[number], self.averages[number])
+            running = RecentStats(self.counts[number], self.axes[number], self.averages[number])
             kind = SteadyResiduals if number and self.params.levels else Steady
             schedule = kind(k, rows, searched=False, since_relocation=since_relocation)
             method = MiniBatch(running, schedule, drift=None)

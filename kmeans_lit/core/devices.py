@@ -56,6 +56,11 @@ def read(*tensors: Tensor) -> list[Tensor]:
     return [part.view(like.shape).to(like.dtype) for part, like in zip(parts, tensors, strict=True)]
 
 
+def write(target: Tensor, values: Tensor) -> None:
+    """Queue a copy of the host's `values` into `target`."""
+    target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
+
+
 def read_ahead(read: Callable[[Any], T], places: Iterable, threads: int) -> Iterator[T]:
     """Yield `read(place)` for each place in order, while so many threads work on the next ones."""
     if not threads:

@@ -23,7 +23,9 @@ def farthest_rows(batch: PointBatch, labels: Tensor, distances: Tensor, ranks: T
     width = batch.points.shape[1] + EXTRAS
     count = min(count, MOST_FAR_ROWS, 1 + MOST_CELLS // width)
     slots = distances.new_zeros(batch.world.size, count, width, dtype=torch.float64)
-    weights = torch.ones_like(ranks) if batch.weights is None else batch.weights[: len(ranks)]
+    if not len(ranks):
+        return slots
+    weights = torch.ones_like(ranks) if batch.weights is None else batch.weights
     rows = (ranks * (weights > 0)).topk(min(count, len(ranks))).indices.sort().values  # ties go by position
     mine = slots[batch.world.rank, : len(rows)]
     mine[:, :-EXTRAS], mine[:, WEIGHT] = batch.points[rows], weights[rows]

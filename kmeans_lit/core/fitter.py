@@ -17,7 +17,7 @@ from kmeans_lit.core.init.start import Sample, choose_centers, choose_method, de
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.precision import OVERFLOW, TOLERATED_ROUNDING, blur_bound, measured_blur, precision_lost
-from kmeans_lit.core.scaler import Scaler
+from kmeans_lit.core.scaler import Scaler, has_direction
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.stats import DatasetStats
@@ -130,11 +130,11 @@ class Fitter:
         points, weights = scaler.transform(batch.rows, self.device, dtype), batch.weights
         if weights is not None and weight_unit != 1:
             weights = weights / weight_unit
-        if (zero := scaler.zero_rows(points)) is not None:  # they should pull no center
-            directed = (~zero).double()
+        if scaler.cosine:  # a zero row should pull no center
+            directed = has_direction(points).double()
             weights = directed if weights is None else weights * directed
         kernel = kernel_for(self.params.kernel, points, self.params.k, self.rows)
-        return PointBatch(points, weights, kernel, self.world, self.requests.votes())
+        return PointBatch(points, weights, kernel, self.world, self.requests.votes(), scaler.cosine)
 
     def given_centers(self) -> Tensor | None:
         if self.model is not None:

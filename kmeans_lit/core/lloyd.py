@@ -23,16 +23,18 @@ class Lloyd(Method):
     farthest: Tensor | None = None  # likewise: the rows that empty clusters would get
     far_rows: int = FAR_ROWS  # to keep of those
     last_inertia: float = math.inf  # that the pass before met
+    none_empty: bool = False  # once that is known in this pass. It only saves work, and is not stored.
 
     def measure(self, state: TrainingState, batch: PointBatch) -> Measurement:
         centers = self._measured_centers(state)
         labels, distances, totals = state.assigner(batch.kernel, centers).assign(batch.points, batch.weights)
         ranks = distances if self._needs_far_rows(state, totals) else distances[:0]
         far = farthest_rows(batch, labels, distances, ranks, min(self.far_rows, len(centers)))
-        return batch.summed(centers, labels, distances, totals[:, -EXTRAS:], [totals, far])
+        past_weights = None if self.totals is None else self.totals[:, WEIGHT]
+        return batch.summed(centers, labels, distances, totals[:, -EXTRAS:], [totals, far], past_weights)
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
-        totals, far = found.sums
+        (totals, far), self.none_empty = found.sums, found.none_empty
         self.totals = totals if self.totals is None else totals.add_(self.totals)
         self.farthest = merge_farthest(far if self.farthest is None else torch.cat([self.farthest[None], far]))
 
@@ -64,7 +66,9 @@ class Lloyd(Method):
         return state.centers
 
     def _needs_far_rows(self, state: TrainingState, totals: Tensor) -> bool:
-        """Only while some cluster has no row. On a GPU, finding that out would cost more than the far rows do."""
+        """Only while some cluster has no row. On a GPU, the host learns that late, with the figures of a step."""
+        if self.none_empty and self.totals is not None:
+            return False
         met = totals[:, WEIGHT] if self.totals is None else totals[:, WEIGHT] + self.totals[:, WEIGHT]
         return not (met.is_cpu and met.all())
 
@@ -118,7 +122,7 @@ class Textbook(Lloyd):
         if len(empty) or not (state.max_relocations and len(far)):
             return super()._rows_for_new_clusters(state, totals, far, empty)
         shares = 1 - far[:, WEIGHT] / totals[far[:, LABEL].long(), WEIGHT]  # its own center would follow a row anyway
-        moved, places, _ = adopt_far_rows(state, far, totals[:, UTILITY], shares)
+        moved, places, *_ = adopt_far_rows(state, far, totals[:, UTILITY], shares)
         # Fewer each time, so that relocating must end.
         state.max_relocations = state.max_relocations - 1 if len(moved) else 0
         return moved, far[places]

@@ -48,7 +48,8 @@ class MiniBatch(Method):
         found = self._give_outliers_centers(state, sample, found)
         if self.drift is not None:
             self.drift.add(found)
-        state.centers = self.running.ema_update(found, 1, state.cosine, averaging=1)
+        state.centers = state.centers.clone()  # steps move them in place, and the first may be the user's own
+        self.running.ema_update(found._replace(centers=state.centers), 1, state.cosine, averaging=1)
         self.running.rescale(min(1, self.schedule.window / found.rows))
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
@@ -71,11 +72,13 @@ class MiniBatch(Method):
         """Move the centers and, if it is time, relocate some."""
         running, schedule = self.running, self.schedule
         averaging = 1 - math.exp(-found.rows / schedule.memory)
-        state.centers = running.ema_update(found, schedule.rate(found.rows, progress), state.cosine, averaging)
+        running.ema_update(found, schedule.rate(found.rows, progress), state.cosine, averaging)
+        state.forget_assigner()
         if schedule.take_relocation_turn(progress):
-            state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows
+            stats = running.on_host()
+            state.inertia = float(stats.averages[:, ERROR].sum()) * schedule.pass_rows
             if state.max_relocations:
-                split_clusters(state, running)
+                split_clusters(state, running, stats)
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         self.schedule.pass_steps = state.steps
@@ -99,16 +102,19 @@ class MiniBatch(Method):
     def _give_outliers_centers(self, state: TrainingState, batch: PointBatch, found: Measurement) -> Measurement:
         """Move centers onto outliers, and measure again. One would drag its center away, and may not come again."""
         for _ in range(OUTLIER_ROUNDS if state.max_relocations else 0):
-            errors, costs = batch.errors(found.distances), self._outlier_costs(state)
+            errors = batch.errors(found.distances)
+            costs = self._outlier_costs(state).maximum(found.extras[:, UTILITY])  # what this batch alone would lose
             if not batch.world.all_reduce((errors > costs.min()).sum())[0]:
                 break
             far = farthest_rows(batch, found.labels, found.distances, errors, FAR_ROWS)
             far = merge_farthest(batch.world.all_reduce(far)[0], by_error=True)
-            moved, _, gains = adopt_far_rows(state, far, costs)
+            moved, _, gains, heirs, margins = adopt_far_rows(state, far, costs)
             if not len(moved):
                 break
+            self.running.inherit(moved, heirs, margins)
             nothing = torch.zeros_like(gains)
             self.running.restart(moved, nothing, nothing, gains / self.schedule.pass_rows)
+            self.schedule.since_relocation = 0.0  # this batch's errors are from before the centers move to its rows
             found = self.measure(state, batch)
             state.inertia = min(state.inertia, found.inertia * max(1, self.schedule.pass_rows / found.rows))
         return found

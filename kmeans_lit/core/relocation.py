@@ -1,84 +1,112 @@
 """Take centers from where they help least to where they help most: to split a cluster, or onto a far row.
 
 A center's *utility* is the inertia that its rows would gain without it, if no other center moved.
+The host chooses the moves from a few numbers per cluster, since on a card each small operation is a launch.
 """
 
 import math
 from collections.abc import Iterable
+from itertools import zip_longest
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.devices import read, send
+from kmeans_lit.core.devices import picked, read, send
 from kmeans_lit.core.farthest import DISTANCE, LABEL
 from kmeans_lit.core.running_stats import RunningStats
 from kmeans_lit.core.state import Balance, Purpose, TrainingState
-from kmeans_lit.core.totals import on_sphere
-from kmeans_lit.kernels.base import EXTRAS, TINY, WEIGHT
+from kmeans_lit.kernels.base import EXTRAS, TINY, WEIGHT, on_sphere
 
 HALVES = 2 / math.pi  # of a Gaussian's variance along an axis, the share that lies between the means of its two halves
 COPIES = 1e-6  # of the rows' mean squared distance: a cluster with less of it holds copies of one row
+NEIGHBORS = 4  # of a center that moves, among which two are likely to stay
 NEIGHBOR_CELLS = 2**22  # the most distances between centers that a relocation measures
 
 
-def split_clusters(state: TrainingState, running: RunningStats) -> bool:
+class Moves(NamedTuple):
+    centers: Tensor  # that move
+    targets: Tensor  # the place of each one's gain
+    gains: Tensor
+    heirs: Tensor  # each one's nearest neighbor, which takes over its rows. Only the first have one: see `_neighbors`.
+    margins: Tensor  # the least squared distance that there can be from each heir to a center that stays
+
+
+def split_clusters(state: TrainingState, running: RunningStats, stats: RunningStats) -> bool:
     """Pair the least useful centers with the clusters that gain most by a split, and move those for which that pays.
 
-    Tell whether there was any.
+    Tell whether there was any. `stats` is `running.on_host()`.
     """
-    variances = running.variances()
-    between = HALVES * variances  # the squared distance from a center to the mean of either half
-    gains = between * running.averages[:, WEIGHT]
+    between = HALVES * stats.variances()  # the squared distance from a center to the mean of either half
+    gains = between * stats.averages[:, WEIGHT]
     if state.cosine:  # the halves' means lie inside the sphere, and are drawn apart on their way out to it
-        lengths = (1 - running.mean_squares() / 2).clamp(min=0.1)
+        lengths = (1 - stats.mean_squares() / 2).clamp(min=0.1)
         between, gains = between / lengths**2, gains / lengths
-    costs = _removal_costs(running.averages)
+    costs = _removal_costs(stats.averages)
     worth = gains
     if state.balance is not None:
-        merging, splitting = _imbalance_effects(running, state.balance)
+        merging, splitting = _imbalance_effects(stats, state.balance)
         costs, worth = costs + merging, gains + splitting
-    moved, hosts = _moves_that_pay(state.centers, costs, worth, state.max_relocations, splits=True)
+    moved, hosts, _, heirs, margins = _moves_that_pay(state.centers, costs, worth, state.max_relocations, splits=True)
+    both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
     if len(moved):
-        both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
-        shifts = running.directions(hosts) * between[hosts, None].sqrt().to(state.centers)
-        _move(state, both, state.centers[halves] + torch.cat([shifts, -shifts]), halves)
+        steps = between[hosts, None].sqrt() / stats.axes[hosts].clamp(min=TINY)  # in lengths of the axis
+        sources, steps = (send(part, state.centers.device) for part in (halves, torch.cat([steps, -steps])))
+        places = state.centers[sources]
+        _move(state, both, places.addcmul_(running.axes[sources], steps), halves)
+        stats.inherit(moved, heirs, margins)
         # Each center takes half of the host's rows. Its error and its axis are yet to be seen.
-        weights, _, utilities = running.averages[halves].T / 2
-        running.restart(both, running.counts[halves] / 2, weights, utilities + gains[halves])
-        variances.index_fill_(0, both, 0)
-    running.renew_axes(variances == 0, state.inertia, state.rng(Purpose.AXES))
+        weights, _, utilities = stats.averages[halves].T / 2
+        stats.restart(both, stats.counts[halves] / 2, weights, utilities + gains[halves])
+        running.take_from_host(stats)
+    running.renew_axes((between == 0).index_fill_(0, both, True), state.inertia, state.rng(Purpose.AXES))
     return len(moved) > 0
 
 
-def adopt_far_rows(state: TrainingState, farthest: Tensor, costs: Tensor, shares: Tensor | float = 1) -> list[Tensor]:
+def adopt_far_rows(state: TrainingState, farthest: Tensor, costs: Tensor, shares: Tensor | float = 1) -> Moves:
     """Move the cheapest centers onto those of the `farthest` rows whose own error is above such a center's cost.
 
-    Only these `shares` of the errors count. Return the centers that moved, the places of their rows, and their gains.
+    Only these `shares` of the errors count.
     """
     rows = farthest[:, :-EXTRAS]
     # Of rows that lie together, only the first gains much by a center.
     gaps = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
     gaps.masked_fill_(torch.ones_like(gaps, dtype=torch.bool).triu(), torch.inf)
     gains = shares * farthest[:, WEIGHT] * gaps.amin(1).minimum(farthest[:, DISTANCE])
-    moved, places = _moves_that_pay(state.centers, costs, gains, len(gains), splits=False)
-    _move(state, moved, rows[places].to(state.centers), farthest[places, LABEL].long())
-    return [moved, places, gains[places]]
+    costs, gains, labels = read(costs, gains, farthest[:, LABEL])
+    moves = _moves_that_pay(state.centers, costs, gains, len(gains), splits=False)
+    state.centers = state.centers.clone()  # the caller's totals are about the old ones
+    _move(state, moves.centers, picked(rows, moves.targets).to(state.centers), labels[moves.targets].long())
+    return Moves(*(send(part, rows.device) for part in moves))
 
 
-def expendable(centers: Tensor, candidates: Tensor, spared: Iterable[int] = ()) -> list[int]:
-    """Return the `candidates` in their order, less the `spared` and the nearest neighbor of each that is returned.
+def expendable(centers: Tensor, candidates: Tensor) -> list[int]:
+    """Return the `candidates` in their order, less the nearest neighbor of each that is returned."""
+    candidates, neighbors = read(candidates, _neighbors(centers, candidates, 1)[0][:, 0])
+    return candidates[_sparing(candidates, neighbors)].tolist()
+
+
+def _sparing(candidates: Tensor, neighbors: Tensor, spared: Iterable[int] = ()) -> list[int]:
+    """Return the places of the `candidates`, less the `spared` and the `neighbors` of each that is returned.
 
     Two centers that share a group of rows each look useless beside the other, and only one of them is.
     """
-    some, neighbors = candidates[: NEIGHBOR_CELLS // len(centers)], torch.full_like(candidates, -1)
-    scores = torch.addmm(centers.square().sum(1), centers[some], centers.T, alpha=-2)
-    neighbors[: len(some)] = scores.scatter_(1, some[:, None], torch.inf).argmin(1)
-    spared, kept = set(spared), []
-    for center, neighbor in zip(*torch.stack([candidates, neighbors]).tolist(), strict=True):
-        if center not in spared:
-            spared.add(neighbor)
-            kept.append(center)
+    staying, kept = set[int | None](spared), []
+    for place, (center, neighbor) in enumerate(zip_longest(candidates.tolist(), neighbors.tolist())):
+        if center not in staying:
+            staying.add(neighbor)
+            kept.append(place)
     return kept
+
+
+def _neighbors(centers: Tensor, candidates: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the nearest other centers and their distances, for as many first candidates as NEIGHBOR_CELLS allows."""
+    some = candidates[: NEIGHBOR_CELLS // len(centers), None]
+    points = centers[some]
+    scores = torch.addmm(centers.square().sum(1), points[:, 0], centers.T, alpha=-2)
+    neighbors = scores.scatter_(1, some, torch.inf).topk(count, largest=False).indices
+    return neighbors, (centers[neighbors] - points).norm(dim=2)  # products may round otherwise in another process
 
 
 def _removal_costs(averages: Tensor) -> Tensor:
@@ -106,25 +134,31 @@ def _imbalance_effects(running: RunningStats, balance: Balance) -> tuple[Tensor,
     return merging, splitting.where(errors > COPIES * shares * errors.mean(), -unit)
 
 
-def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, splits: bool) -> tuple[Tensor, Tensor]:
-    """Pair the cheapest centers with the largest gains, for as long as a gain is above its cost. Return both places.
+def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, splits: bool) -> Moves:
+    """Pair the cheapest centers with the largest gains, for as long as a gain is above its cost.
 
     If the gains are those of `splits` of the clusters, one that is worth splitting keeps its own center.
     """
-    (lowest, cheapest), (highest, best) = costs.sort(stable=True), gains.sort(descending=True, stable=True)
     most = min(most, len(costs), len(gains))
-    host_costs, lowest, highest, targets = read(costs, lowest[:most], highest[:most], best[:most])
-    if not (count := int((lowest < highest).sum())):
-        return cheapest[:0], best[:0]
-    spared = targets[:count].tolist() if splits else []
-    moved = torch.tensor(expendable(centers, cheapest[: 2 * count], spared)[:count], dtype=torch.long)
-    count = int((host_costs[moved] < highest[: len(moved)]).sum())
-    return send(moved[:count], centers.device), best[:count]
+    count = int((np.sort(costs.numpy())[:most] < -np.sort(-gains.numpy())[:most]).sum())
+    cheapest, (gains, targets) = costs.topk(min(3 * count, len(costs)), largest=False).indices, gains.topk(count)
+    if not count:
+        return Moves(targets, targets, gains, targets, gains)
+    neighbors, distances = _neighbors(centers, send(cheapest, centers.device), min(NEIGHBORS, len(centers) - 1))
+    neighbors, distances = read(neighbors, distances)
+    spared = targets.tolist() if splits else []
+    places = torch.tensor(_sparing(cheapest, neighbors[:, 0], spared)[:count], dtype=torch.long)
+    count = int((costs[cheapest[places]] < gains[: len(places)]).sum())
+    moved, measured = cheapest[places[:count]], places[:count][places[:count] < len(neighbors)]
+    neighbors, distances = neighbors[measured], distances[measured].double()
+    gone = torch.isin(neighbors, moved).index_fill_(1, torch.tensor(0), True)  # the heir is not its own neighbor
+    gaps = distances.where(~gone, distances[:, -1:]).amin(1) - distances[:, 0]  # by the triangle inequality
+    return Moves(moved, targets[:count], gains[:count], neighbors[:, 0], gaps.square())
 
 
 def _move(state: TrainingState, moved: Tensor, places: Tensor, hosts: Tensor) -> None:
     """Put the `moved` centers in their new places, which lie in the clusters of their `hosts`."""
-    places = on_sphere(places, state.centers[hosts]) if state.cosine else places
-    state.centers = state.centers.index_put((moved,), places)
+    places = on_sphere(places, picked(state.centers, hosts)) if state.cosine else places
+    state.centers[send(moved, places.device)] = places
     if state.router is not None:
         state.router = state.router.after_moving(moved, hosts)

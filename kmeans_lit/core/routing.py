@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.devices import picked, send
+from kmeans_lit.core.devices import picked, read, send
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
 from kmeans_lit.kernels.base import Routes
@@ -38,7 +38,7 @@ class Router:
 
     def after_moving(self, moved: Tensor, hosts: Tensor) -> "Router":
         """Return the router in which the `moved` centers have joined the groups of their `hosts`."""
-        moved, hosts = torch.stack([moved, hosts]).cpu()
+        moved, hosts = read(moved, hosts)
         return replace(self, groups=self.groups.index_put((moved,), self.groups[hosts])) if len(moved) else self
 
 
@@ -81,7 +81,7 @@ def _grouped(centers: Tensor, seeds: Tensor, batch: PointBatch, iterations: int,
     groups = batch.kernel(coarse).assign(centers, tally=False).labels.cpu().long()
     most = math.ceil(2 * len(centers) / _group_count(centers))
     while (sizes := groups.bincount()).max() > most:
-        groups = _halve(centers, groups, sizes > most)
+        groups = halve(centers, groups, sizes > most)
     groups = groups.unique(return_inverse=True)[1]
     coarse = _group_means(centers, groups)
     if batch.world.size > 1:  # another thread count rounds otherwise
@@ -113,10 +113,10 @@ def _tuned(router: Router, centers: Tensor, batch: PointBatch) -> Router | None:
     return tuned
 
 
-def _halve(centers: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:
-    """Cut each `chosen` group at its median along its principal axis."""
+def halve(points: Tensor, groups: Tensor, chosen: Tensor) -> Tensor:
+    """Cut each `chosen` group at its median along its principal axis. The upper halves get the next numbers."""
     inside = chosen[groups].nonzero()[:, 0]
-    points, local = picked(centers, inside), groups[inside].unique(return_inverse=True)[1]
+    points, local = picked(points, inside), groups[inside].unique(return_inverse=True)[1]
     points = points - picked(_group_means(points, local), local)
     along = points[:, 0] + points.sum(1)
     for _ in range(3):  # power iteration

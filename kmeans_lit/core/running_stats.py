@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kmeans_lit.core.devices import send
+from kmeans_lit.core.devices import read, send, write
 from kmeans_lit.core.scaler import directions
 from kmeans_lit.core.step import Measurement
-from kmeans_lit.core.totals import on_sphere
 from kmeans_lit.kernels.base import ERROR, EXTRAS, TINY, WEIGHT
 
 
@@ -24,20 +23,30 @@ class RunningStats:
     def empty(cls, centers: Tensor, rng: np.random.Generator) -> "RunningStats":
         averages = centers.new_zeros(len(centers), EXTRAS, dtype=torch.float64)
         running = cls(averages[:, WEIGHT].clone(), torch.empty_like(centers), averages)
-        running.renew_axes(running.counts == 0, inertia=1, rng=rng)  # the first step outweighs any small length
+        running.renew_axes(torch.ones(len(centers), dtype=torch.bool), inertia=1, rng=rng)  # a step outweighs them
         return running
 
-    def ema_update(self, found: Measurement, rate: float, cosine: bool, averaging: float = 0) -> Tensor:
-        """Return the means of a batch and of the past, of which a share is forgotten. This overwrites `found.sums`."""
+    def ema_update(self, found: Measurement, rate: float, cosine: bool, averaging: float = 0) -> None:
+        """Move `found.centers` in place, to the means of a batch and of the past, of which a share is forgotten."""
         pulls, spreads = found.sums
-        centers, self.counts, self.axes, self.averages = found.kernel.ema_update(
+        found.kernel.ema_update(
             found.centers, pulls, spreads, found.extras, self.counts, self.axes, self.averages,
-            max(1, found.rows), rate, averaging,
+            max(1, found.rows), rate, averaging, cosine,
         )  # fmt: skip
-        if cosine:  # all rows lie inward of their center, which is no direction to split along
-            centers = on_sphere(centers, found.centers)
-            self.axes.addcmul_(centers, (self.axes * centers).sum(1, keepdim=True), value=-1)
-        return centers
+
+    def on_host(self) -> "RunningStats":
+        """Return the stats in one read, with each axis as one column that holds its length. A CPU copies nothing."""
+        return type(self)(*read(self.counts, self.lengths()[:, None], self.averages))
+
+    def take_from_host(self, stats: "RunningStats") -> None:
+        write(self.counts, stats.counts)
+        write(self.averages, stats.averages)
+
+    def inherit(self, leavers: Tensor, heirs: Tensor, margins: Tensor) -> None:
+        """An heir's utility was low only because the leaver was near. Now both their rows have the wider margin."""
+        (weights, _, utilities), left = self.averages.T, self.averages[leavers[: len(heirs)], WEIGHT]
+        utilities.scatter_reduce_(0, heirs, (left + weights[heirs]) * margins, "amax")
+        weights.scatter_reduce_(0, heirs, left, "amax")  # not the sum, since other centers may take some of the rows
 
     def restart(self, clusters: Tensor, counts: Tensor, weights: Tensor, utilities: Tensor) -> None:
         """Give centers that were relocated a new past."""
@@ -54,16 +63,15 @@ class RunningStats:
         """Return each cluster's mean squared distance from its center."""
         return self.averages[:, ERROR] / self.averages[:, WEIGHT].clamp(min=TINY)
 
+    def lengths(self) -> Tensor:
+        """Return the length of each axis, in float64."""
+        if self.axes.is_cuda and self.axes.dtype == torch.float32:  # whose squares float64 can hold
+            return torch.linalg.vector_norm(self.axes, dim=1, dtype=torch.float64)
+        return torch.linalg.vecdot(directions(self.axes), self.axes).double()
+
     def variances(self) -> Tensor:
         """Return each cluster's variance along its axis."""
-        if self.axes.is_cuda and self.axes.dtype == torch.float32:  # whose squares float64 can hold
-            lengths = self.axes.double().norm(dim=1)
-        else:
-            lengths = torch.linalg.vecdot(directions(self.axes), self.axes)
-        return (lengths / self.counts).where(self.counts > 0, 0)
-
-    def directions(self, clusters: Tensor | slice) -> Tensor:
-        return directions(self.axes[clusters])
+        return (self.lengths() / self.counts).where(self.counts > 0, 0)
 
     def discounts(self) -> Tensor:
         """Return a price per center. The mean of few rows is noisy, and so looks farther from a row than it is.
@@ -75,7 +83,8 @@ class RunningStats:
         return torch.div(squares.minimum(squares.median()), divisors, out=self.axes.new_empty(len(squares)))
 
     def renew_axes(self, marked: Tensor, inertia: float, rng: np.random.Generator) -> None:
-        """Give the `marked` clusters a random axis, too short to count. Steps cannot grow an axis from zero."""
-        k, width = self.axes.shape
-        axis = torch.from_numpy(rng.standard_normal(width) * 1e-9 * inertia / k / math.sqrt(width))
-        torch.where(marked[:, None], send(axis.to(self.axes.dtype), self.axes.device), self.axes, out=self.axes)
+        """Give the clusters `marked` on the host a random axis, too short to count. Steps cannot grow one from zero."""
+        (k, width), device = self.axes.shape, self.axes.device
+        if marked.any():
+            axis = torch.from_numpy(rng.standard_normal(width) * 1e-9 * inertia / k / math.sqrt(width))
+            self.axes[send(marked.nonzero()[:, 0], device)] = send(axis.to(self.axes.dtype), device)

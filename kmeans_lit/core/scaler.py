@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kmeans_lit.core.devices import CPU, read, send
 from kmeans_lit.errors import UserError
+from kmeans_lit.kernels.base import TINY
 from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.kernels.torch import careful_directions
 
@@ -74,7 +75,7 @@ class Scaler:
             rows = rows.to(device) - offset
             rows = rows.mul_(factor) if self._scales else rows
         if self.cosine:
-            rows = directions(rows.to(torch.promote_types(rows.dtype, dtype)))
+            rows = directions(rows, dtype)
         as_they_are = rows.dtype in KERNEL_DTYPES and dtype == torch.float32
         return rows.to(device, rows.dtype if as_they_are else dtype).contiguous()
 
@@ -94,9 +95,7 @@ class Scaler:
 
     def zero_rows(self, points: Tensor) -> Tensor | None:
         """Under cosine, mark the points that have no direction."""
-        if not self.cosine:
-            return None
-        return ~points.any(1) if isinstance(points, SparseRows) else points.norm(dim=1) == 0  # the quicker
+        return ~has_direction(points) if self.cosine else None
 
     def settle_zero_rows(self, points: Tensor, squares: Tensor, labels: Tensor | None = None) -> None:
         """Put zero rows at right angles to every center, in their N or N x n `squares` and `labels`.
@@ -135,9 +134,17 @@ class Scaler:
         return self._placed[device]
 
 
-def directions(rows: Tensor) -> Tensor:
-    """Return unit vectors, and zero for a zero row."""
-    if not rows.is_cpu:  # the host would wait to learn which rows need care
+def has_direction(points: Tensor) -> Tensor:
+    return points.any(1) if isinstance(points, SparseRows) or points.is_cuda else points.norm(dim=1) != 0  # the quicker
+
+
+def directions(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return unit vectors in `dtype` or a wider one, and zero for a zero row."""
+    dtype = torch.promote_types(rows.dtype, dtype)
+    if rows.is_cuda and rows.is_floating_point() and dtype == torch.float32:  # whose squares float64 can hold
+        lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float64)
+        return torch.div(rows, lengths.clamp_(min=TINY), out=torch.empty_like(rows, dtype=dtype))
+    if not (rows := rows.to(dtype)).is_cpu:  # the host would wait to learn which rows need care
         return careful_directions(rows)
     lengths = rows.norm(dim=-1, keepdim=True)
     found = rows / lengths

@@ -109,6 +109,10 @@ class TrainingState:
             known = self._assigner = kernel(centers, routes)
         return known
 
+    def forget_assigner(self) -> None:
+        """Call this after moving the centers in place."""
+        self._assigner = None
+
     def regroup(self, batch: PointBatch, may_probe_fewer: bool = True) -> None:
         """Let the routes, if there are any, follow centers that have moved."""
         if self.router is not None:

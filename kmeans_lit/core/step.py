@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.devices import send
-from kmeans_lit.kernels.base import ERROR, EXTRAS, Assigner
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
 from kmeans_lit.kernels.torch import TiledAssigner
 from kmeans_lit.parallel.distributed import World
 
@@ -27,6 +27,7 @@ class Measurement(NamedTuple):
     worst_error: float  # no cluster's is larger, and so no row's
     magnitude: float  # the weighted sum of the squared lengths of the rows' centers
     votes: list[float]
+    none_empty: bool  # whether all clusters are known to have had rows before
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class PointBatch:
     kernel: type[Assigner]
     world: World
     votes: tuple[float, ...] = ()  # the caller's own numbers, which are summed with the totals to save a message
+    cosine: bool = False  # then all centers have length 1
     whole: "PointBatch | None" = None  # the points of all processes, if each holds those too
 
     def share(self) -> "PointBatch":
@@ -83,8 +85,9 @@ class PointBatch:
         return alone.summed(kernel.centers, own_labels, distances[mine], extras, sums)
 
     def summed(
-        self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor]
-    ) -> Measurement:
+        self, centers: Tensor, labels: Tensor, distances: Tensor, extras: Tensor, sums: list[Tensor],
+        past_weights: Tensor | None = None,
+    ) -> Measurement:  # fmt: skip
         """Add up the processes' totals in one all-reduce, and read the few numbers that the host decides by."""
         kernel, counts, shared = self.kernel, [len(self.points), *self.votes], None
         if self.world.size > 1:
@@ -92,14 +95,17 @@ class PointBatch:
             shared, extras, *sums = self.world.all_reduce(shared, extras, *sums)
             kernel = TiledAssigner  # all must round alike, though one with few rows may have another kernel
         # Results go straight to their places, since joining or casting them would take more launches.
-        numbers, squares = extras.new_empty(2 * EXTRAS + 1), extras.new_empty(len(centers))
-        lengths = centers.norm(dim=1)
+        numbers = extras.new_empty(EXTRAS + 3)
         torch.sum(extras, 0, out=numbers[:EXTRAS])
-        torch.mv(extras.T, torch.mul(lengths, lengths, out=squares), out=numbers[EXTRAS:-1])
-        torch.amax(extras[:, ERROR], 0, out=numbers[-1])
+        torch.amax(extras[:, ERROR], 0, out=numbers[-3])
+        if past_weights is not None:
+            torch.amin(past_weights, 0, out=numbers[-2])
+        if not self.cosine:
+            lengths, squares = centers.norm(dim=1), extras.new_empty(len(centers))
+            torch.dot(extras[:, WEIGHT], torch.mul(lengths, lengths, out=squares), out=numbers[-1])
         if shared is not None:
             numbers, counts = torch.cat([numbers, shared]), []
-        weight, inertia, _, magnitude, _, _, worst, rows, *votes = numbers.tolist() + counts
-        return Measurement(
-            centers, labels, distances, extras, sums, kernel, int(rows), weight, inertia, worst, magnitude, votes
-        )
+        weight, inertia, _, worst, least, magnitude, rows, *votes = numbers.tolist() + counts
+        magnitude = weight if self.cosine else magnitude
+        figures = int(rows), weight, inertia, worst, magnitude, votes, past_weights is not None and least > 0
+        return Measurement(centers, labels, distances, extras, sums, kernel, *figures)

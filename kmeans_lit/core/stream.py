@@ -9,6 +9,7 @@ from torch import Tensor
 from kmeans_lit.core.lloyd import finish_with_lloyd
 from kmeans_lit.core.relocation import split_clusters
 from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.scaler import directions
 from kmeans_lit.core.schedule import Budget
 from kmeans_lit.core.state import Method, TrainingState
 from kmeans_lit.core.step import Measurement, PointBatch
@@ -89,14 +90,14 @@ class Stream(Method):
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         if state.steps % REGROUPING_STEPS == 0:
             state.regroup(batch)
+        state.centers = state.centers.clone()  # they move in place, and may be the user's own
         if not state.max_relocations:
-            state.centers = self.running.ema_update(found, 0, state.cosine)
-            return
+            return self.running.ema_update(found._replace(centers=state.centers), 0, state.cosine)
         both = self._with_summary(state, batch)
         for rounds_left in reversed(range(ROUNDS)):
             self._recluster(state, both)
             self._recluster(state, both)  # which measures the clusters about their means
-            if not (rounds_left and split_clusters(state, self.running)):
+            if not (rounds_left and split_clusters(state, self.running, self.running.on_host())):
                 break
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
@@ -105,7 +106,7 @@ class Stream(Method):
     def _with_summary(self, state: TrainingState, batch: PointBatch) -> PointBatch:
         """The stand-ins lie along their cluster's axis, and have its mean, and its variance there."""
         share = batch.world.share(len(state.centers))
-        offsets = self.running.directions(share) * self.running.variances()[share, None].sqrt().to(state.centers)
+        offsets = directions(self.running.axes[share]) * self.running.variances()[share, None].sqrt().to(state.centers)
         centers, masses = state.centers[share], self.running.counts[share] / len(STAND_INS)
         weights = masses.new_ones(len(batch.points)) if batch.weights is None else batch.weights
         points = torch.cat([*(centers + place * offsets for place in STAND_INS), batch.points.to(centers)])
@@ -115,4 +116,5 @@ class Stream(Method):
         """One of Lloyd's iterations, and one of the power method for each axis."""
         found = self.measure(state, both)
         self.running.rescale(0)
-        state.centers, state.inertia = self.running.ema_update(found, 0, state.cosine, averaging=1), found.inertia
+        self.running.ema_update(found, 0, state.cosine, averaging=1)
+        state.inertia = found.inertia

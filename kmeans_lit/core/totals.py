@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner
+from kmeans_lit.kernels.base import ERROR, EXTRAS, WEIGHT, Assigner, on_sphere
 
 
 def means(totals: Tensor, fallback: Tensor, cosine: bool) -> Tensor:
@@ -31,13 +31,6 @@ def lloyd_iterations(
 
 def centers_after(iterations: Iterator[tuple[Tensor, Tensor]], count: int) -> Tensor:
     return next(islice(iterations, count - 1, None))[1]
-
-
-def on_sphere(points: Tensor, fallback: Tensor) -> Tensor:
-    """Return the points' directions, or the row of `fallback` for one that is zero."""
-    lengths = points.norm(dim=1, keepdim=True)
-    found = (points / lengths).to(fallback)
-    return torch.where(lengths.to(fallback.device) > 0, found, fallback, out=found)
 
 
 def residuals(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:

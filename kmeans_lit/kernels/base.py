@@ -107,19 +107,24 @@ class Assigner(ABC):
     @staticmethod
     def ema_update(
         centers: Tensor, pulls: Tensor, spreads: Tensor, extras: Tensor, counts: Tensor, axes: Tensor, averages: Tensor,
-        rows: int, rate: float, averaging: float,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-        """Return the centers, counts, axes and averages after a step of so many `rows`. This overwrites its sums.
+        rows: int, rate: float, averaging: float, cosine: bool,
+    ) -> None:  # fmt: skip
+        """Take a step of so many `rows` into the contiguous centers, counts, axes and averages, in place.
 
         The first three forget up to `rate` of their past. The averages go `averaging` of the way to the step's.
         """
         weights = extras[:, WEIGHT]
         kept = 1 - (MOST_FORGOTTEN * weights / counts.clamp(min=TINY)).clamp(max=rate)
-        counts = weights.addcmul(kept, counts)
-        divisors = counts.to(pulls).clamp(min=torch.finfo(pulls.dtype).tiny)
-        centers = torch.addcdiv(centers, pulls, divisors[:, None], out=pulls)
-        axes = spreads.addcmul_(axes, kept[:, None].to(spreads))
-        return centers, counts, axes, averages.lerp(extras / rows, averaging)
+        torch.addcmul(weights, kept, counts, out=counts)
+        torch.addcmul(spreads, axes, kept[:, None].to(axes), out=axes)
+        averages.lerp_(extras / rows, averaging)
+        divisors = counts[:, None].to(pulls).clamp(min=torch.finfo(pulls.dtype).tiny)
+        if cosine:
+            centers.copy_(on_sphere(centers.addcdiv(pulls, divisors), centers))
+            # All rows lie inward of their center, which is no direction to split along.
+            axes.addcmul_(centers, (axes * centers).sum(1, keepdim=True), value=-1)
+        else:
+            centers.addcdiv_(pulls, divisors)
 
     def empty_totals(self, tally: bool) -> Tensor:
         """Return a buffer for the totals, not cleared."""
@@ -128,6 +133,13 @@ class Assigner(ABC):
         if self.centers.is_cpu:  # NumPy asks for huge pages, which are several times quicker to touch first
             return torch.from_numpy(np.empty(shape))
         return torch.empty(shape, dtype=torch.float64, device=self.centers.device)
+
+
+def on_sphere(points: Tensor, fallback: Tensor) -> Tensor:
+    """Return the points' directions, or the row of `fallback` for one that is zero."""
+    lengths = points.norm(dim=1, keepdim=True)
+    found = (points / lengths).to(fallback)
+    return torch.where(lengths.to(fallback.device) > 0, found, fallback, out=found)
 
 
 def rounding_slack(width: int, dtype: torch.dtype = torch.float32) -> float:

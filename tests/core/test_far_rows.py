@@ -7,6 +7,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansModule, MiniBatchKMeans
+from kmeans_lit.core.batch import Batch
+from kmeans_lit.core.fitter import Fitter
+from kmeans_lit.core.params import Hyperparameters
+from kmeans_lit.core.schedule import Budget
+from kmeans_lit.core.stats import DatasetStats
 from kmeans_lit.errors import UserError
 from tests.support import brute_force, inertia, stock_trainer
 
@@ -75,3 +80,21 @@ def test_a_chunk_that_is_refused_leaves_the_stream_as_it_was(options):
     with pytest.raises(UserError, match="too large"):
         tried.partial_fit(second)
     np.testing.assert_array_equal(tried.partial_fit(third).cluster_centers_, spared.partial_fit(third).cluster_centers_)
+
+
+@pytest.mark.parametrize("twins", [2, 3, 8])
+@pytest.mark.parametrize("lure", ["splits", "outliers"])
+def test_a_far_group_keeps_its_last_center(twins, lure):
+    """Its centers each look useless beside the others, and its rows do not come again to show otherwise."""
+    rng, k = np.random.default_rng(0), 20
+    rows = rng.normal(size=(12_000, 2))
+    rows[:twins] = 1e5 + rng.normal(size=(twins, 2))
+    if lure == "outliers":
+        rows[400:500:10] *= 1000
+    batches = torch.from_numpy(rows).float().split(400)
+    fitter = Fitter(Hyperparameters(k=k, init=batches[0][:k], relocate=True, sample_size=400))
+    stats = DatasetStats(len(rows), len(rows), torch.zeros(2).double(), torch.ones(2).double(), shuffled=True)
+    fitter.start(stats, lambda size: (batches[0], torch.ones(400, dtype=torch.float64)))
+    for batch in batches[1:]:
+        fitter.step(Batch(batch), budget=Budget(len(batches)))
+    assert (fitter.model.centers[:, 0] > 9e4).sum() == 1

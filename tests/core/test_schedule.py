@@ -35,7 +35,8 @@ def test_a_step_follows_the_formulas_of_the_docs(seed, rate):
     centers, axes = rng.normal(size=(2, 8, 3))
     running = RunningStats(*(torch.tensor(part) for part in (counts, axes, np.zeros((8, 3)))))
     batch = PointBatch(torch.tensor(rows), torch.tensor(weights), TiledAssigner, World())
-    moved = running.ema_update(batch.step_totals(batch.kernel(torch.tensor(centers)), running.axes), rate, cosine=False)
+    moved = torch.tensor(centers)
+    running.ema_update(batch.step_totals(batch.kernel(moved), running.axes), rate, cosine=False)
     labels = brute_force(rows, centers)[0]
     for j in range(8):
         mass, gaps = weights[labels == j], rows[labels == j] - centers[j]

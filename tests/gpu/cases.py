@@ -38,27 +38,35 @@ def step(assigner, rows, centers, weights=None, axes=None, tally=True, routes=No
     return assigner(centers, routes, prices).step_totals(rows, weights, axes)
 
 
-def update(assigner, centers, pulls, spreads, *others):
-    return assigner.ema_update(centers, pulls.clone(), spreads.clone(), *others)
+def update(assigner, centers, pulls, spreads, extras, counts, axes, averages, *options):
+    centers, counts, axes, averages = (part.clone() for part in (centers, counts, axes, averages))
+    assigner.ema_update(centers, pulls, spreads, extras, counts, axes, averages, *options)
+    return centers, counts, axes, averages
 
 
-def assert_update_follows_the_formulas(run, k, width, rate, averaging):
+def assert_update_follows_the_formulas(run, k, width, rate, averaging, cosine):
     """`run` is `update` with a kernel. Some clusters have no rows, some no past, and some neither."""
     draw = torch.Generator().manual_seed(0)
     centers, pulls, spreads, axes = torch.randn(4, k, width, generator=draw)
     extras, averages = torch.rand(2, k, 3, generator=draw, dtype=torch.float64)
     counts = 10 * torch.rand(k, generator=draw, dtype=torch.float64)
     extras[1::3], pulls[1::3], counts[1::2], averages[0] = 0, 0, 0, 1e30
-    found = run(centers, pulls, spreads, extras, counts, axes, averages, 50, rate, averaging)
+    centers[1:2] = 0  # which has no direction to go by
+    found = run(centers, pulls, spreads, extras, counts, axes, averages, 50, rate, averaging, cosine)
     kept = 1 - (2 * extras[:, 0] / counts).nan_to_num(0).clamp(max=rate)
     new_counts = kept * counts + extras[:, 0]
     moved = centers + (pulls / new_counts[:, None]).nan_to_num(0)
-    expected = moved, new_counts, kept[:, None] * axes + spreads, (1 - averaging) * averages + averaging * extras / 50
+    new_axes = kept[:, None] * axes + spreads
+    if cosine:
+        moved = torch.nn.functional.normalize(moved)
+        new_axes -= moved * (moved * new_axes).sum(1, keepdim=True)
+    expected = moved, new_counts, new_axes, (1 - averaging) * averages + averaging * extras / 50
     for part, wanted, dtype in zip(found, expected, (torch.float32, torch.float64) * 2, strict=True):
         torch.testing.assert_close(part.cpu(), wanted.to(dtype), rtol=1e-6, atol=1e-6)
 
 
-UPDATES = [(1, 1, 0, 1), (300, 3, 0.3, 0.1), (70, 100, 1, 1), (5, 2100, 0.5, 0)]  # K, D, the rate, and averaging
+_UPDATES = [(1, 1, 0, 1), (300, 3, 0.3, 0.1), (70, 100, 1, 1), (5, 2100, 0.5, 0)]  # K, D, the rate, and averaging
+UPDATES = [(*case, cosine) for case in _UPDATES for cosine in (False, True)]
 
 
 def priced(case, scale=1.0):

@@ -21,7 +21,7 @@ def shares_in_doubt(rows, centers):
     from kmeans_lit.kernels.triton import assigner, screen
 
     prepared = assigner.TritonAssigner(centers)
-    records = prepared._screen(prepared._round(rows), None)
+    records = prepared._screen(prepared._round(rows), None, prepared._worst_share)
     second, reach = (records[:, field.value].view(torch.float32) for field in (screen.SECOND, screen.REACH))
     return float((second <= reach).float().mean()), float(records[:, screen.CROWDED.value].bool().float().mean())
 
@@ -64,8 +64,11 @@ def fit_on_the_simulated_device(model, data):
     return expected.centers, module.centers, [name for name, _ in card.launches], waits.inside
 
 
-def launches_of_steps(k, width, routed):
-    """Return the launches of each ordinary step on rows that are on the card, and of each step that relocates."""
+def launches_of_steps(k, width, routed, distance, dtype):
+    """Return the launches of each ordinary step on rows that are on the card, and of each step that relocates.
+
+    Also return the ordinary ones' waits, and the addresses of the state's tensors around every step.
+    """
     from kmeans_lit.core.batch import Batch
     from kmeans_lit.core.fitter import Fitter
     from kmeans_lit.core.params import Hyperparameters
@@ -75,19 +78,29 @@ def launches_of_steps(k, width, routed):
     from kmeans_lit.kernels.triton.assigner import TritonAssigner
     from tests.gpu.simulated_cuda import CUDA
 
-    rows = torch.randn(2000, width, generator=torch.Generator().manual_seed(0))
-    fitter = Fitter(Hyperparameters(k=k, init=rows[:k], relocate=True, sample_size=400))
+    def addresses():
+        return [part.held.data_ptr() for part in (state.centers, *vars(state.method.running).values())]
+
+    rows = torch.randn(2000, width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    fitter = Fitter(Hyperparameters(k=k, init=rows[:k], distance=distance, relocate=True, sample_size=400))
     stats = DatasetStats(2000, 2000, rows.double().mean(0), rows.double().std(0), shuffled=True)
     fitter.start(stats, lambda size: (rows, torch.ones(len(rows), dtype=torch.float64)))
-    state, ordinary, relocating = fitter.model.state, [], []
+    state, ordinary, relocating, waits = fitter.model.state, [], [], []
     with card_with_triton() as card, mock.patch.object(TritonAssigner, "least_routed_work", 0):
         fitter.device, _ = CUDA, fitter.model.to(CUDA)
-        for batch in rows[400:1100].split(100):
+        held, places = state.centers, [addresses()]
+        for batch in rows[400:900].split(100):
             if routed:  # after a relocation, this also sends the routes before the step
-                state.router = Router(state.centers[:4], torch.arange(k) % 4, 3, 0.02)
+                state.router = Router(state.centers[:4].clone(), torch.arange(k) % 4, 3, 0.02)
                 assert state.routes.members.is_cuda
             batch = Batch(batch.to(CUDA))
-            card.launches.clear()
+            card.launches, card.waits = [], []
             fitter.step(batch, budget=Budget(pass_steps=20))
-            (ordinary if state.method.schedule.since_relocation else relocating).append(card.launches.copy())
-    return ordinary, relocating
+            places.append(addresses())
+            if state.method.schedule.since_relocation:
+                ordinary.append(card.launches.copy())
+                waits.append(card.waits.copy())
+            else:
+                relocating.append(card.launches.copy())
+        assert state.centers is held
+    return ordinary, relocating, waits, places

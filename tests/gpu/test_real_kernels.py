@@ -82,7 +82,7 @@ def test_a_step_matches_float64_and_never_waits(assigner, device, case, waits_ar
 @pytest.mark.parametrize("case", UPDATES)
 def test_an_update_follows_the_formulas(assigner, device, case):
     def on_device(*arguments):
-        return update(assigner, *(part.to(device) for part in arguments[:-3]), *arguments[-3:])
+        return update(assigner, *(part.to(device) for part in arguments[:-4]), *arguments[-4:])
 
     assert_update_follows_the_formulas(on_device, *case)
 

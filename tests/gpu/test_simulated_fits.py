@@ -1,23 +1,27 @@
 """Whole fits on a simulated CUDA device: they mix no devices, agree with the CPU, and seldom wait."""
 
+import math
 import pickle
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import lightning
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kmeans_lit import KMeansDataModule, KMeansModule
 from kmeans_lit.core import routing, stream
+from kmeans_lit.core.fitter import Fitter
 from kmeans_lit.core.init.seeding import two_level_seeds
 from kmeans_lit.core.lloyd import Textbook
 from kmeans_lit.data import loader
 from kmeans_lit.data.batch_plan import BatchPlan
 from kmeans_lit.errors import UserError
 from kmeans_lit.kernels import TiledAssigner
-from kmeans_lit.kernels.base import Assignment, Routes
+from kmeans_lit.kernels.base import Assigner, Routes
 from kmeans_lit.kernels.cpu import NumbaAssigner
 from kmeans_lit.parallel.distributed import World
 from kmeans_lit.runs.labelling import label_and_score
@@ -46,6 +50,7 @@ FITS = {
 }
 MOST_PER_PASS, MOST_TO_START, MOST_PER_RELOCATION = 30, 30, 4
 STEP_WAIT, OUTLIER_WAIT = "core/step.py:summed", "core/minibatch.py:_give_outliers_centers"
+RELOCATION_WAITS = "core/running_stats.py:on_host", "core/relocation.py", "core/minibatch.py"
 
 
 class Waits(lightning.Callback):
@@ -137,7 +142,7 @@ def test_a_fit_agrees_with_the_cpu_and_waits_once_in_an_ordinary_step(name):
     assert len(waits.inside) >= 16 and all(step[0] == STEP_WAIT for step in waits.inside)
     if name != "routed":  # whose groups are made again now and then
         others = Counter(place for step in waits.inside for place in step[1:])
-        assert all(place.startswith(("core/relocation.py", "core/minibatch.py")) for place in others), others
+        assert all(place.startswith(RELOCATION_WAITS) for place in others), others
         assert max(map(len, waits.inside)) <= 1 + MOST_PER_RELOCATION
         assert others[OUTLIER_WAIT] <= len(waits.inside) / 4  # only where one cluster's error stands out
     assert max(map(len, waits.ends)) <= MOST_PER_PASS, waits.ends
@@ -151,27 +156,83 @@ def test_the_waits_of_a_start_do_not_grow_with_k_or_rows(few, many, monkeypatch)
     for k, rows in ((few, ROWS[:720]), (many, ROWS)):
         with simulated_cuda() as card:
             counts.append(Counter(fit({"k": k, "sample_size": 2 * k}, {"data": rows}, card, max_epochs=1)[1].start))
+    assert max(count.pop("core/routing.py:halve", 0) for count in counts) <= 1  # if a group has too many seeds
     assert counts[0] == counts[1]
 
 
-def test_seeding_16384_centers_takes_at_most_5000_launches():
-    class StandIn:
-        """Numba finds the labels, since the interpreter would take minutes. It is charged a routed Triton pass."""
+def charged_as_triton(card):
+    """Numba finds the values, since the interpreter would take minutes. Its calls are charged Triton's launches."""
 
-        def __init__(self, centers, routes=None):
-            self.kernel = NumbaAssigner(centers.held, routes and Routes(routes[0].held, routes[1].held, routes.probes))
+    def run(launches, function, *arguments, **options):
+        card.launches += [("a kernel's", [])] * launches
+        with _disable_current_modes():
+            found = function(*(getattr(part, "held", part) for part in arguments), **options)
+        return type(found)(*map(OnCuda, found)) if isinstance(found, tuple) else found
 
-        def assign(self, rows, weights):
-            card.launches += [("a kernel's", [])] * 12
-            return Assignment(*map(OnCuda, self.kernel.assign(rows.held, weights.held)))
+    class StandIn(Assigner):
+        def __init__(self, centers, routes=None, prices=None, subspace=None):
+            self.centers, self.routes, self.search = centers, routes, 3 if routes is None else 5
+            routes = routes and Routes(routes.anchors.held, routes.members.held, routes.probes)
+            self.kernel = run(2, NumbaAssigner, centers, routes, prices)
 
-    rng = np.random.default_rng(0)  # topics of very unequal size, so that some take several times the mean quota
-    homes = rng.choice(200, 100_000, p=rng.dirichlet(np.ones(200)))
-    rows = torch.from_numpy(3 * rng.normal(size=(200, 8))[homes] + rng.normal(size=(100_000, 8))).float()
+        def assign(self, rows, weights=None, tally=True):
+            return run(self.search + (4 if tally else 2), self.kernel.assign, rows, weights, tally)
+
+        def step_totals(self, *arguments):
+            return run(self.search + 3, self.kernel.step_totals, *arguments)
+
+        ema_update = staticmethod(partial(run, 1, NumbaAssigner.ema_update))
+
+    return StandIn
+
+
+def unequal_topics(count, width, unevenness):
+    rng = np.random.default_rng(0)
+    homes = rng.choice(200, count, p=rng.dirichlet(np.ones(200) / unevenness))
+    return torch.from_numpy(3 * rng.normal(size=(200, width))[homes] + rng.normal(size=(count, width))).float()
+
+
+def one_topic_among_far_rows():
+    rows = unequal_topics(60_000, 16, 1e6)
+    rows[:127] = 3000 * torch.randn(127, 16, generator=torch.Generator().manual_seed(0))  # each takes a coarse center
+    return rows
+
+
+SEEDED = {
+    "unequal topics": lambda: unequal_topics(60_000, 32, 10),
+    "one topic": one_topic_among_far_rows,
+    "few rows to spare": lambda: unequal_topics(17_000, 16, 10),
+}
+
+
+@pytest.mark.parametrize(("name", "most_trials"), [*zip(SEEDED, [math.inf, 2, math.inf], strict=True)])
+def test_seeding_16384_centers_takes_at_most_5000_launches(name, most_trials):
+    rows, rng = SEEDED[name](), np.random.default_rng(0)
     with simulated_cuda() as card:
         weights = torch.ones(len(rows), dtype=torch.float64, device=CUDA)
-        centers = two_level_seeds(rows.to(CUDA), weights, 16_384, StandIn, False, rng, most_trials=2).cpu()
+        centers = two_level_seeds(
+            rows.to(CUDA), weights, 16_384, charged_as_triton(card), False, rng, most_trials
+        ).cpu()
     assert len(centers) == 16_384 and len(centers.unique(dim=0)) > 16_370 and 1000 < len(card.launches) <= 5000
+
+
+@pytest.mark.parametrize(("distance", "most"), [("euclidean", 35), ("cosine", 40)])
+def test_the_mean_launches_of_a_step_over_a_whole_default_fit(distance, most, monkeypatch):
+    """With 61 rows to a cluster, its plan is that of a million rows at K=16,384."""
+
+    def counted(*arguments):
+        card.launches.clear()
+        found = learn(*arguments)
+        counts.append(len(card.launches))
+        return found
+
+    learn, counts, data = Fitter.learn, [], {"data": unequal_topics(61 * 1024, 8, 1), "batch_size": None}
+    monkeypatch.setattr(Fitter, "learn", counted)
+    with simulated_cuda() as card:
+        kernel = charged_as_triton(card)
+        monkeypatch.setattr("kmeans_lit.core.fitter.kernel_for", lambda *_: kernel)
+        state = fit({"k": 1024, "distance": distance}, data, card, max_epochs=100)[0].model.state
+    assert state.stopped and state.router is not None and len(counts) >= 96 and np.mean(counts) <= most
 
 
 def test_a_search_reads_one_figure_per_pass_over_its_sample(monkeypatch):
@@ -253,7 +314,7 @@ def test_labelling_repairs_and_scores_as_on_the_cpu_with_a_fixed_count_of_waits_
         name: pytest.approx(value) if type(value) is float else value for name, value in expected.items()
     }
     per_batch = (counts[1] - counts[0]).total() / 4
-    assert per_batch <= 9, counts[1] - counts[0]
+    assert 0 < per_batch <= (9 if distance == "euclidean" else 11), counts[1] - counts[0]
 
 
 @pytest.mark.parametrize(

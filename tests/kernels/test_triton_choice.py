@@ -74,7 +74,7 @@ def spoiled(part, value):
 class Forgetful(TiledAssigner):
     @staticmethod
     def ema_update(*arguments):
-        return TiledAssigner.ema_update(*arguments[:-2], 1, arguments[-1])
+        return TiledAssigner.ema_update(*arguments[:-3], 1, *arguments[-2:])
 
 
 FAULTS = {

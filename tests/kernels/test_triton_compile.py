@@ -79,7 +79,7 @@ def compile_launches(monkeypatch):
             ]
             _, _, *sums = results[-1]
             past = sums[2][:, 0], centers, sums[2]
-            results.append(AlwaysRoutedAssigner.ema_update(centers, *sums, *past, 5000, 0.5, 0.5))
+            AlwaysRoutedAssigner.ema_update(centers, *sums, *past, 5000, 0.5, 0.5, True)
         assert {part.device for result in results for part in result} == {device}
         return compiled.values()
 

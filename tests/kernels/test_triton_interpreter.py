@@ -95,13 +95,21 @@ def test_the_fused_update_and_torchs_follow_the_formulas(in_child, case):
     assert_update_follows_the_formulas(partial(update, TiledAssigner), *case)
 
 
-@pytest.mark.parametrize(("routed", "most", "most_relocating"), [(False, 22, 94), (True, 25, 99)])
-def test_a_step_is_a_few_launches_of_fixed_shapes_over_little_state(in_child, routed, most, most_relocating):
+@pytest.mark.parametrize(
+    ("routed", "distance", "dtype", "most", "most_relocating"),
+    [(False, "euclidean", torch.float32, 21, 48), (True, "euclidean", torch.float32, 23, 50),
+     (True, "cosine", torch.float16, 25, 58)],
+)  # fmt: skip
+def test_a_step_is_a_few_launches_that_a_graph_could_replay(in_child, routed, distance, dtype, most, most_relocating):
     k, width = 40, 24
-    ordinary, relocating = in_child(launches_of_steps, k, width, routed)
-    assert len(ordinary) >= 3 and all(launches == ordinary[0] for launches in ordinary)  # as a CUDA graph needs
+    ordinary, relocating, waits, addresses = in_child(launches_of_steps, k, width, routed, distance, dtype)
+    assert len(ordinary) >= 3 and all(launches == ordinary[0] for launches in ordinary)  # in names and in shapes
+    assert all(places == addresses[0] for places in addresses)
     names = [name for name, _ in ordinary[0]]
     assert len(names) <= most and ("screen_routed" in names) == routed
+    # The host reads only once, between the search and the update, which it calls off for a batch with NaN.
+    assert all(places == ["core/step.py:summed"] for places in waits)
+    assert names[-2:] == ["_to_copy", "update_clusters"] and ordinary[0][-2][1] == [((6,), 48)]
     assert relocating and max(map(len, relocating)) <= most_relocating
     # A launch is charged for all of each tensor that it is given.
     state = [size for _, tensors in ordinary[0] for shape, size in tensors if shape[:1] == (k,) and shape[-1] >= width]

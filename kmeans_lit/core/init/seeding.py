@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import singledispatch
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,16 @@ import torch
 from torch import Tensor
 
 from kmeans_lit.core.devices import read, send
-from kmeans_lit.core.routing import routes_to_groups
+from kmeans_lit.core.routing import halve, routes_to_groups
 from kmeans_lit.core.totals import centers_after, lloyd_iterations
-from kmeans_lit.kernels.base import ERROR, WEIGHT, Assigner
-from kmeans_lit.kernels.sparse import dense, row_keys
+from kmeans_lit.kernels.base import ERROR, Assigner
+from kmeans_lit.kernels.sparse import dense, is_sparse, row_keys
 
 BLOCK_CELLS = 2**23  # the most candidate-to-row distances held at once
 GROUPED_CELLS = 2**25  # the most values of the rows of groups that are seeded side by side
 SEEDING_ROWS, LEAST_SEEDING_ROWS = 32, 1024  # per cluster, and in all
 SKETCH_WIDTH = 64
+LEAST_CUT_QUOTA = 256  # a group gets its seeds one by one, so one that needs more is cut
 WHOLE = 2**52  # the parts into which a draw cuts all the mass
 ITERATIONS = 3  # of Lloyd's algorithm at either level
 
@@ -64,11 +64,12 @@ def two_level_seeds(
     coarse = centers_after(lloyd_iterations(rows[: 8 * most], weights[: 8 * most], coarse, kernel, cosine), ITERATIONS)
     labels, distances, totals = kernel(coarse).assign(rows, weights)
     errors, labels, row_errors = read(totals[:, ERROR], labels, distances * weights)
-    sizes = labels.bincount(minlength=count)
+    sketch, quotas = sketch_of(rows, rng), _quotas(errors, labels.bincount(minlength=count), k, rows.shape[1])
+    labels, quotas, parents = _cut_large_groups(sketch, labels.long(), quotas)
+    sizes = labels.bincount(minlength=len(quotas))
     # A large group is seeded from only its first rows. So those come first that have a whole cluster's error alone.
     by_group = (2 * labels + (row_errors < errors.sum() / k)).argsort(stable=True)
-    quotas, starts, chosen, homes = _quotas(errors, sizes, k, rows.shape[1]), sizes.cumsum(0) - sizes, [], []
-    sketch = sketch_of(rows, rng)
+    starts, chosen, homes = sizes.cumsum(0) - sizes, [], []
     for groups, length in _batches_of_groups(quotas, sizes, sketch.shape[1]):
         # A group with fewer rows repeats some, with no weight.
         places, size, quota = torch.arange(length), sizes[groups, None], quotas[groups]
@@ -78,12 +79,11 @@ def two_level_seeds(
         seeds = _seed_groups(sketch, members, masses, quota.tolist(), spare_rows.tolist(), most_trials, rng)
         wanted = (torch.arange(seeds.shape[1]) < quota[:, None]).flatten().nonzero()[:, 0]
         chosen.append(seeds.flatten()[send(wanted, seeds.device)])
-        homes.append(groups.repeat_interleave(quota))
-    routes, centers = routes_to_groups(coarse, torch.cat(homes), probes=1), dense(rows[torch.cat(chosen)])
+        homes.append(parents[groups].repeat_interleave(quota))
+    probes = 2 if len(quotas) > count else 1  # which makes up for what cutting groups has lost
+    routes, centers = routes_to_groups(coarse, torch.cat(homes), probes), dense(rows[torch.cat(chosen)])
     iterations = lloyd_iterations(rows, weights, centers, lambda centers: kernel(centers, routes=routes), cosine)
-    totals, centers = next(islice(iterations, ITERATIONS - 1, None))
-    # A far row may be drawn twice. Each of its centers would look useless beside the other, so the empty one leaves.
-    return centers.where(totals[:, WEIGHT, None].to(centers.device) > 0, dense(rows[:k]).to(centers))
+    return centers_after(iterations, ITERATIONS)
 
 
 @singledispatch
@@ -101,6 +101,19 @@ def _quotas(errors: Tensor, sizes: Tensor, k: int, width: int) -> Tensor:
     had = torch.arange(len(owners)) - (sizes.cumsum(0) - sizes)[owners]
     gains = torch.where(had > 0, errors[owners] / (had + 0.5) ** (1 + 2 / width), torch.inf)
     return owners[gains.argsort(descending=True, stable=True)[:k]].bincount(minlength=len(sizes))
+
+
+def _cut_large_groups(rows: Tensor, labels: Tensor, quotas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Halve the groups that would take the most turns. Return the new labels and quotas, and each group's parent."""
+    parents, most = torch.arange(len(quotas)), max(LEAST_CUT_QUOTA, 2 * len(quotas))
+    while not is_sparse(rows):
+        # The fewer rows a group has to spare, the fewer seeds `greedy_seeds` draws at once.
+        spare_rows = labels.bincount(minlength=len(quotas)) - quotas
+        if not (large := quotas > (32 + 8 * spare_rows).clamp(max=most)).any():
+            break
+        labels, halves = halve(rows, labels, large), quotas * large // 2
+        quotas, parents = torch.cat([quotas - halves, halves[large]]), torch.cat([parents, parents[large]])
+    return labels, quotas, parents
 
 
 def _batches_of_groups(quotas: Tensor, sizes: Tensor, width: int) -> Iterator[tuple[Tensor, int]]:

@@ -41,9 +41,11 @@ def _results(kernel: type[Assigner], is_step: bool, *case: Tensor) -> list[Tenso
         numbers = axes[:, : 2 * EXTRAS + 1].double().square()
         numbers[::7] = 0  # clusters with no rows and no past
         extras, averages, counts = numbers[:, :EXTRAS].contiguous(), numbers[:, EXTRAS:-1], numbers[:, -1]
-        pulls, spreads = axes * extras[:, :1].float(), axes.flip(0)
-        updated = assigner.ema_update(centers, pulls, spreads, extras, counts, axes, averages, 7, 0.75, 0.25)
-        return [part.cpu() for part in (labels, *updated, *sums)]
+        for cosine in False, True:
+            moved, past = centers.clone(), (counts.clone(), axes.clone(), averages.clone())
+            assigner.ema_update(moved, axes * extras[:, :1].float(), axes.flip(0), extras, *past, 7, 0.75, 0.25, cosine)
+            sums = [moved, *past, *sums]
+        return [part.cpu() for part in (labels, *sums)]
     return [part.cpu() for part in kernel(centers, prices=prices).assign(rows, weights)]
 
 

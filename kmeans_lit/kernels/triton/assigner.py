@@ -1,7 +1,7 @@
 """The kernel in Triton, for NVIDIA GPUs: its launches and their tiles. The host never waits for the device."""
 
 import math
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -59,22 +59,25 @@ class TritonAssigner(Assigner):
         # Without routes, a row probes every run of centers. The runs are even, and of whole tiles.
         self._size = min(k, WIDEST_TILE * _parts(k, WIDEST_TILE * _parts(k, LONGEST_RUN)))
         self._members, self._probes = None, _parts(k, self._size)
-        self._origin = centers.new_empty(width + 1)
+        self._origin = centers.new_empty(width + 2)
         with torch.cuda.device_of(centers):  # Triton launches on the current device, wherever the tensors are
             columns = _per_program(2)
             screen.find_origin[(_parts(width, columns) + 1,)](centers, self.prices, self._origin, k, width, columns)
-            self._rounded = self._round(centers, self.prices)
-            self._worst_share = self._rounded.shares.amax()
-            if self.routes is not None:
-                self._anchors, self._members = self.routes.anchors.contiguous(), self.routes.members.contiguous()
-                self._rounded_anchors, self._size = self._round(self._anchors), self._members.shape[1]
-                self._probes = min(self.routes.probes, len(self._anchors), screen.ANCHOR_LANES.value)
+            self._anchors = None if self.routes is None else self.routes.anchors.contiguous()
+            self._rounded = self._round(centers, self.prices, self._anchors)
+        if self.routes is not None:
+            self._members, self._size = self.routes.members.contiguous(), self.routes.members.shape[1]
+            self._probes = min(self.routes.probes, len(self.routes.anchors), screen.ANCHOR_LANES.value)
         self._turn_mask = _power_of_2(_parts(self._size, screen.LANES.value)) - 1
+
+    @cached_property
+    def _worst_share(self) -> Tensor:
+        return self._rounded.shares[: len(self.centers)].amax()
 
     def assign(self, rows: Tensor, weights: Tensor | None = None, tally: bool = True) -> Assignment:
         (count, width), sums = rows.shape, self.empty_totals(tally)
         with torch.cuda.device_of(rows):
-            labels, margins = self._label(rows, math.inf)
+            labels, margins = self._label(rows, math.inf, self._worst_share)
             if tally:
                 return Assignment(labels, self._sum(rows, weights, labels, margins, None, sums, None, None), sums)
             distances, tile = torch.empty_like(margins), _light_tile(width)
@@ -86,28 +89,26 @@ class TritonAssigner(Assigner):
         extras = rows.new_empty(len(self.centers), EXTRAS, dtype=torch.float64)
         sums = torch.empty_like(self.centers), torch.empty_like(self.centers), extras
         with torch.cuda.device_of(rows):
-            labels, margins = self._label(rows, screen.BLURRED.value)
+            labels, margins = self._label(rows, screen.BLURRED.value, self._origin[-1:])  # which checks few rows anyway
             return StepTotals(labels, self._sum(rows, weights, labels, margins, axes.contiguous(), *sums), *sums)
 
     @staticmethod
     def ema_update(
         centers: Tensor, pulls: Tensor, spreads: Tensor, extras: Tensor, counts: Tensor, axes: Tensor, averages: Tensor,
-        rows: int, rate: float, averaging: float,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+        rows: int, rate: float, averaging: float, cosine: bool,
+    ) -> None:  # fmt: skip
         (k, width), tile = centers.shape, _light_tile(centers.shape[1])
-        past = counts.contiguous(), axes.contiguous(), averages.contiguous()
-        counts, averages = counts.new_empty(k), averages.new_empty(k, EXTRAS)
         with torch.cuda.device_of(centers):
-            totals.update_clusters[_parts(k, tile["ROWS"]), _parts(width, tile["COLUMNS"])](
-                centers, pulls, spreads, extras, *past, counts, averages, k, rows, float(rate), float(averaging), width,
-                **tile,
+            totals.update_clusters[(_parts(k, tile["ROWS"]),)](
+                centers, pulls, spreads, extras, counts, axes, averages,
+                k, rows, float(rate), float(averaging), int(cosine), width, **tile,
             )  # fmt: skip
-        return pulls, counts, spreads, averages
 
-    def _label(self, rows: Tensor, blurred: float) -> tuple[Tensor, Tensor]:
+    def _label(self, rows: Tensor, blurred: float, share: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's nearest center, and how much farther (squared) the second-nearest is.
 
-        A row skips the check if its squared distance is more than `blurred` times its squared length.
+        A row skips the check if its squared distance is more than `blurred` times its squared length. Rounding
+        moved no center by more than this `share` of its length.
         """
         count, width = rows.shape
         labels, margins = rows.new_empty(count, dtype=torch.int32), self._origin.new_empty(count)
@@ -120,36 +121,38 @@ class TritonAssigner(Assigner):
             tile = _check_tile(width)
             decide[(_parts(len(some), tile["BLOCK"]),)](
                 some, rounded.norms, self.centers, self.prices, self._origin,
-                self._screen(rounded, groups), groups, self._members, their_labels, their_margins,
+                self._screen(rounded, groups, share), groups, self._members, their_labels, their_margins,
                 len(some), len(self.centers), self._size, self._probes, self._turn_mask,
                 blurred if self.exact else -math.inf, **tile,
             )  # fmt: skip
         return labels, margins
 
-    def _round(self, points: Tensor, prices: Tensor | None = None) -> Rounded:
-        (count, width), empty = points.shape, self._origin.new_empty
-        tile = _rounding_tile(width)
+    def _round(self, points: Tensor, prices: Tensor | None = None, anchors: Tensor | None = None) -> Rounded:
+        """Round the points and, after them, any `anchors`."""
+        count, tile = len(points) + (0 if anchors is None else len(anchors)), _rounding_tile(points.shape[1])
+        empty, grid = self._origin.new_empty, (_parts(count, tile["ROWS"]),)
         rounded = Rounded(empty(count, tile["PADDED"], dtype=torch.float16), empty(count), empty(count), empty(count))
-        screen.round_points[(_parts(count, tile["ROWS"]),)](points, prices, self._origin, *rounded, count, **tile)
+        screen.round_points[grid](points, prices, anchors, self._origin, *rounded, len(points), count, **tile)
         return rounded
 
     def _route(self, rows: Tensor, rounded: Rounded) -> Tensor:
         """Return the groups that each row probes, flat. Short integers sort sooner."""
-        (count, width), size = rows.shape, len(self._anchors)
+        anchors = [part[len(self.centers) :] for part in self._rounded[:3]]
+        (count, width), size = rows.shape, len(anchors[0])
         groups = rows.new_empty(count * self._probes, dtype=torch.int16 if size < 2**15 else torch.int32)
         tile = _product_tile("anchors", rows.device, rounded.codes.shape[1])
         screen.route[(_parts(count, tile["ROWS"]),)](
-            rows, *rounded[:3], self._anchors, *self._rounded_anchors[:3], groups,
+            rows, *rounded[:3], self._anchors, *anchors, groups,
             count, _loop_bound(size), self._probes, _power_of_2(size) - 1, width, **tile,
         )  # fmt: skip
         return groups
 
-    def _screen(self, rows: Rounded, groups: Tensor | None) -> Tensor:
+    def _screen(self, rows: Rounded, groups: Tensor | None, share: Tensor) -> Tensor:
         """Return a record for each pair of a row and a group that it probes."""
         (count, padded), k, probes = rows.codes.shape, len(self.centers), self._probes
         records = rows.codes.new_empty(count * probes, screen.RECORD.value, dtype=torch.int32)
         tile = _product_tile("all" if groups is None else "routed", records.device, padded)
-        shared = *rows, *self._rounded[:3], self._worst_share, records, count, k
+        shared = *rows, *self._rounded[:3], share, records, count, k
         if groups is None:
             grid = _parts(count, tile["ROWS"]), probes
             screen.screen_all[grid](*shared, _loop_bound(self._size), probes, self._turn_mask, **tile)

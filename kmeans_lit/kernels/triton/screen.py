@@ -16,6 +16,7 @@ NO_KEY = tl.constexpr(0x7F800000)  # infinity
 TINY, HUGE = tl.constexpr(1e-36), tl.constexpr(1e30)  # beyond which a key may have underflowed or overflowed
 # Rounding is under 2% of a squared distance that is more than this share of the row's squared length.
 BLURRED = tl.constexpr(2.0**-6)
+MOST_SHARE = tl.constexpr(2.0**-11 + 2.0**-19)  # of its length, by which rounding can move any point
 
 # The screen leaves a record of int32 for each pair of a row and a group that it probes. It starts with the three
 # centers that have the least keys, of which the last two may be -1. The last three fields are the bits of a float32.
@@ -30,7 +31,7 @@ def find_origin(
     centers: tl.tensor, prices: tl.tensor, origin: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write each column's median over 64 of the centers. The last program writes the least price after those."""
+    """Write each column's median over 64 of the centers. After those come the least price, and MOST_SHARE."""
     if tl.program_id(0) < tl.num_programs(0) - 1:
         column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         center = tl.arange(0, 64).to(tl.int64) * count // 64
@@ -44,16 +45,20 @@ def find_origin(
             least = tl.minimum(least, tl.load(prices + place, place < count, INF))
             start += 4096
         tl.store(origin + WIDTH, tl.min(least))
+        tl.store(origin + WIDTH + 1, MOST_SHARE)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["k", "count"])
 def round_points(
-    points: tl.tensor, prices: tl.tensor, origin: tl.tensor,
-    codes: tl.tensor, units: tl.tensor, norms: tl.tensor, shares: tl.tensor, count: tl.tensor,
+    points: tl.tensor, prices: tl.tensor, anchors: tl.tensor, origin: tl.tensor,
+    codes: tl.tensor, units: tl.tensor, norms: tl.tensor, shares: tl.tensor, k: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Round `k` points and then any `anchors`, which have no prices: `count` in all."""
     place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, present = tl.minimum(place, count - 1)[:, None], place < count
+    if anchors is not None:
+        points = tl.where(row < k, points, anchors - k.to(tl.int64) * WIDTH)
     peak = tl.full([ROWS], 2.0**-100, tl.float32)  # so that a row of zeros has a unit
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
@@ -74,7 +79,7 @@ def round_points(
     tl.store(shares + place, tl.sqrt(lost / tl.maximum(norm, 2.0**28)) + 2.0**-20, present)  # and float32's part
     norm = norm * unit * unit
     if prices is not None:
-        norm += tl.load(prices + place, present, 0) - tl.load(origin + WIDTH)
+        norm += tl.where(place < k, tl.load(prices + place, place < k, 0) - tl.load(origin + WIDTH), 0)
     tl.store(norms + place, norm, present)
 
 
@@ -126,7 +131,7 @@ def route(
         probe += 1
 
 
-@triton.jit(do_not_specialize=["count", "k", "size", "probes", "turn_mask"])
+@triton.jit(do_not_specialize=["count", "k", "size", "probes", "turn_mask", "worst_share"])
 def screen_all(
     row_codes: tl.tensor, row_units: tl.tensor, row_norms: tl.tensor, row_shares: tl.tensor,
     codes: tl.tensor, units: tl.tensor, norms: tl.tensor, worst_share: tl.tensor, records: tl.tensor,
@@ -152,7 +157,7 @@ def screen_all(
     tl.store(records + pair[:, None] * RECORD + tl.arange(0, RECORD)[None, :], record, at[:, None] < count)
 
 
-@triton.jit(do_not_specialize=["count", "k", "size", "probes", "turn_mask"])
+@triton.jit(do_not_specialize=["count", "k", "size", "probes", "turn_mask", "worst_share"])
 def screen_routed(
     row_codes: tl.tensor, row_units: tl.tensor, row_norms: tl.tensor, row_shares: tl.tensor,
     codes: tl.tensor, units: tl.tensor, norms: tl.tensor, worst_share: tl.tensor, records: tl.tensor,

@@ -83,30 +83,53 @@ def sum_clusters(
         _store(all_sums + at, all_spreads + at, at_extras, sums, spreads, extras, axes, WIDTH, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["k", "rows"])
+@triton.jit(do_not_specialize=["k", "rows", "cosine"])
 def update_clusters(
     centers: tl.tensor, pulls: tl.tensor, spreads: tl.tensor, extras: tl.tensor,
-    counts: tl.tensor, axes: tl.tensor, averages: tl.tensor, new_counts: tl.tensor, new_averages: tl.tensor,
-    k: tl.tensor, rows: tl.tensor, rate: tl.tensor, averaging: tl.tensor,
+    counts: tl.tensor, axes: tl.tensor, averages: tl.tensor,
+    k: tl.tensor, rows: tl.tensor, rate: tl.tensor, averaging: tl.tensor, cosine: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`Assigner.ema_update` in one launch. The new centers overwrite the pulls, and the new axes the spreads."""
+    """`Assigner.ema_update` in one launch."""
     cluster = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     weight, count = tl.load(extras + cluster * EXTRAS, cluster < k, 0), tl.load(counts + cluster, cluster < k, 0)
     kept = 1 - tl.minimum(weight * MOST_FORGOTTEN / tl.maximum(count, TINY), rate)
     count = kept * count + weight
-    column = _columns(WIDTH, COLUMNS)
-    cell, inside = cluster * WIDTH + column, (cluster < k) & (column < WIDTH)
-    shifts = tl.load(pulls + cell, inside) / tl.maximum(count.to(tl.float32), 2.0**-126)
-    tl.store(pulls + cell, tl.load(centers + cell, inside) + shifts, inside)
-    faded = kept.to(tl.float32) * tl.load(axes + cell, inside)
-    tl.store(spreads + cell, tl.load(spreads + cell, inside) + faded, inside)
-    if tl.program_id(1) == 0:
-        tl.store(new_counts + cluster, count, cluster < k)
-        for extra in tl.static_range(EXTRAS):
-            at = cluster * EXTRAS + extra
-            old, new = tl.load(averages + at, cluster < k), tl.load(extras + at, cluster < k) / rows
-            tl.store(new_averages + at, old - averaging * old + averaging * new, cluster < k)
+    extra = tl.arange(0, 4)[None, :]
+    at, present = cluster * EXTRAS + extra, (cluster < k) & (extra < EXTRAS)
+    old, new = tl.load(averages + at, present), tl.load(extras + at, present) / rows
+    tl.debug_barrier()  # several warps read each of these
+    tl.store(counts + cluster, count, cluster < k)
+    tl.store(averages + at, old - averaging * old + averaging * new, present)
+
+    squares, along = tl.full([ROWS, 1], 0, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
+    if cosine != 0:
+        for start in range(0, WIDTH, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            cell, inside = cluster * WIDTH + column, (cluster < k) & (column < WIDTH)
+            center, axis = _moved(centers, pulls, spreads, axes, cell, inside, kept, count)
+            squares += tl.sum(center * center, 1)[:, None]
+            along += tl.sum(center * axis, 1)[:, None]
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        cell, inside = cluster * WIDTH + column, (cluster < k) & (column < WIDTH)
+        center, axis = _moved(centers, pulls, spreads, axes, cell, inside, kept, count)
+        if cosine != 0:
+            axis -= center * tl.where(squares > 0, along / squares, 0)
+            center = tl.where(squares > 0, center / tl.sqrt(squares), tl.load(centers + cell, inside))
+        tl.store(centers + cell, center, inside)
+        tl.store(axes + cell, axis, inside)
+
+
+@triton.jit
+def _moved(
+    centers: tl.tensor, pulls: tl.tensor, spreads: tl.tensor, axes: tl.tensor, cell: tl.tensor, inside: tl.tensor,
+    kept: tl.tensor, count: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return some cells of the new centers and axes, and 0 for those that are not `inside`."""
+    shifts = tl.load(pulls + cell, inside, 0) / tl.maximum(count.to(tl.float32), 2.0**-126)
+    faded = kept.to(tl.float32) * tl.load(axes + cell, inside, 0)
+    return tl.load(centers + cell, inside, 0) + shifts, tl.load(spreads + cell, inside, 0) + faded
 
 
 @triton.jit

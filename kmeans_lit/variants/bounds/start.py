@@ -102,7 +102,7 @@ class SampleSearch:
         """Take the steps of `model.balance`, which near the bounds sooner than flows do. Sizes ignore the weights."""
         rows, k = len(self.points), len(centers)
         balance = replace(FIRM, least=self.bounds.least * k / rows, most=self.bounds.most * k / rows)
-        state = replace(self.state, centers=centers, balance=balance, tol=0)  # so that the plan outlasts the steps
+        state = replace(self.state, centers=centers.clone(), balance=balance, tol=0)  # so the plan outlasts the steps
         method = state.method = Balanced.starting(state, BalancedSchedule(k, rows, searched=False), shuffled=True)
         parts = self.sample.points.split(max(LEAST_BATCH, int(window_rows(rows, k) / STEPS_PER_WINDOW)))
         steps = max(LEAST_STEPS, PASSES * len(parts))

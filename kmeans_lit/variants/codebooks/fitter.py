@@ -118,8 +118,10 @@ def _stats_of(rows: Tensor, weights: Tensor, stats: DatasetStats) -> DatasetStat
 
 def _learn(fitter: Fitter, batch: Batch, last: bool, budget: Budget) -> Measurement | None:
     assert fitter.model is not None
+    before = fitter.model.state.centers.clone()  # which a mini-batch step moves in place
     try:
-        return fitter.learn(batch, last, budget)
+        found = fitter.learn(batch, last, budget)
+        return found._replace(centers=before) if found and found.centers is fitter.model.state.centers else found
     except TooFewDistinct:  # constant columns, or levels that have left nothing over
         state = fitter.model.state
         state.begin_pass()
