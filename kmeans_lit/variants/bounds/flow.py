@@ -15,6 +15,7 @@ from kmeans_lit.variants.bounds.transport import TIE, transport
 OPTIONS = 4  # the centers that a row is offered in one round. 10: the same inertia in twice the time
 MOST_ROUNDS = 4
 TOLERATED_GAP = 1e-3  # the share of a flow's cost that centers which were not on offer might still save
+CHECKED_ROWS = 2**15  # that estimate it
 
 
 class Bounds(NamedTuple):
@@ -65,23 +66,26 @@ def cheapest_flow(
     rows, pieces, fallbacks = rows[order], pieces[order], fallbacks[order]
 
     points, centers = points.cpu(), centers.cpu()
-
-    def offer(options: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return options, paired_squares(points.numpy(), rows, centers.numpy(), options)
-
-    options, squares = offer(np.column_stack([np.column_stack(known)[rows], fallbacks]))
-    cheapest, their_squares = offer(_cheapest(points, centers, prices)[rows])
-    # Column generation. A price that a flow has changed by much is wrong for the points that did not see its center,
-    # and a pass by such prices could send most rows to one cluster.
+    options = np.column_stack([np.column_stack(known)[rows], fallbacks])
+    some = slice(None, None, 1 + len(rows) // CHECKED_ROWS)
+    # Column generation. A price that a flow has changed by much is wrong for the points that were not offered its
+    # center, and a pass by such prices could send most rows to one cluster.
     for _ in range(MOST_ROUNDS):
-        options, squares = np.hstack([options, cheapest]), np.hstack([squares, their_squares])
+        options = np.hstack([options, _cheapest(points, centers, prices)[rows]])
+        squares = paired_squares(points.numpy(), rows, centers.numpy(), options)
         sent, prices = transport(options, squares, pieces, *bounds, prices)
-        cheapest, their_squares = offer(_cheapest(points, centers, prices)[rows])
-        paid, least = (sent * (squares + prices[options])).sum(), pieces @ (their_squares + prices[cheapest]).min(1)
-        if paid - least <= TOLERATED_GAP * (sent * squares).sum() + TIE * pieces @ squares.max(1):
+        paid = (sent[some] * (squares[some] + prices[options[some]])).sum()
+        saving = paid - pieces[some] @ _least_costs(points[rows[some]], centers, prices)
+        if saving <= TOLERATED_GAP * (sent[some] * squares[some]).sum() + TIE * pieces[some] @ squares[some].max(1):
             break
     shares, losses = sent.nonzero(), squares - squares[:, :1]
     return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)
+
+
+def _least_costs(points: Tensor, centers: Tensor, prices: np.ndarray) -> np.ndarray:
+    """Return each point's least squared distance plus price."""
+    cheapest = _cheapest(points, centers, prices)
+    return (paired_squares(points.numpy(), np.arange(len(points)), centers.numpy(), cheapest) + prices[cheapest]).min(1)
 
 
 def _cheapest(points: Tensor, centers: Tensor, prices: np.ndarray) -> np.ndarray:
