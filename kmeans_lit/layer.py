@@ -103,6 +103,8 @@ class VectorQuantizer(Buffers):
 
         if isinstance(fitted, str | PathLike):
             fitted = KMeansModule.load_from_checkpoint(fitted, "cpu", weights_only=True)
+        if not isinstance(fitted, KMeansModule) and not hasattr(type(fitted), "module_"):
+            raise UserError(f"from_fitted takes a KMeansModule, its checkpoint or an estimator, not {fitted!r:.80}.")
         module: Any = fitted if isinstance(fitted, KMeansModule) else fitted.module_
         params, scaler, entries = module.fitter.params, module.model.scaler, module.export().decoder.entries
         kind = params.levels, params.parts, params.distance, params.balance
@@ -149,6 +151,11 @@ class VectorQuantizer(Buffers):
         codes = codes if self.params.books else codes[..., None]
         entries = decoded(self.codebooks, codes, residual=not self.params.parts)
         return self._restored(entries).where((codes >= 0).all(-1, keepdim=True), 0).to(entries.dtype)
+
+    def extra_repr(self) -> str:
+        params = self.params
+        books = f", levels={params.levels}" if params.levels else f", parts={params.parts}" if params.parts else ""
+        return f"{params.k}, {self.width}{books}, distance={params.distance!r}"
 
     def _restored(self, points: Tensor) -> Tensor:
         return points * self.scale.clone() + self.offset  # DDP may write to a buffer before the backward pass

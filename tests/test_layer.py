@@ -345,6 +345,12 @@ def test_mistakes_are_named():
     for arguments in [ROWS.T], [ROWS.long()], [ROWS, torch.ones(6000, 8)]:
         with pytest.raises(UserError, match="shape"):
             layer(*arguments)
+    with pytest.raises(UserError, match="from_fitted takes"):
+        VectorQuantizer.from_fitted(ROWS)
+
+
+def test_a_printed_network_shows_its_shape():
+    assert repr(VectorQuantizer(4, 8, levels=2)) == "VectorQuantizer(4, 8, levels=2, distance='euclidean')"
 
 
 def test_the_manuals_example_prints_what_it_shows(capsys):
