@@ -144,16 +144,21 @@ def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, sp
     cheapest, (gains, targets) = costs.topk(min(3 * count, len(costs)), largest=False).indices, gains.topk(count)
     if not count:
         return Moves(targets, targets, gains, targets, gains)
-    neighbors, distances = _neighbors(centers, send(cheapest, centers.device), min(NEIGHBORS, len(centers) - 1))
-    neighbors, distances = read(neighbors, distances)
+    found = _neighbors(centers, send(cheapest, centers.device), min(NEIGHBORS, len(centers) - 1))
+    neighbors, distances = (part.cpu() for part in found)
     spared = targets.tolist() if splits else []
     places = torch.tensor(_sparing(cheapest, neighbors[:, 0], spared)[:count], dtype=torch.long)
     count = int((costs[cheapest[places]] < gains[: len(places)]).sum())
     moved, measured = cheapest[places[:count]], places[:count][places[:count] < len(neighbors)]
-    neighbors, distances = neighbors[measured], distances[measured].double()
-    gone = torch.isin(neighbors, moved).index_fill_(1, torch.tensor(0), True)  # the heir is not its own neighbor
-    gaps = distances.where(~gone, distances[:, -1:]).amin(1) - distances[:, 0]  # by the triangle inequality
-    return Moves(moved, targets[:count], gains[:count], neighbors[:, 0], gaps.square())
+    heirs, margins = _heirs(moved, neighbors[measured], distances[measured].double())
+    return Moves(moved, targets[:count], gains[:count], heirs, margins)
+
+
+def _heirs(moved: Tensor, neighbors: Tensor, distances: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each mover's nearest neighbor that stays, and by the triangle inequality the margin to the next one."""
+    distances = distances.where(~torch.isin(neighbors, moved), distances[:, -1:])  # any other is at least that far
+    nearest, order = (part[:, :2] for part in distances.sort(stable=True))
+    return neighbors.gather(1, order)[:, 0], (nearest[:, -1] - nearest[:, 0]).square()
 
 
 def _move(state: TrainingState, moved: Tensor, places: Tensor, hosts: Tensor) -> None:
