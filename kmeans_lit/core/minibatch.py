@@ -53,9 +53,9 @@ class MiniBatch(Method):
         self.running.rescale(min(1, self.schedule.window / found.rows))
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
-        running, schedule = self.running, self.schedule
-        if self.drift is not None and self.drift.rejects(found, running.counts, state):
-            state.method = Stream.after(running, max(schedule.sampled, schedule.rows))
+        schedule = self.schedule
+        if self.drift is not None and self.drift.rejects(found, self.running.counts, state):
+            self.stop_forgetting(state)
             return state.method.update(state, batch, found, budget)
         schedule.advance(found.rows, budget)
         progress = schedule.progress(state.steps, schedule.passes_to_come(state.passes, state.tol, budget), budget)
@@ -67,6 +67,9 @@ class MiniBatch(Method):
         if found.worst_error > state.inertia / schedule.pass_rows * self._outlier_rows() / schedule.k / 2:
             found = self._give_outliers_centers(state, batch, found)
         self.learn(state, found, progress)
+
+    def stop_forgetting(self, state: TrainingState) -> None:
+        state.method = Stream.after(self.running, max(self.schedule.sampled, self.schedule.rows))
 
     def learn(self, state: TrainingState, found: Measurement, progress: float) -> None:
         """Move the centers and, if it is time, relocate some."""

@@ -157,3 +157,11 @@ def test_the_pages_index_finds_the_nearest_rows(start, tmp_path, monkeypatch):
     index, queries = faiss.read_index("vectors.faiss"), rows[::50] + np.float32(0.05)
     assert index.invlists.imbalance_factor() < 1.1
     assert np.mean(index.search(queries, 1)[1][:, 0] == brute_force(queries, rows)[0]) > 0.95
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted"])
+def test_later_levels_take_only_the_rows_own_drift_for_drift(order):
+    rows = torch.from_numpy(np.random.default_rng(0).permutation(uneven(30_000)) if order == "shuffled" else ROWS)
+    module = KMeansModule(K, levels=3, balance=True, sample_size=500)
+    stock_trainer(max_steps=11).fit(module, DataLoader(rows.split(500), None))
+    assert {book.state.method.rows_drift for book in module.model.books} == {order == "sorted"}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kmeans_lit.core.batch import Batch, without_autocast
 from kmeans_lit.core.fitter import Draw, Fitter
+from kmeans_lit.core.minibatch import MiniBatch
 from kmeans_lit.core.model import Model
 from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.core.scaler import Scaler
@@ -63,6 +64,10 @@ class CodebookFitter(Fitter):
         inertias, rows_are_changing = [], False
         for number, book in enumerate(model.books):
             fitter, found = self._fitter_of(book, self._book_params), None
+            if model.residual and number and isinstance(method := book.state.method, MiniBatch):
+                method.drift = None  # residuals change as earlier levels learn, so only the first can tell drift
+                if model.books[0].state.method.rows_drift:
+                    method.stop_forgetting(book.state)
             if not fitter.stopped:
                 found = _learn(fitter, Batch(model.share(rows, number), batch.weights), last, budget)
                 if rows_are_changing:
