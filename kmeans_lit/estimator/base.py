@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import ClusterMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -22,7 +22,18 @@ from kmeans_lit.core.params import Hyperparameters
 from kmeans_lit.errors import UserError, require_whole
 from kmeans_lit.estimator.fitting import Fit, Problem
 from kmeans_lit.estimator.history import History, checksum, start_stream
-from kmeans_lit.estimator.inputs import Estimator, call_init, check_centers, check_weights, float_type, restarts
+from kmeans_lit.estimator.inputs import (
+    call_init,
+    check_centers,
+    check_rows,
+    check_weights,
+    devices_for,
+    float_type,
+    hyperparameters,
+    labelling_device,
+    require_samples,
+    restarts,
+)
 from kmeans_lit.estimator.labeller import Description, Labeller
 from kmeans_lit.export import PlainModel
 from kmeans_lit.parallel.distributed import World
@@ -31,17 +42,24 @@ from kmeans_lit.variants import fitter_for
 ANY_SIZES = {"min_size": None, "max_size": None, "balance": False}
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class BaseKMeans(ClusterMixin, Estimator):
-    n_init: Any = "auto"
-    verbose: int = 0
-    relocate: str | bool = "auto"
-
-    cluster_centers_: np.ndarray = field(init=False)
-    _history: History | None = field(default=None, init=False)
-    _prepared: Labeller | None = field(default=None, init=False)  # for the centers as they were at the last call
-    balance = False  # which only `KMeans` takes
-    _auto_n_init = 10  # what n_init="auto" means for a random or callable init
+class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    n_clusters: int
+    init: Any
+    n_init: Any
+    max_iter: int
+    verbose: int
+    random_state: Any
+    relocate: str | bool
+    accelerator: str
+    devices: Any
+    distance: str
+    kernel: str
+    routing: str
+    cluster_centers_: np.ndarray
+    balance = False
+    _history: History | None = None
+    _prepared: Labeller | None = None  # for the centers as they were at the last call
+    _auto_n_init: int  # what n_init="auto" means for a random or callable init
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         self.fit(X, sample_weight=sample_weight)
@@ -111,8 +129,15 @@ class BaseKMeans(ClusterMixin, Estimator):
         tags.input_tags.sparse = True
         return tags
 
+    def __dir__(self) -> list[str]:
+        """A notebook reads every listed attribute to show an estimator, and this one would import Lightning."""
+        return [name for name in object.__dir__(self) if name != "module_" and hasattr(self, name)]
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_prepared"}
+
+    def _hyperparameters(self, **overrides: Any) -> Hyperparameters:
+        return hyperparameters(self, **overrides)
 
     def _labeller(self, device: torch.device = CPU) -> Labeller:
         """The centers may have been edited in place, which only their values show."""
@@ -128,20 +153,20 @@ class BaseKMeans(ClusterMixin, Estimator):
         return known
 
     def _labeller_and_rows(self, X: Any) -> tuple[Labeller, np.ndarray]:
-        if not self.__sklearn_is_fitted__():  # which is much quicker than the check
+        if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        rows = self._check_rows(X, reset=False)
-        labeller = self._labeller(self._labelling_device(rows))
+        rows = check_rows(self, X, reset=False)
+        labeller = self._labeller(labelling_device(self, rows))
         if rows.shape[1] != (width := labeller.centers.shape[1]):
             raise UserError(f"X has {rows.shape[1]} features, but cluster_centers_ has {width}.")
         return labeller, rows
 
     def _fit(self, X: Any, sample_weight: Any, batch_size: int | None) -> Fit:
         self._validate_params()
-        rows = self._check_rows(X, reset=True)
-        weights, devices = check_weights(sample_weight, rows), self._fitting_devices(rows)
+        rows = check_rows(self, X, reset=True)
+        weights, devices = check_weights(sample_weight, rows), devices_for(self, rows)
         problem = Problem(rows, weights, devices, self.max_iter, batch_size, bool(self.verbose))
-        self._require_samples(rows)
+        require_samples(rows, self.n_clusters)
         best = min(map(problem.fit, self._starts(rows, weights)), key=lambda fit: fit.found.inertia)
         found, fitter = best.found, Fitter(best.params, best.model)
         self.cluster_centers_, self.n_iter_ = best.centers, best.passes
@@ -161,8 +186,8 @@ class BaseKMeans(ClusterMixin, Estimator):
     def _step(self, X: Any, sample_weight: Any, describe: bool = True) -> Self:
         self._validate_params()
         first = not self.__sklearn_is_fitted__()
-        labeller, rows = (None, self._check_rows(X, reset=True)) if first else self._labeller_and_rows(X)
-        device = self._fitting_devices(rows)[0]
+        labeller, rows = (None, check_rows(self, X, reset=True)) if first else self._labeller_and_rows(X)
+        device = devices_for(self, rows)[0]
         weights, dtype = check_weights(sample_weight, rows), float_type(rows if labeller is None else labeller.centers)
         batch = Batch(as_tensor(rows), None if weights is None else as_tensor(weights))
         with torch.accelerator.device_index(device.index):
@@ -204,7 +229,7 @@ class BaseKMeans(ClusterMixin, Estimator):
 
     def _new_stream(self, rows: np.ndarray, weights: np.ndarray | None) -> Fitter:
         if self._seeds() or callable(self.init):
-            self._require_samples(rows)
+            require_samples(rows, self.n_clusters)
         params = next(iter(self._starts(rows, weights)))
         params.relocate = self._stream_relocation(params.relocate)
         return fitter_for(params)

@@ -4,19 +4,19 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_consistent_length, check_random_state, get_tags
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from kmeans_lit.config import FitConfig
+from kmeans_lit.config import ModelConfig
 from kmeans_lit.core.devices import CPU
 from kmeans_lit.core.init.seeding import SEEDINGS
 from kmeans_lit.core.params import Hyperparameters
@@ -54,75 +54,18 @@ CONSTRAINTS = {
 }
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """The arguments that every estimator takes. `KMeans` explains them."""
-
-    n_clusters: int = field(default=8, kw_only=False)
-    init: Any = "k-means++"
-    max_iter: int = 300
-    tol: float | None = None
-    random_state: Any = None
-    distance: str = "euclidean"
-    kernel: str = "auto"
-    sample_size: int | None = None
-    routing: str = "auto"
-    batch_size: int | None = None
-    accelerator: str = "cpu"
-    devices: Any = 1
-
-    def __dir__(self) -> list[str]:
-        """A notebook reads every listed attribute to show an estimator, and this one would import Lightning."""
-        return [name for name in object.__dir__(self) if name != "module_" and hasattr(self, name)]
-
-    def _hyperparameters(self, **overrides: Any) -> Hyperparameters:
-        """Take each `model.*` option from the argument of its name, where the estimator has one."""
-        names = (option.name for option in fields(FitConfig))
-        options = {name: getattr(self, name) for name in names if hasattr(self, name)}
-        options |= {"k": self.n_clusters} | overrides
-        if "seed" not in options:
-            seed = self.random_state
-            options["seed"] = seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31)
-        if options.get("algorithm") == "elkan":  # only a quicker way to Lloyd's result
-            options["algorithm"] = "lloyd"
-        options["init"] = read_init(options["init"])
-        return Hyperparameters(**options)
-
-    def _check_rows(self, X: Any, reset: bool) -> np.ndarray:
-        """With `reset` the estimator notes the columns, and otherwise they must be those that it noted.
-
-        Sparse rows come back as `SparseRows`, if the estimator's tags allow them. A CUDA tensor stays where it is.
-        """
-        on_gpu = isinstance(X, Tensor) and X.is_cuda and not is_sparse(X)
-        if on_gpu and X.ndim == 2 and X.numel() and not X.is_complex():
-            tensor = X.detach() if X.dtype in KEPT_ON_GPU else X.detach().double()
-            if all_finite(tensor):  # or else scikit-learn words the refusal
-                return validate_data(self, tensor, reset=reset, skip_check_array=True)
-        if not is_sparse(X) and not hasattr(X, "sparse"):  # which a pandas frame has if all its columns are
-            return validate_data(self, on_host(X), reset=reset, dtype=KEPT_DTYPES)
-        if X.ndim != 2:
-            raise UserError(f"Expected 2D input, and X is sparse with the shape {tuple(X.shape)}. Reshape your data.")
-        rows, accepted = as_csr(X) if is_sparse(X) else X, get_tags(self).input_tags.sparse
-        checked = validate_data(self, rows, reset=reset, dtype=KEPT_DTYPES, accept_sparse=accepted)
-        return SparseRows.of(checked) if is_sparse(checked) else checked  # a column may be named "sparse"
-
-    def _require_samples(self, rows: Any) -> None:
-        if len(rows) < self.n_clusters:
-            raise UserError(f"n_samples={len(rows)} should be >= n_clusters={self.n_clusters}. Choose fewer clusters.")
-
-    def _fitting_devices(self, rows: Any) -> list[torch.device]:
-        """Unless the estimator has several devices, a CUDA tensor is worked on where it is."""
-        devices = choose_devices(self.accelerator, self.devices)
-        return [rows.device] if isinstance(rows, Tensor) and len(devices) == 1 else devices
-
-    def _labelling_device(self, rows: Any) -> torch.device:
-        """A fitted estimator may have been unpickled on a machine without its GPU."""
-        if isinstance(rows, Tensor):
-            return rows.device
-        if self.accelerator != "cpu" and not is_sparse(rows) and torch.cuda.is_available():
-            with suppress(UserError):
-                return choose_devices(self.accelerator, self.devices)[0]
-        return CPU
+def hyperparameters(estimator: Any, **overrides: Any) -> Hyperparameters:
+    """Take each `model.*` option from the argument of its name, where the estimator has one."""
+    names = (option.name for option in fields(ModelConfig))
+    options = {name: getattr(estimator, name) for name in names if hasattr(estimator, name)}
+    options |= {"k": estimator.n_clusters} | overrides
+    if "seed" not in options:
+        seed = estimator.random_state
+        options["seed"] = seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31)
+    if options.get("algorithm") == "elkan":  # only a quicker way to Lloyd's result
+        options["algorithm"] = "lloyd"
+    options["init"] = read_init(options.get("init", ModelConfig.init))
+    return Hyperparameters(**options)
 
 
 def restarts(params: Hyperparameters, n_init: int) -> Iterator[Hyperparameters]:
@@ -142,6 +85,45 @@ def call_init(init: Callable, rows: np.ndarray, k: int, random: np.random.Random
     if centers.shape != (k, rows.shape[1]):
         raise UserError(f"init must return centers of the shape {(k, rows.shape[1])}, not {centers.shape}.")
     return centers
+
+
+def check_rows(estimator: BaseEstimator, X: Any, reset: bool) -> np.ndarray:
+    """With `reset` the estimator notes the columns, and otherwise they must be those that it noted.
+
+    Sparse rows come back as `SparseRows`, if the estimator's tags allow them. A CUDA tensor stays where it is.
+    """
+    if isinstance(X, Tensor) and X.is_cuda and not is_sparse(X) and X.ndim == 2 and X.numel() and not X.is_complex():
+        tensor = X.detach() if X.dtype in KEPT_ON_GPU else X.detach().double()
+        if all_finite(tensor):  # or else scikit-learn words the refusal
+            return validate_data(estimator, tensor, reset=reset, skip_check_array=True)
+    if not is_sparse(X) and not hasattr(X, "sparse"):  # which a pandas frame has if all its columns are
+        return validate_data(estimator, on_host(X), reset=reset, dtype=KEPT_DTYPES)
+    if X.ndim != 2:
+        raise UserError(f"Expected 2D input, and X is sparse with the shape {tuple(X.shape)}. Reshape your data.")
+    rows, accepted = as_csr(X) if is_sparse(X) else X, get_tags(estimator).input_tags.sparse
+    checked = validate_data(estimator, rows, reset=reset, dtype=KEPT_DTYPES, accept_sparse=accepted)
+    return SparseRows.of(checked) if is_sparse(checked) else checked  # a column may be named "sparse"
+
+
+def devices_for(estimator: Any, rows: Any) -> list[torch.device]:
+    """Return the estimator's devices. Unless it has several, a CUDA tensor is worked on where it is."""
+    devices = choose_devices(estimator.accelerator, estimator.devices)
+    return [rows.device] if isinstance(rows, Tensor) and len(devices) == 1 else devices
+
+
+def labelling_device(estimator: Any, rows: Any) -> torch.device:
+    """Return where a fitted estimator labels these rows. It may have been unpickled on a machine without its GPU."""
+    if isinstance(rows, Tensor):
+        return rows.device
+    if estimator.accelerator != "cpu" and not is_sparse(rows) and torch.cuda.is_available():
+        with suppress(UserError):
+            return choose_devices(estimator.accelerator, estimator.devices)[0]
+    return CPU
+
+
+def require_samples(rows: Any, k: int) -> None:
+    if len(rows) < k:
+        raise UserError(f"n_samples={len(rows)} should be >= n_clusters={k}. Choose fewer clusters.")
 
 
 def check_weights(sample_weight: Any, rows: np.ndarray) -> np.ndarray | None:

@@ -1,7 +1,6 @@
 """In place of `sklearn.cluster.KMeans`."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from sklearn.utils._param_validation import StrOptions
@@ -11,7 +10,6 @@ from kmeans_lit.estimator.base import BaseKMeans
 from kmeans_lit.estimator.inputs import CONSTRAINTS
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class KMeans(BaseKMeans):
     """K-means on N x D rows in memory, with scikit-learn's interface. docs/scikit-learn.md has the details.
 
@@ -41,17 +39,41 @@ class KMeans(BaseKMeans):
     ([[1.0], [11.0]], 4.0)
     """
 
-    tol: float | None = 1e-4
-    copy_x: bool = True
-    algorithm: str = "minibatch"
-    balance: bool = False
-    min_size: int | None = None
-    max_size: int | None = None
-
     _parameter_constraints: ClassVar = CONSTRAINTS | {
         "copy_x": ["boolean"],
         "algorithm": [StrOptions({"minibatch", "lloyd", "elkan"})],
     }
+    _auto_n_init = 10
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float | None = 1e-4,
+        verbose: int = 0,
+        random_state: Any = None,
+        copy_x: bool = True,
+        algorithm: str = "minibatch",
+        distance: str = "euclidean",
+        kernel: str = "auto",
+        sample_size: int | None = None,
+        relocate: str | bool = "auto",
+        routing: str = "auto",
+        balance: bool = False,
+        min_size: int | None = None,
+        max_size: int | None = None,
+        batch_size: int | None = None,
+        accelerator: str = "cpu",
+        devices: Any = 1,
+    ) -> None:
+        self.n_clusters, self.init, self.n_init, self.max_iter, self.tol = n_clusters, init, n_init, max_iter, tol
+        self.verbose, self.random_state, self.copy_x, self.algorithm = verbose, random_state, copy_x, algorithm
+        self.distance, self.kernel, self.sample_size, self.batch_size = distance, kernel, sample_size, batch_size
+        self.relocate, self.routing, self.accelerator, self.devices = relocate, routing, accelerator, devices
+        self.balance, self.min_size, self.max_size = balance, min_size, max_size
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster these rows, and forget any before them."""

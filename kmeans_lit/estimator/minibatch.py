@@ -1,7 +1,6 @@
 """In place of `sklearn.cluster.MiniBatchKMeans`: the same fit as `KMeans`, under that class's arguments."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,7 +12,6 @@ from kmeans_lit.estimator.inputs import CONSTRAINTS, NOT_NEGATIVE, call_init, wh
 from kmeans_lit.estimator.labeller import Labeller
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class MiniBatchKMeans(BaseKMeans):
     """K-means on N x D rows in memory or in a stream, with scikit-learn's interface. See docs/scikit-learn.md.
 
@@ -34,14 +32,6 @@ class MiniBatchKMeans(BaseKMeans):
     ([[1.0], [11.0]], 2)
     """
 
-    max_iter: int = 100
-    batch_size: int = 1024
-    tol: float = 0.0
-    compute_labels: bool = True
-    max_no_improvement: int | None = 10
-    init_size: int | None = None
-    reassignment_ratio: float = 0.01
-
     _parameter_constraints: ClassVar = CONSTRAINTS | {
         "batch_size": [whole(1)],
         "compute_labels": ["boolean"],
@@ -50,6 +40,36 @@ class MiniBatchKMeans(BaseKMeans):
         "reassignment_ratio": [NOT_NEGATIVE],
     }
     _auto_n_init = 3
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        max_iter: int = 100,
+        batch_size: int = 1024,
+        verbose: int = 0,
+        compute_labels: bool = True,
+        random_state: Any = None,
+        tol: float = 0.0,
+        max_no_improvement: int | None = 10,
+        init_size: int | None = None,
+        n_init: int | str = "auto",
+        reassignment_ratio: float = 0.01,
+        distance: str = "euclidean",
+        kernel: str = "auto",
+        sample_size: int | None = None,
+        relocate: str | bool = "auto",
+        routing: str = "auto",
+        accelerator: str = "cpu",
+        devices: Any = 1,
+    ) -> None:
+        self.n_clusters, self.init, self.n_init, self.max_iter, self.tol = n_clusters, init, n_init, max_iter, tol
+        self.verbose, self.random_state, self.compute_labels = verbose, random_state, compute_labels
+        self.batch_size, self.max_no_improvement, self.init_size = batch_size, max_no_improvement, init_size
+        self.reassignment_ratio, self.relocate, self.routing = reassignment_ratio, relocate, routing
+        self.distance, self.kernel, self.sample_size = distance, kernel, sample_size
+        self.accelerator, self.devices = accelerator, devices
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster these rows, and forget any before them."""

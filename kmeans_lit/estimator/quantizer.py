@@ -1,11 +1,11 @@
 """Residual and product codebooks, as a scikit-learn transformer."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,15 +14,23 @@ from kmeans_lit.core.evaluate.labelling import labelling
 from kmeans_lit.data.dataset import Dataset
 from kmeans_lit.errors import UserError
 from kmeans_lit.estimator.fitting import Problem
-from kmeans_lit.estimator.inputs import CONSTRAINTS, Estimator, check_weights, float_type
+from kmeans_lit.estimator.inputs import (
+    CONSTRAINTS,
+    check_rows,
+    check_weights,
+    devices_for,
+    float_type,
+    hyperparameters,
+    labelling_device,
+    require_samples,
+)
 from kmeans_lit.estimator.labeller import batches_of
 from kmeans_lit.export import PlainModel, decoded
 from kmeans_lit.variants import fitter_for
 from kmeans_lit.variants.codebooks import code_type
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Quantizer(Estimator):
+class Quantizer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Turns N x D rows into N x M codes, and back. docs/codebooks.md has the details.
 
     Args:
@@ -42,33 +50,38 @@ class Quantizer(Estimator):
     ([[0.0], [2.0], [10.0], [12.0]], [4.0, 0.0])
     """
 
-    n_clusters: int = field(default=256, kw_only=False)
-    levels: int | None = None
-    parts: int | None = None
-    balance: bool = False
-
     _parameter_constraints: ClassVar = {name: CONSTRAINTS[name] for name in ("n_clusters", "max_iter", "random_state")}
 
+    def __init__(
+        self,
+        n_clusters: int = 256,
+        *,
+        levels: int | None = None,
+        parts: int | None = None,
+        init: Any = "k-means++",
+        max_iter: int = 300,
+        tol: float | None = None,
+        random_state: Any = None,
+        distance: str = "euclidean",
+        kernel: str = "auto",
+        sample_size: int | None = None,
+        routing: str = "auto",
+        balance: bool = False,
+        batch_size: int | None = None,
+        accelerator: str = "cpu",
+        devices: Any = 1,
+    ) -> None:
+        self.n_clusters, self.levels, self.parts, self.init, self.max_iter = n_clusters, levels, parts, init, max_iter
+        self.tol, self.random_state, self.kernel, self.sample_size = tol, random_state, kernel, sample_size
+        self.routing, self.batch_size, self.accelerator, self.devices = routing, batch_size, accelerator, devices
+        self.distance, self.balance = distance, balance
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        self.fit_transform(X, sample_weight=sample_weight)
+        self._fit(X, sample_weight)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
-        self._validate_params()
-        rows = self._check_rows(X, reset=True)
-        devices = self._fitting_devices(rows)
-        self._require_samples(rows)
-        problem = Problem(rows, check_weights(sample_weight, rows), devices, self.max_iter, self.batch_size)
-        self._params = self._hyperparameters(**{"levels": 1} if self.levels is None and self.parts is None else {})
-        with torch.accelerator.device_index(devices[0].index):
-            self._model: Any = problem.train(self._params)
-            codes, errors = _encode(self._model, problem.dataset)
-        model: Any = self._model.to(CPU)
-        self.codebooks_: np.ndarray = model.centers.numpy().astype(float_type(rows))
-        self.codebooks_.flags.writeable = False
-        self.errors_, self.inertia_, self.n_iter_ = errors.numpy(), float(model.error(errors)), model.state.passes
-        self._n_features_out = len(errors)
-        return codes
+        return self._fit(X, sample_weight)
 
     def transform(self, X: Any) -> np.ndarray:
         """Return N x M codes, in the smallest unsigned type that holds them."""
@@ -107,9 +120,26 @@ class Quantizer(Estimator):
         tags.transformer_tags.preserves_dtype = []
         return tags
 
+    def _fit(self, X: Any, sample_weight: Any) -> np.ndarray:
+        self._validate_params()
+        rows = check_rows(self, X, reset=True)
+        devices = devices_for(self, rows)
+        require_samples(rows, self.n_clusters)
+        problem = Problem(rows, check_weights(sample_weight, rows), devices, self.max_iter, self.batch_size)
+        self._params = hyperparameters(self, **{"levels": 1} if self.levels is None and self.parts is None else {})
+        with torch.accelerator.device_index(devices[0].index):
+            self._model: Any = problem.train(self._params)
+            codes, errors = _encode(self._model, problem.dataset)
+        model: Any = self._model.to(CPU)
+        self.codebooks_: np.ndarray = model.centers.numpy().astype(float_type(rows))
+        self.codebooks_.flags.writeable = False
+        self.errors_, self.inertia_, self.n_iter_ = errors.numpy(), float(model.error(errors)), model.state.passes
+        self._n_features_out = len(errors)
+        return codes
+
     def _encode_new(self, X: Any, sample_weight: Any) -> tuple[np.ndarray, torch.Tensor]:
-        rows = self._check_rows(X, reset=False)
-        device = self._labelling_device(rows)
+        rows = check_rows(self, X, reset=False)
+        device = labelling_device(self, rows)
         model = self._model if device == CPU else deepcopy(self._model).to(device)
         return _encode(model, Dataset.of_checked(rows, check_weights(sample_weight, rows)))
 
