@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -23,6 +22,7 @@ from kmeans_lit.tabular.table import CellBlock
 from kmeans_lit.wording import counted
 
 BLOCK_BYTES = 2 << 20
+USUAL_CELL_LINES = 100  # a piece that ends inside a taller cell is parsed more slowly
 UNIT_SEPARATOR = "\x1f"  # in no real table
 
 
@@ -56,35 +56,53 @@ class TextTable(LaidOutTable, TextFileTable):
         return lines
 
     def _split_at_delimiter(self) -> Iterator[CellBlock]:
-        """Arrow is fast. Python follows a cell over several lines, and names a bad line."""
+        """Arrow is fast. Python takes blank lines and stray quotes, and names a bad line."""
         with self.file.text(newline="") as text:
             rest = self._lines(text)
             first = 1 + sum(1 for _ in islice(text, self.first_place - 1))
             while piece := text.read(BLOCK_BYTES) + next(rest, ""):
+                if '"' in piece and piece.count('"') % 2:  # it probably ends inside a cell
+                    piece += "".join(_through_closing_quote(rest))
                 block = self._parse_with_arrow(piece, first) or self._parse_with_python(piece, first, rest)
+                self._refuse_swallowed_rows(block)
                 first = int(block.last_lines[-1]) + 1
                 yield block
 
     def _parse_with_arrow(self, piece: str, first: int) -> CellBlock | None:
-        """Return None unless each line is one row of the table's width."""
+        """Return None unless the piece is whole rows of the table's width."""
         content, names = pa.scalar(piece).as_buffer(), [str(column) for column in range(len(self.types))]
-        with suppress(pa.ArrowInvalid):
+        try:
             table = read_csv(
                 pa.BufferReader(content),
                 ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
-                ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
+                ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False, newlines_in_values=True),
                 ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
             )
-            columns = [cells.combine_chunks() for cells in table.columns]
-            if '"' not in piece or not any(holds(cells, b"\n") or holds(cells, b"\r") for cells in columns):
-                return CellBlock(dict(enumerate(columns)), first + np.arange(len(table)))
-        return None
+        except pa.ArrowInvalid:
+            return None
+        columns, breaks = [cells.combine_chunks() for cells in table.columns], np.zeros(len(table), np.int64)
+        for cells in filter(_has_breaks, columns if '"' in piece else ()):
+            breaks += pc.count_substring_regex(cells, r"\r\n|\r|\n").to_numpy()
+        ends = np.cumsum(breaks + 1)
+        if breaks[-1] and ends[-1] != piece.count("\n") + piece.count("\r") - piece.count("\r\n"):
+            return None  # the last quote is still open
+        return CellBlock(dict(enumerate(columns)), first - 1 + ends - breaks, first - 1 + ends)
 
     def _parse_with_python(self, piece: str, first: int, rest: Iterator[str]) -> CellBlock:
         """The last row of the piece may go on in the `rest` of the lines."""
         lines, rows = io.StringIO(piece, newline="").readlines(), list[TextRow]()
+
+        def rest_of_row() -> Iterator[str]:
+            room = MAX_LINE_BYTES
+            for line in rest:
+                if (room := room - len(line)) < 0:
+                    break
+                yield line
+            place = self.locate(rows[-1].line + rows[-1].height if rows else first)
+            raise UserError(f"{place} opens a quote that is never closed, or not within 2 MB. Close or remove it.")
+
         try:
-            for row in split_rows(chain(lines, rest), self.delimiter, first):
+            for row in split_rows(chain(lines, rest_of_row()), self.delimiter, first):
                 rows.append(self._checked(row))
                 if row.line + row.height >= first + len(lines):
                     break
@@ -95,21 +113,21 @@ class TextTable(LaidOutTable, TextFileTable):
         return CellBlock(dict(enumerate(columns)), np.array(places), np.add(places, heights) - 1)
 
     def _checked(self, row: TextRow) -> TextRow:
-        width = len(self.types)
-        if len(row.cells) != width:
-            if "".join(row.cells).strip(" \t\x1a"):
-                raise self._ragged(row.line, len(row.cells))
-            return row._replace(cells=[""] * width)
-        for column, cell in enumerate(row.cells if row.height > 1 else ()):
-            if ("\n" in cell or "\r" in cell) and self._holds_rows(cell):
-                place = self.locate(row.line, column)
-                raise UserError(f"{place} opens a quote that takes in the rows below. Close or remove it.")
-        return row
+        if len(row.cells) == len(self.types):
+            return row
+        if "".join(row.cells).strip(" \t\x1a"):
+            raise self._ragged(row.line, len(row.cells))
+        return row._replace(cells=[""] * len(self.types))
 
-    def _holds_rows(self, cell: str) -> bool:
+    def _refuse_swallowed_rows(self, block: CellBlock) -> None:
         """A stray quote makes one cell of all the rows up to the next quote."""
-        rows = [line.split(self.delimiter) for line in cell.splitlines()[1:3]]
-        return bool(rows) and all(len(row) == len(self.types) and any(map(is_number_like, row)) for row in rows)
+        tall = block.where(block.last_lines > block.places)
+        for column, cells in tall.columns.items():
+            for place, cell in zip(tall.places, cells.to_pylist() if _has_breaks(cells) else (), strict=False):
+                rows = [line.split(self.delimiter) for line in islice(filter(str.strip, cell.splitlines()[1:]), 2)]
+                if rows and all(len(row) == len(self.types) and any(map(is_number_like, row)) for row in rows):
+                    cause = "opens a quote that takes in the rows below"
+                    raise UserError(f"{self.locate(place, column)} {cause}. Close or remove it.")
 
     def _split_at_spaces(self) -> Iterator[CellBlock]:
         width = len(self.types)
@@ -136,6 +154,17 @@ class TextTable(LaidOutTable, TextFileTable):
             f"{self.name} has a line over the limit of {MAX_LINE_BYTES >> 20} MB, or a quote that is never closed. "
             "Save such wide rows as .npy or Parquet."
         )
+
+
+def _through_closing_quote(lines: Iterator[str]) -> Iterator[str]:
+    for line in islice(lines, USUAL_CELL_LINES):
+        yield line
+        if line.count('"') % 2:
+            return
+
+
+def _has_breaks(cells: pa.Array) -> bool:
+    return holds(cells, b"\n") or holds(cells, b"\r")
 
 
 def _without_blank_rows(block: CellBlock) -> CellBlock:
