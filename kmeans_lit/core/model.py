@@ -34,9 +34,16 @@ class Model:
     preparation: Any = None  # the `Preparation` that made the rows from a table, which the core only carries
     reading: dict[str, Any] = field(default_factory=dict)  # likewise: how the input was read
     origin: "Model | None" = None  # the model that `model.init` named. It has the same columns and scaling.
+    job_rows: int | None = None  # to be labelled, if known. They choose the kernel, as a process's share must not.
 
     def __getstate__(self) -> dict:
-        return vars(self) | {"state": copy(self.state).to(torch.device("cpu"))}
+        """Steps change the state in place, and multiprocessing would share any tensor that it is handed."""
+        return vars(self) | {"state": copy(self.state).convert(lambda _, tensor: tensor.to("cpu", copy=True))}
+
+    @torch.inference_mode(False)
+    def __setstate__(self, stored: dict) -> None:
+        vars(self).update(stored)
+        self.state.convert(lambda _, tensor: tensor.clone() if tensor.is_inference() else tensor)
 
     @property
     def k(self) -> int:
@@ -75,7 +82,7 @@ class Model:
     def assigner_for(self, points: Tensor) -> Assigner:
         # A fitted model moves between devices, and its kernel may not be able to follow.
         name = self.kernel if KERNEL_HOMES.get(self.kernel) in (None, points.device.type) else "auto"
-        return self.state.assigner(kernel_for(name, points, self.k), self.state.centers, routed=False)
+        return self.state.assigner(kernel_for(name, points, self.k, self.job_rows), self.state.centers, routed=False)
 
     def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return each point's exact label, and its squared distance: in float64, if float32 cannot hold them all."""

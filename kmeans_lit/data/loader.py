@@ -197,8 +197,9 @@ def plan_training(dataset: Dataset, params: Hyperparameters, world: World, devic
         mixed = False  # whole passes gain nothing from small batches
     least = least_step_rows(k, width, dataset.nonzeros)
     return BatchPlan.choose(
-        rows, dataset.row_cells, k, batch_size, mixed, gpu, params.seed, world.size, groups, least, lloyd
-    )
+        rows, dataset.row_cells, k, batch_size,
+        mixed=mixed, gpu=gpu, seed=params.seed, world_size=world.size, groups=groups, least=least, lloyd=lloyd,
+    )  # fmt: skip
 
 
 @contextmanager

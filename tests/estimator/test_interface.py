@@ -1,11 +1,16 @@
 """Attributes, methods, errors and warnings, on both libraries."""
 
 import inspect
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn.cluster
+import torch
+from hydra.utils import instantiate
+from lightning_utilities import apply_to_collection
 from scipy.spatial.distance import cdist
 from sklearn.base import clone, is_clusterer
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -14,6 +19,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils._param_validation import InvalidParameterError
 
 import kmeans_lit
+from kmeans_lit import KMeans, MiniBatchKMeans, Quantizer
 from tests.support import blobs, brute_force, inertia
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -190,3 +196,30 @@ def test_fewer_distinct_rows_than_clusters_warns_and_works(library, options, dis
     assert len(set(model.labels_)) == distinct and model.n_iter_ >= 1
     assert inertia(rows, model.cluster_centers_) < 1e-9 > model.inertia_
     np.testing.assert_allclose(model.cluster_centers_[model.predict(rows)], rows, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("kind", [KMeans, MiniBatchKMeans, Quantizer])
+def test_hydra_and_lightning_pass_an_estimator_on_whole(kind):
+    """Both take a dataclass apart."""
+    estimator = kind(3)
+    assert instantiate({"_target_": "types.SimpleNamespace"}, given=estimator).given.get_params()["n_clusters"] == 3
+    assert apply_to_collection([estimator], torch.Tensor, torch.Tensor.cpu) == [estimator]
+
+
+def go_on(estimator):
+    estimator.partial_fit(np.random.default_rng(9).normal(size=(500, 3)))
+    return estimator.cluster_centers_
+
+
+def test_a_copy_of_a_stream_goes_on_by_itself():
+    """Multiprocessing would share its tensors, and inference mode would freeze them."""
+    stream = MiniBatchKMeans(8, random_state=0)
+    for chunk in np.random.default_rng(0).normal(size=(4, 500, 3)):
+        stream.partial_fit(chunk)
+    sent = pickle.loads(ForkingPickler.dumps(stream))
+    with torch.inference_mode():
+        copied = pickle.loads(pickle.dumps(stream))
+    expected = go_on(sent)
+    np.testing.assert_array_equal(go_on(stream), expected)
+    np.testing.assert_array_equal(go_on(copied), expected)

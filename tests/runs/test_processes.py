@@ -35,7 +35,8 @@ def assert_like_one_process(folder, algorithm):
     one, many = alone(f"alone-{algorithm}", algorithm), json.loads(Path(folder, "summary.json").read_text())
     assert [many[score] for score in SCORES] == pytest.approx([one[score] for score in SCORES], rel=1e-6)
     assert (many["sizes"], many["representatives"]) == (one["sizes"], one["representatives"])
-    assert Path(folder, "centers.npy").read_bytes() == Path(f"alone-{algorithm}/centers.npy").read_bytes()
+    for name in ("centers.npy", "distances.npy"):
+        assert Path(folder, name).read_bytes() == Path(f"alone-{algorithm}", name).read_bytes()
     labels = brute_force(ROWS, np.load(Path(folder, "centers.npy")))[0]
     np.testing.assert_array_equal(np.load(Path(folder, "labels.npy")), labels)
 

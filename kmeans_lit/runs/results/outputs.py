@@ -20,6 +20,7 @@ from kmeans_lit.tabular.choice import EMPTY
 from kmeans_lit.tabular.identifiers import IDENTIFIER, SHARED_CODE, naming_rank
 from kmeans_lit.tabular.personal import is_personal
 from kmeans_lit.tabular.table import as_plain, as_typed
+from kmeans_lit.variants.codebooks import books_of
 
 SUMMARY = "summary.json"
 Block = TypeVar("Block", bound=Sized)
@@ -80,6 +81,10 @@ class Stage:
     finished: dict[str, Any] | None = None  # the summary of the finished run that results are added to
     marks: Path | None = None  # that run's duplicate_of.npy, if it still holds
     ids: RowIds | None = None  # of the representatives, where the input has any
+
+    def __post_init__(self) -> None:
+        for book in books_of(self.model):
+            book.job_rows = self.dataset.shape[0]
 
     def tracked(self, task: str, blocks: Iterable[Block]) -> Iterator[Block]:
         """Show the leader's progress through the rows."""
