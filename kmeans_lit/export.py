@@ -28,7 +28,9 @@ class Buffers(nn.Module):
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, buffer in self.named_buffers(recurse=False):  # only widen: a checkpoint may have been cast to half
-            setattr(self, name, buffer.to(torch.promote_types(buffer.dtype, stored.get(prefix + name, buffer).dtype)))
+            if (key := prefix + name) in stored:
+                stored[key] = stored[key].to(dtype := torch.promote_types(buffer.dtype, stored[key].dtype))
+                setattr(self, name, buffer.to(dtype))
         super()._load_from_state_dict(stored, prefix, *args)
 
 

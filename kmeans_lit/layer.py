@@ -94,9 +94,10 @@ class VectorQuantizer(Buffers):
         self.prices = nn.Buffer(self.counts.clone())
         self.averages = nn.Buffer(self.counts.new_zeros(len(entries), k, EXTRAS))
         self.seeded, self.steps = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.tensor(0))
-        self.since_relocation = nn.Buffer(self.counts.new_zeros(()))
+        self.since_relocation = nn.Buffer(self.counts.new_zeros(len(entries)))
 
     @classmethod
+    @torch.inference_mode(False)  # or the layer could never learn
     def from_fitted(cls, fitted: Any, commitment: float = 0.25) -> Self:
         """Return a layer in eval() mode with the codes of a `KMeansModule`, its checkpoint, or an estimator."""
         from kmeans_lit.lightning.module import KMeansModule
@@ -155,7 +156,7 @@ class VectorQuantizer(Buffers):
     def extra_repr(self) -> str:
         params = self.params
         books = f", levels={params.levels}" if params.levels else f", parts={params.parts}" if params.parts else ""
-        return f"{params.k}, {self.width}{books}, distance={params.distance!r}"
+        return f"{params.k}, {self.width}{books}, distance={params.distance!r}, balance={params.balance}"
 
     def _restored(self, points: Tensor) -> Tensor:
         return points * self.scale.clone() + self.offset  # DDP may write to a buffer before the backward pass
@@ -215,11 +216,11 @@ class VectorQuantizer(Buffers):
 
     def _step(self, inputs: list[Tensor], rows: int, world: World) -> None:
         """Take one step for each book. Its `TrainingState` is made from the buffers, which stay the only state."""
-        k, steps, since_relocation = self.params.k, int(self.steps), float(self.since_relocation)
+        k, steps, clocks = self.params.k, int(self.steps), self.since_relocation.tolist()
         for number, points in enumerate(inputs):
             running = RecentStats(self.counts[number], self.axes[number], self.averages[number])
             kind = SteadyResiduals if number and self.params.levels else Steady
-            schedule = kind(k, rows, searched=False, since_relocation=since_relocation)
+            schedule = kind(k, rows, searched=False, since_relocation=clocks[number])
             method = MiniBatch(running, schedule, drift=None)
             state = TrainingState(self.codebooks[number], method, self.spherical, self.params.seed, steps=steps)
             if self.params.balance:
@@ -229,15 +230,14 @@ class VectorQuantizer(Buffers):
             batch = PointBatch(points, None, kernel_for("auto", points, k), world)
             found = method.measure(state, batch)
             if not steps:  # the search for outliers goes by these
-                running.averages = found.extras / rows
+                running.averages.copy_(found.extras / rows)
             running.averages[:, UTILITY] *= running.averages[:, WEIGHT] * schedule.memory >= UNUSED_ROWS
             state.inertia = float(running.averages[:, ERROR].sum()) * schedule.pass_rows
             method.update(state, batch, found, Budget())
-            self.codebooks[number], self.axes[number] = state.centers, running.axes
-            self.counts[number], self.averages[number] = running.counts, running.averages
+            # Most of a step works in place, but outliers get their entries in a copy.
+            self.codebooks[number], self.since_relocation[number] = state.centers, schedule.since_relocation
             if isinstance(method, Balanced):
                 self.prices[number] = method.size_prices
-        self.since_relocation.fill_(schedule.since_relocation)
         self.steps.add_(1)
 
 

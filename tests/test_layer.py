@@ -112,6 +112,17 @@ def test_it_follows_an_encoder_that_keeps_changing(change):
     assert len(layer.eval()(rows)[1].unique()) == 64
 
 
+@pytest.mark.parametrize("wild", [0, 7])
+def test_an_outlier_in_every_batch_does_not_keep_codes_dead(wild):
+    layer = VectorQuantizer(64, 8, parts=2)
+    for step in range(300):
+        batch = torch.randn(512, 8) if step < 20 else 1.5 + torch.randn(512, 8) / 5
+        batch[0, wild] = 100 * torch.randn(())
+        layer(batch)
+    codes = layer.eval()(1.5 + torch.randn(5000, 8) / 5)[1]
+    assert len(codes[:, int(not wild)].unique()) == 64 and len(codes[:, int(bool(wild))].unique()) >= 48
+
+
 @every_kind
 @pytest.mark.parametrize("steps", [0, 1, 30], ids=["fresh", "seeding", "learning"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -350,7 +361,7 @@ def test_mistakes_are_named():
 
 
 def test_a_printed_network_shows_its_shape():
-    assert repr(VectorQuantizer(4, 8, levels=2)) == "VectorQuantizer(4, 8, levels=2, distance='euclidean')"
+    assert "VectorQuantizer(4, 8, levels=2, distance='euclidean'" in repr(VectorQuantizer(4, 8, levels=2))
 
 
 def test_the_manuals_example_prints_what_it_shows(capsys):

@@ -37,11 +37,11 @@ class Balanced(MiniBatch):
     def prices(self) -> Tensor:
         return super().prices().add_(self.size_prices)
 
-    def learn(self, state: TrainingState, found: Measurement, progress: float) -> None:
-        super().learn(state, found, progress)
+    def learn(self, state: TrainingState, found: Measurement, rate: float, relocates: bool) -> None:
+        super().learn(state, found, rate, relocates)
         balance = state.balance
         assert balance is not None
-        (weights, errors, utilities), rate = self.running.averages.T, self.schedule.rate(found.rows, progress)
+        weights, errors, utilities = self.running.averages.T
         steps = rate * (balance.price_step * errors).minimum(MARGIN_STEP * utilities) / weights.clamp(min=TINY)
         shares = found.extras[:, WEIGHT] * len(weights) / max(TINY, found.weight)
         # A proximal step on the dual of the size constraints: a share between `least` and `most` needs no price.

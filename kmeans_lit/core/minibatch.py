@@ -49,7 +49,7 @@ class MiniBatch(Method):
         if self.drift is not None:
             self.drift.add(found)
         state.centers = state.centers.clone()  # steps move them in place, and the first may be the user's own
-        self.running.ema_update(found._replace(centers=state.centers), 1, state.cosine, averaging=1)
+        self.running.ema_update(state, found, 1, averaging=1)
         self.running.rescale(min(1, self.schedule.window / found.rows))
 
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
@@ -64,24 +64,24 @@ class MiniBatch(Method):
             if self.subspace is not None and state.passes < 2:
                 self.subspace = choose_subspace(state.centers, state.routes, batch, self.subspace)
         # The host knows only the mean cluster's error. Half of that spares most steps a look at the median's.
+        first = found
         if found.worst_error > state.inertia / schedule.pass_rows * self._outlier_rows() / schedule.k / 2:
             found = self._give_outliers_centers(state, batch, found)
-        self.learn(state, found, progress)
+        # A center that outliers pull far has errors from before its way, which are no guide to a split.
+        relocates = schedule.take_relocation_turn(progress, can_wait=found is not first)
+        self.learn(state, found, schedule.rate(found.rows, progress), relocates)
 
     def stop_forgetting(self, state: TrainingState) -> None:
         state.method = Stream.after(self.running, max(self.schedule.sampled, self.schedule.rows))
 
-    def learn(self, state: TrainingState, found: Measurement, progress: float) -> None:
-        """Move the centers and, if it is time, relocate some."""
-        running, schedule = self.running, self.schedule
-        averaging = 1 - math.exp(-found.rows / schedule.memory)
-        running.ema_update(found, schedule.rate(found.rows, progress), state.cosine, averaging)
-        state.forget_assigner()
-        if schedule.take_relocation_turn(progress):
-            stats = running.on_host()
-            state.inertia = float(stats.averages[:, ERROR].sum()) * schedule.pass_rows
+    def learn(self, state: TrainingState, found: Measurement, rate: float, relocates: bool) -> None:
+        """Move the centers, and perhaps relocate some."""
+        self.running.ema_update(state, found, rate, averaging=1 - math.exp(-found.rows / self.schedule.memory))
+        if relocates:
+            on_host = self.running.on_host()
+            state.inertia = float(on_host.averages[:, ERROR].sum()) * self.schedule.pass_rows
             if state.max_relocations:
-                split_clusters(state, running, stats)
+                split_clusters(state, self.running, on_host)
 
     def end_pass(self, state: TrainingState, budget: Budget) -> None:
         self.schedule.pass_steps = state.steps
@@ -117,7 +117,6 @@ class MiniBatch(Method):
             self.running.inherit(moved, heirs, margins)
             nothing = torch.zeros_like(gains)
             self.running.restart(moved, nothing, nothing, gains / self.schedule.pass_rows)
-            self.schedule.since_relocation = 0.0  # this batch's errors are from before the centers move to its rows
             found = self.measure(state, batch)
             state.inertia = min(state.inertia, found.inertia * max(1, self.schedule.pass_rows / found.rows))
         return found

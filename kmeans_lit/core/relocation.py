@@ -33,33 +33,33 @@ class Moves(NamedTuple):
     margins: Tensor  # the least squared distance that there can be from each heir to a center that stays
 
 
-def split_clusters(state: TrainingState, running: RunningStats, stats: RunningStats) -> bool:
+def split_clusters(state: TrainingState, running: RunningStats, on_host: RunningStats) -> bool:
     """Pair the least useful centers with the clusters that gain most by a split, and move those for which that pays.
 
-    Tell whether there was any. `stats` is `running.on_host()`.
+    Tell whether there was any. All is decided on `running.on_host()`, which is then written back.
     """
-    between = HALVES * stats.variances()  # the squared distance from a center to the mean of either half
-    gains = between * stats.averages[:, WEIGHT]
+    between = HALVES * on_host.variances()  # the squared distance from a center to the mean of either half
+    gains = between * on_host.averages[:, WEIGHT]
     if state.cosine:  # the halves' means lie inside the sphere, and are drawn apart on their way out to it
-        lengths = (1 - stats.mean_squares() / 2).clamp(min=0.1)
+        lengths = (1 - on_host.mean_squares() / 2).clamp(min=0.1)
         between, gains = between / lengths**2, gains / lengths
-    costs = _removal_costs(stats.averages)
+    costs = _removal_costs(on_host.averages)
     worth = gains
     if state.balance is not None:
-        merging, splitting = _imbalance_effects(stats, state.balance)
+        merging, splitting = _imbalance_effects(on_host, state.balance)
         costs, worth = costs + merging, gains + splitting
     moved, hosts, _, heirs, margins = _moves_that_pay(state.centers, costs, worth, state.max_relocations, splits=True)
     both, halves = torch.cat([moved, hosts]), hosts.repeat(2)
     if len(moved):
-        steps = between[hosts, None].sqrt() / stats.axes[hosts].clamp(min=TINY)  # in lengths of the axis
+        steps = (between.sqrt() / on_host.lengths().clamp(min=TINY))[hosts, None]  # in lengths of the axis
         sources, steps = (send(part, state.centers.device) for part in (halves, torch.cat([steps, -steps])))
         places = state.centers[sources]
         _move(state, both, places.addcmul_(running.axes[sources], steps), halves)
-        stats.inherit(moved, heirs, margins)
+        on_host.inherit(moved, heirs, margins)
         # Each center takes half of the host's rows. Its error and its axis are yet to be seen.
-        weights, _, utilities = stats.averages[halves].T / 2
-        stats.restart(both, stats.counts[halves] / 2, weights, utilities + gains[halves])
-        running.take_from_host(stats)
+        weights, _, utilities = on_host.averages[halves].T / 2
+        on_host.restart(both, on_host.counts[halves] / 2, weights, utilities + gains[halves])
+        running.take_from_host(on_host)
     running.renew_axes((between == 0).index_fill_(0, both, True), state.inertia, state.rng(Purpose.AXES))
     return len(moved) > 0
 
@@ -143,7 +143,7 @@ def _moves_that_pay(centers: Tensor, costs: Tensor, gains: Tensor, most: int, sp
     count = int((np.sort(costs.numpy())[:most] < -np.sort(-gains.numpy())[:most]).sum())
     cheapest, (gains, targets) = costs.topk(min(3 * count, len(costs)), largest=False).indices, gains.topk(count)
     if not count:
-        return Moves(targets, targets, gains, targets, gains)
+        return Moves(centers=targets, targets=targets, gains=gains, heirs=targets, margins=gains)  # all empty
     found = _neighbors(centers, send(cheapest, centers.device), min(NEIGHBORS, len(centers) - 1))
     neighbors, distances = (part.cpu() for part in found)
     spared = targets.tolist() if splits else []

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kmeans_lit.core.devices import read, send, write
 from kmeans_lit.core.scaler import directions
+from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.step import Measurement
 from kmeans_lit.kernels.base import ERROR, EXTRAS, TINY, WEIGHT
 
@@ -26,13 +27,14 @@ class RunningStats:
         running.renew_axes(torch.ones(len(centers), dtype=torch.bool), inertia=1, rng=rng)  # a step outweighs them
         return running
 
-    def ema_update(self, found: Measurement, rate: float, cosine: bool, averaging: float = 0) -> None:
-        """Move `found.centers` in place, to the means of a batch and of the past, of which a share is forgotten."""
+    def ema_update(self, state: TrainingState, found: Measurement, rate: float, averaging: float = 0) -> None:
+        """Move the centers in place, to the means of a batch and of the past, of which a share is forgotten."""
         pulls, spreads = found.sums
         found.kernel.ema_update(
-            found.centers, pulls, spreads, found.extras, self.counts, self.axes, self.averages,
-            max(1, found.rows), rate, averaging, cosine,
+            state.centers, pulls, spreads, found.extras, self.counts, self.axes, self.averages,
+            max(1, found.rows), rate, averaging, state.cosine,
         )  # fmt: skip
+        state.forget_assigner()
 
     def on_host(self) -> "RunningStats":
         """Return the stats in one read, with each axis as one column that holds its length. A CPU copies nothing."""

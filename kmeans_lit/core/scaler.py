@@ -11,7 +11,6 @@ from torch import Tensor
 
 from kmeans_lit.core.devices import CPU, read, send
 from kmeans_lit.errors import UserError
-from kmeans_lit.kernels.base import TINY
 from kmeans_lit.kernels.sparse import SparseRows, dense
 from kmeans_lit.kernels.torch import careful_directions
 
@@ -141,9 +140,10 @@ def has_direction(points: Tensor) -> Tensor:
 def directions(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return unit vectors in `dtype` or a wider one, and zero for a zero row."""
     dtype = torch.promote_types(rows.dtype, dtype)
-    if rows.is_cuda and rows.is_floating_point() and dtype == torch.float32:  # whose squares float64 can hold
-        lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float64)
-        return torch.div(rows, lengths.clamp_(min=TINY), out=torch.empty_like(rows, dtype=dtype))
+    if rows.is_cuda and rows.is_floating_point() and dtype == torch.float32:
+        wide = torch.float32 if rows.dtype == torch.float16 else torch.float64  # which can hold the squares
+        lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=wide)
+        return torch.div(rows, lengths.clamp_(min=torch.finfo(wide).tiny), out=torch.empty_like(rows, dtype=dtype))
     if not (rows := rows.to(dtype)).is_cpu:  # the host would wait to learn which rows need care
         return careful_directions(rows)
     lengths = rows.norm(dim=-1, keepdim=True)

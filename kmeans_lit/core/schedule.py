@@ -12,6 +12,7 @@ WINDOW = 1.2  # times sqrt(N K), at the start
 STEPS_PER_WINDOW = 1.5
 COLDEST = 0.1  # the last step's rate of forgetting, as a share of the first's
 RELOCATION_INTERVAL = 0.5  # in windows
+LONGEST_WAIT = 4  # in such intervals, or in steps if those are longer
 LAST_RELOCATION = 0.9  # as a share of the steps. Later moves would have no time to settle.
 MEMORY_PASSES, MEMORY_ROWS = 0.5, 20  # see `Schedule.memory`. The rows are per cluster.
 
@@ -100,9 +101,12 @@ class Schedule:
         cooling = COLDEST + (1 - COLDEST) * (1 + math.cos(math.pi * progress)) / 2
         return min(1, cooling * rows / self.window)
 
-    def take_relocation_turn(self, progress: float) -> bool:
+    def take_relocation_turn(self, progress: float, can_wait: bool) -> bool:
         """Tell whether this step relocates centers. If so, begin the interval until the next."""
-        due = self.since_relocation >= RELOCATION_INTERVAL and progress <= LAST_RELOCATION
+        interval = RELOCATION_INTERVAL
+        if can_wait:
+            interval = LONGEST_WAIT * max(interval, self.rows / self.steps / self.window)
+        due = self.since_relocation >= interval and progress <= LAST_RELOCATION
         if due:
             self.since_relocation = 0.0
         return due

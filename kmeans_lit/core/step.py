@@ -96,16 +96,17 @@ class PointBatch:
             kernel = TiledAssigner  # all must round alike, though one with few rows may have another kernel
         # Results go straight to their places, since joining or casting them would take more launches.
         numbers = extras.new_empty(EXTRAS + 3)
-        torch.sum(extras, 0, out=numbers[:EXTRAS])
-        torch.amax(extras[:, ERROR], 0, out=numbers[-3])
+        sums_of_extras, (worst_error, least_weight, magnitude) = numbers[:EXTRAS], numbers[EXTRAS:]
+        torch.sum(extras, 0, out=sums_of_extras)
+        torch.amax(extras[:, ERROR], 0, out=worst_error)
         if past_weights is not None:
-            torch.amin(past_weights, 0, out=numbers[-2])
+            torch.amin(past_weights, 0, out=least_weight)
         if not self.cosine:
             lengths, squares = centers.norm(dim=1), extras.new_empty(len(centers))
-            torch.dot(extras[:, WEIGHT], torch.mul(lengths, lengths, out=squares), out=numbers[-1])
-        if shared is not None:
-            numbers, counts = torch.cat([numbers, shared]), []
-        weight, inertia, _, worst, least, magnitude, rows, *votes = numbers.tolist() + counts
-        magnitude = weight if self.cosine else magnitude
-        figures = int(rows), weight, inertia, worst, magnitude, votes, past_weights is not None and least > 0
-        return Measurement(centers, labels, distances, extras, sums, kernel, *figures)
+            torch.dot(extras[:, WEIGHT], torch.mul(lengths, lengths, out=squares), out=magnitude)
+        read = numbers.tolist() + counts if shared is None else torch.cat([numbers, shared]).tolist()
+        weight, inertia, _, worst, least, size, rows, *votes = read
+        return Measurement(
+            centers, labels, distances, extras, sums, kernel, int(rows), weight, inertia, worst_error=worst,
+            magnitude=weight if self.cosine else size, votes=votes, none_empty=past_weights is not None and least > 0,
+        )  # fmt: skip

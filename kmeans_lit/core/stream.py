@@ -90,9 +90,8 @@ class Stream(Method):
     def update(self, state: TrainingState, batch: PointBatch, found: Measurement, budget: Budget) -> None:
         if state.steps % REGROUPING_STEPS == 0:
             state.regroup(batch)
-        state.centers = state.centers.clone()  # they move in place, and may be the user's own
         if not state.max_relocations:
-            return self.running.ema_update(found._replace(centers=state.centers), 0, state.cosine)
+            return self.running.ema_update(state, found, 0)
         both = self._with_summary(state, batch)
         for rounds_left in reversed(range(ROUNDS)):
             self._recluster(state, both)
@@ -116,5 +115,5 @@ class Stream(Method):
         """One of Lloyd's iterations, and one of the power method for each axis."""
         found = self.measure(state, both)
         self.running.rescale(0)
-        self.running.ema_update(found, 0, state.cosine, averaging=1)
+        self.running.ema_update(state, found, 0, averaging=1)
         state.inertia = found.inertia

@@ -81,7 +81,7 @@ def start_stream(params: Hyperparameters, history: History | None, batch: Batch,
     state.inertia = float(history.errors.sum()) / model.in_input_units(1)
     if precision_lost(weights @ rounding_squares(points), state.inertia):
         state.use_float64()
-    state.centers = points.to(state.centers)
+    state.centers = points.to(state.centers, copy=True)
     if state.max_relocations:  # the rows behind these centers do not come again, so they must not be forgotten
         state.method = Stream(replace(RunningStats.empty(state.centers, state.rng(Purpose.AXES)), counts=weights))
     else:

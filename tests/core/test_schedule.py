@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from kmeans_lit import KMeans, KMeansDataModule, KMeansModule
 from kmeans_lit.core.running_stats import RunningStats
+from kmeans_lit.core.state import TrainingState
 from kmeans_lit.core.step import PointBatch
 from kmeans_lit.kernels import TiledAssigner
 from kmeans_lit.parallel.distributed import World
@@ -36,7 +37,7 @@ def test_a_step_follows_the_formulas_of_the_docs(seed, rate):
     running = RunningStats(*(torch.tensor(part) for part in (counts, axes, np.zeros((8, 3)))))
     batch = PointBatch(torch.tensor(rows), torch.tensor(weights), TiledAssigner, World())
     moved = torch.tensor(centers)
-    running.ema_update(batch.step_totals(batch.kernel(moved), running.axes), rate, cosine=False)
+    running.ema_update(TrainingState(moved, None, False), batch.step_totals(batch.kernel(moved), running.axes), rate)
     labels = brute_force(rows, centers)[0]
     for j in range(8):
         mass, gaps = weights[labels == j], rows[labels == j] - centers[j]

@@ -117,6 +117,8 @@ class Card(TorchDispatchMode):
         self._queued += 1
         if not (func.is_view or "empty" in op.__name__):
             self.launch(op.__name__, given)
+        if op is aten.linalg_vector_norm and kwargs.get("dtype") == torch.float64 != args[0].dtype:
+            self.launch("its cast", given)
         result = func(*plain, **options | ({} if target is None else {"device": CPU}))
         if op is aten._to_copy and from_cuda != to_cuda:
             self._copy(args[0], result, kwargs.get("non_blocking"))

@@ -97,8 +97,8 @@ def test_the_fused_update_and_torchs_follow_the_formulas(in_child, case):
 
 @pytest.mark.parametrize(
     ("routed", "distance", "dtype", "most", "most_relocating"),
-    [(False, "euclidean", torch.float32, 21, 48), (True, "euclidean", torch.float32, 23, 50),
-     (True, "cosine", torch.float16, 25, 58)],
+    [(False, "euclidean", torch.float32, 21, 49), (True, "euclidean", torch.float32, 23, 51),
+     (True, "cosine", torch.float16, 25, 59), (True, "cosine", torch.float32, 26, 60)],
 )  # fmt: skip
 def test_a_step_is_a_few_launches_that_a_graph_could_replay(in_child, routed, distance, dtype, most, most_relocating):
     k, width = 40, 24

@@ -89,7 +89,8 @@ class TritonAssigner(Assigner):
         extras = rows.new_empty(len(self.centers), EXTRAS, dtype=torch.float64)
         sums = torch.empty_like(self.centers), torch.empty_like(self.centers), extras
         with torch.cuda.device_of(rows):
-            labels, margins = self._label(rows, screen.BLURRED.value, self._origin[-1:])  # which checks few rows anyway
+            most_share = self._origin[-1:]  # spares finding the worst, and a step checks few rows anyway
+            labels, margins = self._label(rows, screen.BLURRED.value, most_share)
             return StepTotals(labels, self._sum(rows, weights, labels, margins, axes.contiguous(), *sums), *sums)
 
     @staticmethod

@@ -74,9 +74,10 @@ def cheapest_flow(
         options = np.hstack([options, _cheapest(points, centers, prices)[rows]])
         squares = paired_squares(points.numpy(), rows, centers.numpy(), options)
         sent, prices = transport(options, squares, pieces, *bounds, prices)
-        paid = (sent[some] * (squares[some] + prices[options[some]])).sum()
-        saving = paid - pieces[some] @ _least_costs(points[rows[some]], centers, prices)
-        if saving <= TOLERATED_GAP * (sent[some] * squares[some]).sum() + TIE * pieces[some] @ squares[some].max(1):
+        costs, rounding = (sent[some] * squares[some]).sum(), TIE * pieces[some] @ squares[some].max(1)
+        paid = costs + (sent[some] * prices[options[some]]).sum()
+        gap = paid - pieces[some] @ _least_costs(points[rows[some]], centers, prices)
+        if gap <= TOLERATED_GAP * costs + rounding:
             break
     shares, losses = sent.nonzero(), squares - squares[:, :1]
     return Flow(rows[shares[0]], options[shares], sent[shares], squares[shares], losses[shares], prices)

@@ -68,15 +68,20 @@ class CodebookFitter(Fitter):
                 method.drift = None  # residuals change as earlier levels learn, so only the first can tell drift
                 if model.books[0].state.method.rows_drift:
                     method.stop_forgetting(book.state)
+            centers, has_next = book.state.centers, model.residual and book is not model.books[-1]
+            before = centers.clone() if has_next else centers  # a mini-batch step moves them in place
             if not fitter.stopped:
                 found = _learn(fitter, Batch(model.share(rows, number), batch.weights), last, budget)
                 if rows_are_changing:
                     book.state.stopped = None
                 rows_are_changing = model.residual
             inertias.append(fitter.pass_inertia if found else book.in_input_units(book.state.inertia))
-            if model.residual and book is not model.books[-1]:
-                # The end of a pass, or a step on drifting rows, may have moved the centers far from those measured.
-                rows = _residuals(book, rows, None if last or book.state.method.rows_drift else found)
+            if has_next:
+                # The end of a pass, an outlier or drifting rows may have moved the centers far from those measured.
+                if found and not last and book.state.centers is centers and not book.state.method.rows_drift:
+                    rows = residuals(book.points(rows), before, found.labels)
+                else:
+                    rows = _residuals(book, rows)
         model.follow_books()
         if last and None not in inertias:
             self.pass_inertia = float(model.error(torch.tensor(inertias, dtype=torch.float64)))
@@ -123,10 +128,8 @@ def _stats_of(rows: Tensor, weights: Tensor, stats: DatasetStats) -> DatasetStat
 
 def _learn(fitter: Fitter, batch: Batch, last: bool, budget: Budget) -> Measurement | None:
     assert fitter.model is not None
-    before = fitter.model.state.centers.clone()  # which a mini-batch step moves in place
     try:
-        found = fitter.learn(batch, last, budget)
-        return found._replace(centers=before) if found and found.centers is fitter.model.state.centers else found
+        return fitter.learn(batch, last, budget)
     except TooFewDistinct:  # constant columns, or levels that have left nothing over
         state = fitter.model.state
         state.begin_pass()
@@ -134,9 +137,6 @@ def _learn(fitter: Fitter, batch: Batch, last: bool, budget: Budget) -> Measurem
         return None
 
 
-def _residuals(book: Model, rows: Tensor, found: Measurement | None = None) -> Tensor:
-    """Return what the book leaves of these rows. If a step has `found` their labels, they are not labelled again."""
+def _residuals(book: Model, rows: Tensor) -> Tensor:
     points = book.points(rows)
-    if found is None:
-        return residuals(points, book.state.centers, book.nearest(points)[0])
-    return residuals(points, found.centers.to(book.state.centers), found.labels)
+    return residuals(points, book.state.centers, book.nearest(points)[0])
