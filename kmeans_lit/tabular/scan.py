@@ -18,7 +18,8 @@ from kmeans_lit.tabular.census import SAMPLE_CELLS, Census, Doubt
 from kmeans_lit.tabular.choice import ColumnChoice, choose_columns
 from kmeans_lit.tabular.columns import Expected, commonest_spellings, unlabelled_note
 from kmeans_lit.tabular.decode import Decoder, in_pieces
-from kmeans_lit.tabular.summary_rows import SummaryFilter, find_labels
+from kmeans_lit.tabular.summary_labels import find_labels
+from kmeans_lit.tabular.summary_rows import SummaryFilter
 from kmeans_lit.tabular.table import CellBlock, Table, common_type
 from kmeans_lit.wording import counted, listing
 

@@ -4,36 +4,20 @@ A row goes only if both its label and its numbers show a summary. If one of them
 `data.summary_rows` decides.
 """
 
-import re
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Literal, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from kmeans_lit.errors import UserError
 from kmeans_lit.tabular.choice import ColumnChoice
+from kmeans_lit.tabular.summary_labels import SummaryLabel, find_labels
+from kmeans_lit.tabular.summary_numbers import Agreement, ColumnSums
 from kmeans_lit.tabular.table import CellBlock, Table
 from kmeans_lit.wording import listing
-
-GAP = "[-\u2013\u2014 \u00a0_:\uff1a.,;/*=()\\[\\]]"
-SUM = (
-    f"(^|{GAP})((grand|sub)?totals?|totale|totaal|sum|(gesamt|zwischen)?summe|s[uo]ma|somme|gesamt|(gesamt)?ergebnis"
-    f"|insgesamt|razem|toplam|итого?|всего)($|{GAP})|合计|总计|小计|汇总|合計|總計|総計|小計|集計|합계|소계"
-)
-MEAN = f"(^|{GAP})(mean|average|avg|mittelwert|durchschnitt|moyenne|promedio|среднее)($|{GAP})|平均值?|평균"
-MARGIN = "^ *(all|overall) *$"
-STATISTIC = "^ *(median|min(imum)?|max(imum)?|count|sd|std?[ .]*(dev)?|standard deviation|variance)[ .:]*$"
-QUALIFIER = r"\b(grand|sub|sous|overall|column|general|général|geral)\b|\(.*\)"
-LONGEST = 64  # bytes
-
-TOLERANCE = 1e-3  # the rows may be rounded, and the total not
-DECIMALS = np.arange(13)[:, None]
 
 ANSWERS = ("ask", "keep", "drop", "none")
 CLOSING_ROWS = 6  # a row of sums may have a mean, a count or a footnote below it
@@ -42,152 +26,6 @@ MOST_GROUPS = 1000  # that a total of subtotals is looked for in, short of the g
 MOST_NESTED = 8  # levels of totals that stand above their rows
 
 Verdict = Literal["data", "summary", "unclear"]
-
-
-class SummaryLabel(NamedTuple):
-    text: str
-    column: int
-    recurs: bool
-
-    @property
-    def of_sums(self) -> bool:
-        return self._has(f"{SUM}|{MARGIN}")
-
-    @property
-    def of_means(self) -> bool:
-        return not self.of_sums and not self._has(STATISTIC)
-
-    @property
-    def subject(self) -> str:
-        """The rest of the label: "north" for "North Total", "recall" for "Total Recall", and nothing for "Total"."""
-        return _words(re.sub(f"{SUM}|{MEAN}|{STATISTIC}", " ", re.sub(QUALIFIER, " ", self.text.lower())))
-
-    @property
-    def certain(self) -> bool:
-        """Whether it can hardly be a name or a category."""
-        return self._has(r"(grand|sub)[ -]?total|小[计計]") or (self.of_sums and not self.subject and not self.recurs)
-
-    @property
-    def form(self) -> tuple[int, bool, bool]:
-        """What "North Total" shares with "South Total", but not with "Total Recall"."""
-        return self.column, self.of_sums, bool(re.match(f"{SUM}|{MEAN}", self.text, re.IGNORECASE))
-
-    def names_its_group(self, block: CellBlock, row: int) -> bool:
-        """Whether its subject is a cell of the row above or below."""
-        near = (cell for cells in block.columns.values() for cell in cells[max(0, row - 1) : row + 2].to_pylist())
-        return bool(self.subject) and self.subject in map(_words, near)
-
-    def _has(self, pattern: str) -> bool:
-        return bool(re.search(pattern, self.text, re.IGNORECASE))
-
-
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", text.lower()))
-
-
-def find_labels(
-    block: CellBlock, but: Container[int], categories: dict[int, set[str]]
-) -> dict[int, list[SummaryLabel]]:
-    """Return, by row, the cells that may label a summary. The columns in `but`, and known `categories`, never do."""
-    if not (columns := [column for column in sorted(block.columns) if column not in but]):
-        return {}
-    cells = pa.concat_arrays([block.columns[column] for column in columns])  # a pattern is slow to compile
-    short = np.flatnonzero(pc.binary_length(cells).to_numpy() <= LONGEST)
-    cells = cells if len(short) == len(cells) else cells.take(short)
-    matched = pc.match_substring_regex(cells, f"{SUM}|{MEAN}|{MARGIN}|{STATISTIC}", ignore_case=True)
-    texts = pc.utf8_trim_whitespace(cells.filter(matched))
-    indices, rows = np.divmod(short[matched.to_numpy(zero_copy_only=False)], len(block))
-    owners, new = np.take(columns, indices), np.ones(len(rows), bool)
-    for column, known in categories.items():
-        new &= (owners != column) | ~pc.is_in(texts, pa.array(known)).to_numpy(zero_copy_only=False)
-    found = list(zip(texts.filter(new).to_pylist(), owners[new].tolist(), strict=True))
-    counts, labels = Counter(found), dict[int, list[SummaryLabel]]()
-    for row, cell in zip(rows[new].tolist(), found, strict=True):
-        labels.setdefault(row, []).append(SummaryLabel(*cell, recurs=counts[cell] > 1))
-    return labels
-
-
-class Agreement(NamedTuple):
-    share: float  # of the row's numbers that agree
-    chance: float  # roughly, that as many would by accident
-
-
-@dataclass(frozen=True)
-class ColumnSums:
-    """The sums, counts and ranges of some rows, by column. Missing values do not count."""
-
-    sums: np.ndarray
-    counts: np.ndarray
-    nonzero: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, rows: np.ndarray) -> "ColumnSums":
-        columns = np.ascontiguousarray(rows.T)  # NumPy reduces narrow rows slowly
-        filled = np.isfinite(columns)
-        values = columns if filled.all() else np.where(filled, columns, 0)
-        low, high = np.fmin.reduce(columns, 1, initial=np.inf), np.fmax.reduce(columns, 1, initial=-np.inf)
-        return cls(values.sum(1), filled.sum(1), (values != 0).sum(1), low, high)
-
-    @np.errstate(all="ignore")
-    def __add__(self, other: "ColumnSums") -> "ColumnSums":
-        added = self.sums + other.sums, self.counts + other.counts, self.nonzero + other.nonzero
-        return ColumnSums(*added, np.minimum(self.low, other.low), np.maximum(self.high, other.high))
-
-    @property
-    def largest(self) -> np.ndarray:
-        return np.maximum(-self.low, self.high).clip(0)
-
-    @np.errstate(all="ignore")
-    def as_sums(self, row: np.ndarray, least_terms: int = 2) -> Agreement:
-        """A row of totals may hold a mean where a sum makes no sense, but at least one sum of `least_terms` numbers."""
-        judged = np.isfinite(row) & ((row != 0) | (self.sums != 0))
-        if least_terms == 2 and self.counts.max() == 1:  # the subtotal of one row repeats it
-            same = np.isclose(row, self.sums, rtol=1e-5, atol=1e-6)
-            return Agreement(float(np.isfinite(row).any() and same[judged].all()), 1)
-        summed, error = _near(row, self.sums, np.abs(row))
-        telling = summed & (self.nonzero >= least_terms) & (row != 0)
-        if not telling.any():
-            return Agreement(float(least_terms == 2 and self.counts.any() and (row == self.sums).all()), 1)
-        averaged, _ = _near(row, self.sums / self.counts, self._scale(row))
-        # A sum that is hardly more than its largest term proves little, and one far beyond every term a lot.
-        size = np.abs(row)
-        beyond = np.minimum(size, np.abs(size - self.largest))
-        chances = (error / beyond).clip(0, 1) * (self.largest / size).clip(0, 1) ** 2
-        return Agreement((summed | averaged)[judged].mean(), chances[telling].prod())
-
-    @np.errstate(all="ignore")
-    def as_means(self, row: np.ndarray) -> Agreement:
-        averaged, error = _near(row, self.sums / self.counts, self._scale(row))
-        if not (telling := averaged & (self.high > self.low) & (row != 0)).any():
-            return Agreement(0, 1)
-        return Agreement(averaged[np.isfinite(row)].mean(), (error / self._scale(row))[telling].clip(0, 1).prod())
-
-    @np.errstate(all="ignore")
-    def running_sums(self, rows: np.ndarray) -> np.ndarray:
-        """Return which of the rows that follow these equal, in half of their numbers, the sum of all before them."""
-        records = np.abs(rows) > self.largest
-        if not records.any():
-            return np.empty(0, int)
-        values = np.where(filled := np.isfinite(rows), rows, 0)
-        before = self.sums + values.cumsum(0) - values
-        equal = (records & (np.abs(values - before) <= TOLERANCE * np.abs(values))).sum(1)
-        return np.flatnonzero((equal > 0) & (2 * equal >= filled.sum(1)))
-
-    def _scale(self, row: np.ndarray) -> np.ndarray:
-        """How widely an ordinary value might miss the mean. The range alone would let one outlier decide."""
-        return np.minimum(self.high - self.low, np.abs(row).clip(1))
-
-
-def _near(row: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return which numbers equal `wanted` up to rounding, and the width of the range that each had to hit."""
-    whole = np.abs(row * 10.0**DECIMALS - np.round(row * 10.0**DECIMALS)) < 1e-6
-    last_digit = np.where(whole, 10.0**-DECIMALS, 0).max(0)
-    error = np.abs(row - wanted)
-    near = np.isfinite(row) & (error <= np.maximum(0.501 * last_digit, TOLERANCE * scale))
-    return near, np.maximum(last_digit, 2 * error)
 
 
 class _Candidate(NamedTuple):
